@@ -1,0 +1,49 @@
+"""Errors against the float64 result of the same operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vggkernels.study.flags import autotuning
+from vggkernels.study.layers import Layer
+from vggkernels.study.operands import Operands
+from vggkernels.study.peers import Contender, pytorch_operator
+from vggkernels.study.records import Error
+
+SLICE_ELEMENTS = 1 << 22
+
+
+def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]) -> dict[Contender, Error]:
+    """Each output's error. The reference is computed once, a few images at a time."""
+    batch = len(operands.input)
+    expected_shape = (batch, layer.outputs, *layer.pixels)
+    step = max(1, SLICE_ELEMENTS // (max(layer.inputs, layer.outputs) * math.prod(layer.pixels)))
+    weight = operands.weight.double()
+    bias = operands.bias.double().view(-1, *(1 for _ in layer.pixels))
+
+    sizes: dict[Contender, list[Tensor]] = {who: [] for who, got in outputs.items() if got.shape == expected_shape}
+    for start in range(0, batch, step):
+        with autotuning(False):
+            product = pytorch_operator(layer)(operands.input[start : start + step].double(), weight)
+        activated = (product + bias).relu_()
+        for who, slices in sizes.items():
+            want = product if who.bare else activated
+            slices.append(torch.stack([_size(outputs[who][start : start + step] - want), _size(want)]))
+    return {who: _relative(torch.stack(sizes[who])) if who in sizes else Error(None, None) for who in outputs}
+
+
+def _size(values: Tensor) -> Tensor:
+    """The 2-norm and the largest magnitude. Both keep a NaN."""
+    return torch.stack([torch.linalg.vector_norm(values), values.abs().max()])
+
+
+def _relative(sizes: Tensor) -> Error:
+    """Combine sizes indexed by [slice, miss or reference, norm or largest]."""
+    norm_miss, norm_want = torch.linalg.vector_norm(sizes[..., 0], dim=0)
+    largest_miss, largest_want = sizes[..., 1].amax(dim=0)
+    ratios = (float(norm_miss / norm_want), float(largest_miss / largest_want))
+    return Error(*(ratio if math.isfinite(ratio) else None for ratio in ratios))

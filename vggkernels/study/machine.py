@@ -1,0 +1,83 @@
+"""The machine at hand: whether it has a usable GPU, what it is, and whether a case fits its memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import subprocess
+from decimal import Decimal
+
+import torch
+
+import vggkernels as vk
+from vggkernels import runtime
+from vggkernels.study.checking import SLICE_ELEMENTS
+from vggkernels.study.errors import StudyError
+from vggkernels.study.layers import FILTER, Case
+from vggkernels.study.records import Environment
+from vggkernels.study.timing import sets_for_cold_cache
+
+HOST_MEMORY_SHARE = 0.75
+MOST_GRAPHS = 4  # ours with and without overlapped launch, and the vendor's two calls
+
+
+def why_no_gpu() -> str | None:
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
+    if not runtime.HAS_CUDA:
+        return "vggkernels was built without nvcc"
+    return None
+
+
+def environment(device: torch.device) -> Environment:
+    versions = {"torch": str(torch.__version__), "vggkernels": vk.__version__}
+    if device.type == "cpu":
+        name = f"{platform.machine()} host, {torch.get_num_threads()} threads"
+        return Environment(device=name, gpu=False, driver=None, cuda=None, cudnn=None, **versions)
+    major, rest = divmod(torch.backends.cudnn.version() or 0, 10_000)  # type: ignore[no-untyped-call]
+    return Environment(
+        device=torch.cuda.get_device_name(device),
+        gpu=True,
+        driver=_driver_version(),
+        cuda=torch.version.cuda,
+        cudnn=f"{major}.{rest // 100}.{rest % 100}",
+        **versions,
+    )
+
+
+def _driver_version() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True).partition("\n")[0]
+    except (OSError, subprocess.CalledProcessError):  # some containers mount the driver without its tools
+        return None
+
+
+def operand_sets(case: Case, device: torch.device) -> int:
+    if device.type == "cpu":
+        return 1
+    return sets_for_cold_cache(case.traffic_bytes, torch.cuda.get_device_properties(device).L2_cache_size)
+
+
+def bytes_needed(case: Case, device: torch.device) -> int:
+    """An estimate of the most memory that checking and timing the case take at once."""
+    sets = operand_sets(case, device)
+    outputs = MOST_GRAPHS * (sets + 1) if device.type == "cuda" else 3
+    vendor_workspace = 2 * case.traffic_bytes
+    # float64 weights, one slice unfolded over the filter's taps, and a few slice-sized temporaries
+    reference = 8 * (math.prod(case.layer.weight_shape) + (FILTER**2 + 5) * SLICE_ELEMENTS)
+    return sets * case.operand_bytes + outputs * case.output_bytes + vendor_workspace + reference
+
+
+def require_memory(case: Case, device: torch.device) -> None:
+    if device.type == "cuda":
+        place, room = "GPU", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    else:
+        place, room = "host", int(HOST_MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    needed = bytes_needed(case, device)
+    if needed > room:
+        raise StudyError(
+            f"{case} is too large: it needs about {Decimal(needed) / 10**9:,.1f} GB of {place} memory, "
+            f"and {room / 1e9:,.1f} GB can be used"
+        )

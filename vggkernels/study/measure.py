@@ -1,0 +1,152 @@
+"""Checking and timing every contender on the cases that were asked for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
+
+import torch
+from torch import Tensor
+
+from vggkernels import runtime
+from vggkernels.planning.study import StudyLaunch
+from vggkernels.study import checking, machine, peers
+from vggkernels.study.ceilings import measure_ceilings
+from vggkernels.study.errors import StudyError
+from vggkernels.study.flags import autotuning, computing_in
+from vggkernels.study.layers import Case, Layer, cases
+from vggkernels.study.operands import Operands, random_operands
+from vggkernels.study.peers import Contender
+from vggkernels.study.records import Error, Measurement, Report, Role, Timing
+from vggkernels.study.timing import GraphTimer, gpu_timer, race, wall_timer
+
+STUDY_ERROR_LIMIT = 1e-5  # one running fp32 sum over as many as 25,088 products
+EAGER_CALLS = 24
+LONG_HOST_CALL_US = 1e6  # start-up costs vanish in a call this long, so the checked call counts as a sample
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to measure. `thorough` adds eager times, batch 1 without overlapped launch, and the card's ceilings."""
+
+    layers: Sequence[Layer]
+    batches: Sequence[int]
+    precisions: Sequence[str]
+    layouts: Sequence[str]
+    seed: int
+    device: torch.device
+    launch: StudyLaunch = field(default_factory=StudyLaunch)
+    thorough: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def steps(self) -> list[tuple[Role, Case]]:
+        """The study's kernel once for each layer and batch, then, on a GPU, ours in each precision and layout."""
+        steps: list[tuple[Role, Case]] = []
+        for layer in self.layers:
+            for batch in self.batches:
+                steps += [("study", case) for case in cases(layer, batch, ["fp32"], ["NHWC"])]
+                if self.on_gpu:
+                    steps += [("ours", case) for case in cases(layer, batch, self.precisions, self.layouts)]
+        return steps
+
+
+def measure(request: Request, progress: Callable[[str], None]) -> Report:
+    steps = request.steps()
+    began = time.perf_counter()
+    measurements: list[Measurement] = []
+    for number, (role, case) in enumerate(steps, start=1):
+        subject = "the study's kernel" if role == "study" else "ours and the vendor's"
+        progress(f"[{number}/{len(steps)}, {time.perf_counter() - began:.0f} s] {case}: {subject}")
+        try:
+            with computing_in(case.precision), autotuning(True):
+                measurements += _step(role, case, request, progress)
+        except torch.OutOfMemoryError as error:
+            raise StudyError(f"{case} is too large: the GPU ran out of memory") from error
+
+    ceilings = None
+    if request.thorough and request.on_gpu:
+        progress(f"[{time.perf_counter() - began:.0f} s] the card's ceilings")
+        ceilings = measure_ceilings()
+    today = datetime.now(timezone.utc).date().isoformat()
+    return Report(today, machine.environment(request.device), request.seed, ceilings, measurements)
+
+
+def _step(role: Role, case: Case, request: Request, progress: Callable[[str], None]) -> list[Measurement]:
+    sets = random_operands(case, machine.operand_sets(case, request.device), request.seed, request.device)
+    if role == "ours":
+        return _ours_and_vendor(case, sets, request.thorough, progress)
+    study = peers.study(case.layer, request.launch)
+    return _study_on_gpu(case, sets, study) if request.on_gpu else _study_on_host(case, sets, study)
+
+
+def _record(case: Case, role: Role, kernel: str, timing: Timing, error: Error) -> Measurement:
+    limit = {"study": STUDY_ERROR_LIMIT, "ours": case.precision.error_limit, "vendor": None}[role]
+    problem = (case.layer.name, case.batch, case.precision.name, case.layout, case.flop, case.traffic_bytes)
+    return Measurement(*problem, role, kernel, timing, error, limit)
+
+
+def _study_on_host(case: Case, sets: list[Operands], study: Contender) -> list[Measurement]:
+    roles: dict[Contender, Role] = {study: "study", peers.host_vendor(case.layer): "vendor"}
+    outputs: dict[Contender, Tensor] = {}
+    taken: dict[Contender, float] = {}
+    for who in roles:
+        began = time.perf_counter()
+        outputs[who] = who.call(*sets[0])
+        if (microseconds := (time.perf_counter() - began) * 1e6) > LONG_HOST_CALL_US:
+            taken[who] = microseconds
+    errors = checking.errors(case.layer, sets[0], outputs)
+    outputs.clear()
+    times = race({who: wall_timer(who.call, sets) for who in roles}, taken)
+    return [_record(case, role, who.name, times[who], errors[who]) for who, role in roles.items()]
+
+
+def _study_on_gpu(case: Case, sets: list[Operands], study: Contender) -> list[Measurement]:
+    errors = checking.errors(case.layer, sets[-1], {study: study.call(*sets[-1])})
+    times = race({study: gpu_timer(study.call, sets)})
+    return [_record(case, "study", study.name, times[study], errors[study])]
+
+
+def _ours_and_vendor(
+    case: Case, sets: list[Operands], thorough: bool, progress: Callable[[str], None]
+) -> list[Measurement]:
+    ours = peers.ours(case.layer)
+    with runtime.recording() as plans:
+        outputs = {ours: ours.call(*sets[0])}
+    outputs |= _vendor_outputs(case, sets[0], progress)
+    errors = checking.errors(case.layer, sets[0], outputs)
+    outputs.clear()
+
+    entrants = list(errors)
+    vendors = entrants[1:]
+    serialized = Contender("ours without overlap", peers.without_overlap(ours.call))
+    timed = [*entrants, serialized] if thorough and case.batch == 1 else entrants
+    times = race({who: GraphTimer(who.call, sets) for who in timed})
+    vendor = min(vendors, key=lambda who: times[who].median_us)
+
+    our_result = _record(case, "ours", "; ".join(map(str, plans)), times[ours], errors[ours])
+    vendor_result = _record(case, "vendor", vendor.name, times[vendor], errors[vendor])
+    if not thorough:
+        return [our_result, vendor_result]
+    eager = race({who: wall_timer(who.call, sets, EAGER_CALLS) for who in entrants})
+    return [
+        replace(our_result, eager_time=eager[ours], time_without_overlap=times.get(serialized)),
+        replace(vendor_result, eager_time=min((eager[who] for who in vendors), key=lambda timing: timing.median_us)),
+    ]
+
+
+def _vendor_outputs(case: Case, operands: Operands, progress: Callable[[str], None]) -> dict[Contender, Tensor]:
+    """Call each vendor once, which autotunes it. A fused call that the library lacks for this case is left out."""
+    fused, bare = peers.gpu_vendors(case.layer)
+    outputs = {bare: bare.call(*operands)}
+    try:
+        outputs[fused] = fused.call(*operands)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        progress(f"{fused.name} cannot run {case}: {str(error).splitlines()[0]}")
+    return outputs
