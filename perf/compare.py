@@ -1,0 +1,53 @@
+"""Measure the four layers against cuDNN and cuBLAS, and store the result under reports/."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vggkernels.study import command, machine
+from vggkernels.study.destination import report_name, require_destination, require_no_loss
+from vggkernels.study.options import Parser, add_case_options
+from vggkernels.study.records import read_report, write_report
+from vggkernels.study.table import markdown_tables
+
+REPORTS = Path(__file__).resolve().parent.parent / "reports"
+
+
+def compare(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(description=__doc__)
+    add_case_options(parser, batches="1,16", layouts="all")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--output", type=Path, metavar="FILE", help="where to write (default: reports/<card>.json)")
+    mode.add_argument(
+        "--table",
+        type=Path,
+        nargs="?",
+        const=REPORTS / "h100.json",
+        metavar="FILE",
+        help="measure nothing, and print a stored report as Markdown (default: reports/h100.json)",
+    )
+    flags = parser.parse_args(arguments)
+    if flags.table:
+        print(markdown_tables(read_report(flags.table)))
+        return 0
+
+    request = replace(command.request_from(flags), thorough=True)
+    environment = machine.environment(request.device)
+    path = flags.output or REPORTS / report_name(environment)
+    require_destination(path, environment)
+    if not flags.output:
+        require_no_loss(path, (case for _, case in request.steps()))
+
+    report = command.measure_and_print(request)
+    if report.failures:
+        path = path.with_suffix(".failed.json")
+    write_report(report, path)
+    command.say(f"Wrote {path}")
+    return command.verdict(report)
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(compare))
