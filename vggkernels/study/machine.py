@@ -35,7 +35,7 @@ def environment(device: torch.device) -> Environment:
     if device.type == "cpu":
         name = f"{platform.machine()} host, {torch.get_num_threads()} threads"
         return Environment(device=name, gpu=False, driver=None, cuda=None, cudnn=None, **versions)
-    major, rest = divmod(torch.backends.cudnn.version() or 0, 10_000)  # type: ignore[no-untyped-call]
+    major, rest = divmod(torch.backends.cudnn.version() or 0, 10_000)
     return Environment(
         device=torch.cuda.get_device_name(device),
         gpu=True,

@@ -56,7 +56,7 @@ def wall_timer(call: Callable[..., object], sets: Sets, calls: int = 1) -> Timer
 @functools.cache
 def _capture_stream() -> torch.cuda.Stream:
     """One stream for all captures, because cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream()
 
 
 class GraphTimer:
@@ -79,8 +79,8 @@ class GraphTimer:
                 recent.append(call(*sets[index % len(sets)]))
 
     def __call__(self) -> float:
-        began = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        ended = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        began = torch.cuda.Event(enable_timing=True)
+        ended = torch.cuda.Event(enable_timing=True)
         time.sleep(REST_SECONDS)
         self._graph.replay()  # keeps the GPU busy while the host queues the replay that counts
         began.record()

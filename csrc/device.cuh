@@ -1,0 +1,52 @@
+// Talking to CUDA: checked calls, driver functions without libcuda at link time, and the current device.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace vk {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // the next call starts clean
+  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+inline void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  throw std::runtime_error(std::string(action) + " failed with CUDA driver error " + std::to_string(status));
+}
+
+template <typename Function>
+Function* driver_function(const char* name) {
+  constexpr unsigned kInterfaceVersion = 12000;
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault), name);
+  if (address == nullptr) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
+  return reinterpret_cast<Function*>(address);
+}
+
+// Binds a device to this thread, then puts back the context that was there. A new thread has none,
+// and restoring by device number would create one on device 0.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) {
+    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+    restore_ = set_context;
+    check(get_context(&previous_), "reading the CUDA context");
+    check(cudaSetDevice(device), "selecting the CUDA device");
+  }
+  ~DeviceScope() { restore_(previous_); }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  CUcontext previous_ = nullptr;
+  decltype(&cuCtxSetCurrent) restore_;
+};
+
+}  // namespace vk

@@ -1,0 +1,35 @@
+// Launching a Hopper kernel: overlapped with its predecessor, and in clusters.
+#pragma once
+
+#include "device.cuh"
+#include "problem.h"
+
+namespace vk::hopper {
+
+struct LaunchShape {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// The kernel must call await_previous_kernel() before it touches global memory.
+template <typename Arguments>
+void launch(void (*kernel)(Arguments), const LaunchShape& shape, const Call& call, const Arguments& arguments) {
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = call.overlap;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(call.stream);
+  config.attrs = attributes;
+  config.numAttrs = shape.cluster > 1 ? 2 : 1;
+  check(cudaLaunchKernelEx(&config, kernel, arguments), "launching a Hopper kernel");
+}
+
+}  // namespace vk::hopper

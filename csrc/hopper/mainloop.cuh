@@ -1,0 +1,142 @@
+// The one main loop. Output channels are wgmma's M and pixels its N, so a filter tap is only a shift of
+// the input's descriptor: each input pixel enters shared memory once and is read by every tap.
+#pragma once
+
+#include "hopper/schedule.cuh"
+#include "wgmma.cuh"
+
+namespace vk::hopper {
+
+constexpr int kHalfRow = kRowBytes / 2 / kVectorBytes;  // in a descriptor's units; it takes two wgmmas
+
+// Lets the two warpgroups use something strictly in turn. `name` and `name + 1` are its named barriers.
+struct Turn {
+  int name, group;
+  bool follows, followed;  // whether the other warpgroup comes just before, and just after
+
+  __device__ __forceinline__ void take() const {
+    if (follows) named_sync(name + group, kGroups * kWarpgroup);
+  }
+  __device__ __forceinline__ void pass() const {
+    if (followed) named_arrive(name + (group ^ 1), kGroups * kWarpgroup);
+  }
+};
+
+// Issues the wgmmas of one job a tap at a time, and frees each slot once the tensor cores are past it.
+template <Math kMath>
+class TapWalk {
+ public:
+  __device__ __forceinline__ TapWalk(const Schedule& s, int job, int group, Ring inputs, Ring weights)
+      : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.taps_per_job()) {
+    const TiledPlan& plan = a_.plan;
+    inputs_.seek(job * s.loads_per_job());
+    weights_.seek(plan.resident ? 0 : job * s.taps_per_job());
+    input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes;
+    weight_offset_ = plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0;
+    half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? plan.shifts * a_.taps : 0;
+  }
+
+  __device__ __forceinline__ bool done() const { return remaining_ == 0; }
+
+  template <int kCount>
+  __device__ __forceinline__ void step(float (&d)[kCount], bool accumulate) {
+    const uint64_t weight = matrix_descriptor(weights_.data() + weight_offset_, 8 * kRowBytes);
+    const uint64_t input =
+        matrix_descriptor(inputs_.data() + input_offset_ + a_.tap[tap_].offset, a_.plan.octet_step * kRowBytes);
+    if (tap_ == 0) inputs_.await_filled();
+    weights_.await_filled();
+    multiply(d, weight, input, accumulate);
+    wgmma_wait<1>();
+    release();
+
+    if (!a_.plan.resident) held_weight_ = weights_.empty();
+    weights_.advance();
+    --remaining_;
+    if (++tap_ == a_.taps) {
+      held_input_ = inputs_.empty();
+      inputs_.advance();
+      tap_ = 0;
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void finish(float (&d)[kCount]) {
+    wgmma_finish(d);
+    release();
+  }
+
+ private:
+  // Each branch holds a whole group, from fence to commit. Otherwise ptxas makes a group of every wgmma.
+  template <int kCount>
+  __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t weight, uint64_t input, bool accumulate) const {
+    using Main = std::conditional_t<kMath == Math::kFloat16, AsFloat16,
+                                    std::conditional_t<kMath == Math::kBfloat16, AsBfloat16, AsTf32>>;
+    if constexpr (kMath == Math::kSplit) {
+      // Corrections come first, while the sum is small and truncating it costs least.
+      wgmma_fence();
+      half_row(AsBfloat16{}, d, weight + kHalfRow, input + kHalfRow, accumulate);
+      half_row(Main{}, d, weight, input, true);
+      wgmma_commit();
+    } else if (remaining_ > half_empty_taps_) {
+      wgmma_fence();
+      half_row(Main{}, d, weight, input, accumulate);
+      half_row(Main{}, d, weight + kHalfRow, input + kHalfRow, true);
+      wgmma_commit();
+    } else {
+      wgmma_fence();
+      half_row(Main{}, d, weight, input, accumulate);
+      wgmma_commit();
+    }
+  }
+
+  template <typename Type, int kCount>
+  static __device__ __forceinline__ void half_row(Type type, float (&d)[kCount], uint64_t weight, uint64_t input,
+                                                  bool accumulate) {
+    wgmma(type, d, weight, input, accumulate);
+    wgmma(type, d, weight + kHalfRow / 2, input + kHalfRow / 2, true);
+  }
+
+  __device__ __forceinline__ void release() {
+    if (lane_index() == 0 && held_weight_ != 0) mbarrier_arrive(held_weight_);
+    if (lane_index() == 0 && held_input_ != 0) mbarrier_arrive(held_input_);
+    held_weight_ = held_input_ = 0;
+  }
+
+  const TiledArguments& a_;
+  Ring inputs_, weights_;
+  int remaining_, half_empty_taps_, tap_ = 0;
+  uint32_t input_offset_, weight_offset_;
+  uint32_t held_weight_ = 0, held_input_ = 0;  // barriers of the slots that the last tap may still be reading
+};
+
+// The tensor cores truncate their running sum, so its error grows with its length. For full fp32, short
+// runs are summed there and added up in ordinary rounded arithmetic.
+constexpr int kSplitRunTaps = 3;
+
+// Adds one job's products to `sums`.
+template <Math kMath, int kCount>
+__device__ __forceinline__ void accumulate_job(float (&sums)[kCount], TapWalk<kMath> walk, const Turn& turn) {
+  if constexpr (kMath == Math::kSplit) {
+    float run[kCount] = {};
+    turn.take();
+    do {
+      int tap = 0;
+#pragma unroll 1
+      do walk.step(run, tap > 0);
+      while (++tap < kSplitRunTaps && !walk.done());
+      if (walk.done()) turn.pass();
+      walk.finish(run);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] += run[i];
+    } while (!walk.done());
+  } else {
+    turn.take();
+#pragma unroll 1
+    do walk.step(sums, true);
+    while (!walk.done());
+    turn.pass();
+    walk.finish(sums);
+  }
+}
+
+}  // namespace vk::hopper

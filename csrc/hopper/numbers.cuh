@@ -1,0 +1,73 @@
+// Element types, and the conversions between them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "hopper/plans.h"
+
+namespace vk::hopper {
+
+// The type that a kind of math has in global memory.
+template <Math kMath>
+using Element = std::conditional_t<kMath == Math::kFloat16, __half,
+                                   std::conditional_t<kMath == Math::kBfloat16, __nv_bfloat16, float>>;
+
+// Calls `action` with the math as a compile-time constant.
+template <typename Action>
+void with_math(Math math, Action action) {
+  switch (math) {
+    case Math::kFloat16:
+      return action(std::integral_constant<Math, Math::kFloat16>{});
+    case Math::kBfloat16:
+      return action(std::integral_constant<Math, Math::kBfloat16>{});
+    case Math::kTf32:
+      return action(std::integral_constant<Math, Math::kTf32>{});
+    case Math::kSplit:
+      return action(std::integral_constant<Math, Math::kSplit>{});
+  }
+}
+
+// Rounds two floats to a 16-bit type, the first into the low half of the word.
+template <typename T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+// The maximum of each element in a 32-bit word. NaN wins.
+template <typename T>
+__device__ __forceinline__ uint32_t word_max(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.NaN.f32 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
+template <typename T>
+__device__ __forceinline__ uint4 vector_max(uint4 a, uint4 b) {
+  return {word_max<T>(a.x, b.x), word_max<T>(a.y, b.y), word_max<T>(a.z, b.z), word_max<T>(a.w, b.w)};
+}
+
+// Tensor cores truncate fp32 to TF32, which would bias every sum towards zero, so round first.
+// The few values that would round up to infinity are truncated after all.
+__device__ __forceinline__ float round_tf32(float value) {
+  constexpr float kLargestTf32 = 0x1.ffcp127f;
+  constexpr uint32_t kTf32Bits = 0xffffe000;
+  uint32_t rounded;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return __uint_as_float(fabsf(value) > kLargestTf32 ? __float_as_uint(value) & kTf32Bits : rounded);
+}
+
+}  // namespace vk::hopper

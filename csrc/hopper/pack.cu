@@ -1,0 +1,88 @@
+// One launch packs the weights and, where it is small enough to stay in L2, the input.
+// A warp builds 32 rows in shared memory exactly as the loaders do, then copies them out in whole lines.
+#include "hopper/launch.cuh"
+#include "hopper/pack.h"
+#include "hopper/rows.cuh"
+
+namespace vk::hopper {
+namespace {
+
+constexpr int kPackWarps = 4;
+
+struct Operand {
+  Source source;
+  char* packed;
+  unsigned height, width, pixels;
+  unsigned tasks;  // one per 32 pixels and chunk
+  bool gather;
+};
+
+struct PackArguments {
+  Operand operands[2];  // indexed by Role
+  unsigned chunks;
+};
+
+template <Math kMath>
+__device__ __forceinline__ void pack_rows(const Operand& operand, Role role, unsigned task, unsigned chunks,
+                                          uint32_t rows) {
+  const unsigned chunk = task % chunks, first = task / chunks * kWarp, pixel = first + lane_index();
+  const unsigned line = pixel / operand.width;
+  const Pixels at{int(line / operand.height), int(line % operand.height), int(pixel % operand.width)};
+  Row<kMath> row;
+  await_previous_kernel();
+  if (operand.gather) {
+    row.template load<Loader::kGather>(operand.source, at, chunk);
+  } else {
+    row.template load<Loader::kPlanes>(operand.source, at, chunk);
+  }
+  row.store(rows + lane_index() * kRowBytes, role);
+  __syncwarp();
+
+  constexpr int kVectors = kRowBytes / kVectorBytes;
+  const int vector = lane_index() % kVectors;
+#pragma unroll
+  for (int step = 0; step < kWarp; step += kWarp / kVectors) {
+    const int r = step + lane_index() / kVectors;
+    const uint4 value = load_shared(rows + r * kRowBytes + (vector ^ r % 8) * kVectorBytes);
+    char* to = operand.packed + (int64_t{first + r} * chunks + chunk) * kRowBytes;
+    if (first + r < operand.pixels) reinterpret_cast<uint4*>(to)[vector] = value;
+  }
+}
+
+template <Math kMath>
+__global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant__ PackArguments a) {
+  __shared__ __align__(1024) char rows[kPackWarps][kWarp * kRowBytes];
+  const int warp = warp_index();
+  const unsigned task = blockIdx.x * kPackWarps + warp, input_tasks = a.operands[int(Role::kInput)].tasks;
+  const Role role = task < input_tasks ? Role::kInput : Role::kWeight;
+  const unsigned own_task = role == Role::kInput ? task : task - input_tasks;
+  const Operand& operand = a.operands[int(role)];
+  if (own_task < operand.tasks) pack_rows<kMath>(operand, role, own_task, a.chunks, shared_address(rows[warp]));
+}
+
+Operand operand_of(const void* data, const Layout& layout, Pair image, char* packed, int chunks) {
+  const unsigned pixels = layout.size.n * image.y * image.x;
+  const unsigned tasks = ceil_div<unsigned>(pixels, kWarp) * chunks;
+  return {source_of(data, layout), packed, unsigned(image.y), unsigned(image.x), pixels, tasks, false};
+}
+
+}  // namespace
+
+void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
+  char* workspace = static_cast<char*>(call.workspace);
+  PackArguments arguments = {};
+  arguments.chunks = plan.chunks;
+  Operand &input = arguments.operands[int(Role::kInput)], &weight = arguments.operands[int(Role::kWeight)];
+  if (plan.pack_input) {
+    const Pair image{problem.input.size.y, problem.input.size.x};
+    input = operand_of(call.input, problem.input, image, workspace + plan.packed_input_offset, plan.chunks);
+  }
+  if (plan.pack_weight) {
+    weight = operand_of(call.weight, problem.weight, taps_of(plan, problem), workspace, plan.chunks);
+    weight.gather = plan.loader == Loader::kGather;
+  }
+  const LaunchShape shape{ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps), kPackWarps * kWarp};
+  with_math(plan.math, [&](auto math) { launch(pack<math.value>, shape, call, arguments); });
+}
+
+}  // namespace vk::hopper

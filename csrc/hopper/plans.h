@@ -1,0 +1,77 @@
+// The Hopper kernels, and what the planner (vggkernels/planning) decides for each.
+#pragma once
+
+#include "problem.h"
+
+namespace vk::hopper {
+
+// How products are formed. kSplit rebuilds full fp32 from a TF32 product and two corrections.
+enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
+
+// Who fills shared memory with input pixels.
+enum class Loader {
+  kTma,     // the copy engine, from channels-last memory
+  kPlanes,  // warps that read one element at a time, through any strides
+  kQuads,   // warps that read four adjacent channels at a time
+  kGather,  // warps that lay all nine taps of up to four channels side by side
+};
+
+// How a block's two multiplying warpgroups divide the work.
+enum class Teaming {
+  kAlternate,  // each takes every other job, and stores while the other multiplies
+  kChannels,   // the same pixels, 64 output channels each
+  kPixels,     // the same 64 output channels, half of the pixels each
+};
+
+// A position, an extent or a set of steps over images, rows and columns.
+struct Pixels {
+  int n, y, x;
+};
+
+// One ring of equal slots in shared memory.
+struct RingPlan {
+  int offset, slot_bytes, slots;
+};
+
+// See docs/kernels.md for how these numbers describe every tile shape.
+struct TiledPlan {
+  Math math;
+  Loader loader;
+  Teaming teaming;
+  int input_warps;
+  bool pack_input, pack_weight;  // convert into the workspace first
+  int64_t packed_input_offset;   // in the workspace, after the weights
+
+  int columns;         // wgmma's N
+  Pixels tile;         // output pixels of one job, before pooling
+  Pixels part;         // those that one warpgroup computes
+  Pixels second_part;  // where the second warpgroup's part starts in the tile
+  Pixels tiles;        // how many tiles cover the output
+  Pixels column_step;  // accumulator columns between neighbouring output pixels
+
+  Pixels box;            // input pixels of one load
+  Pixels row_step;       // shared-memory rows between neighbouring input pixels
+  int octet_step;        // shared-memory rows between accumulator columns 0 and 8
+  int shifts;            // loads per chunk of channels: 1, or one per filter column
+  bool transposed;       // the box lies column by column
+  int chunks;            // 128-byte rows that hold one pixel's channels
+  bool half_last_chunk;  // its second half is all zeros
+
+  RingPlan inputs, weights, stages;
+  bool resident;  // the weights are loaded once and never leave their ring
+  int barrier_offset, shared_bytes;
+  int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
+};
+
+struct StreamPlan {
+  Math math;
+  int octets;  // a block computes eight times this many outputs
+  int depth;
+  int warps;
+  int mode;
+};
+
+void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call);
+void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call);
+
+}  // namespace vk::hopper

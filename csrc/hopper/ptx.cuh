@@ -1,0 +1,165 @@
+// Named wrappers for the PTX that the Hopper kernels use. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace vk::hopper {
+
+constexpr int kWarp = 32, kWarpgroup = 128;
+constexpr int kRowBytes = 128, kVectorBytes = 16;  // a swizzled row of shared memory, and the unit it permutes
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
+
+// Broadcast, so that the compiler knows it to be the same across the warp.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Lets the next kernel start its prologue, then waits until the previous one has finished.
+// Nothing may touch global memory before this, and no load may be `ld.global.nc`: nvcc hoists those.
+__device__ __forceinline__ void await_previous_kernel() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// ---- Barriers
+
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_expect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+#ifdef VK_DEBUG
+  constexpr long long kPatience = 4'000'000'000;  // cycles: about two seconds
+  const long long start = clock64();
+  for (uint32_t done = 0; !done;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    asm volatile("{.reg .pred p; setp.gt.s64 p, %0, %1; @p trap;}" ::"l"(clock64() - start), "n"(kPatience));
+  }
+#else
+  asm volatile("{.reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
+#endif
+}
+
+__device__ __forceinline__ void named_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Waits for every thread of the cluster that has not exited.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same, without ordering memory: it need not wait for this thread's stores.
+__device__ __forceinline__ void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Makes ordinary writes to shared memory visible to wgmma and TMA.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Moving data
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Coordinates run from the innermost dimension out. What lies outside the tensor arrives as zeros.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int4 at) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
+
+__device__ __forceinline__ uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// Reads the same address in the shared memory of another block of the cluster.
+__device__ __forceinline__ uint4 load_from_rank(uint32_t address, int rank) {
+  uint4 v;
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [a];}"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address), "r"(rank)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+// Stores two 8x8 matrices of 16-bit values, transposed. Lanes 0 to 15 each give the address of one row.
+__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+
+// ---- wgmma
+
+// Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
+// absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.
+__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t octet_bytes) {
+  constexpr uint32_t kAddressMask = 0x3ffff, kUnusedLeadingOffset = 1u << 16, kSwizzle128 = 1u << 30;
+  const uint32_t low = (address & kAddressMask) >> 4 | kUnusedLeadingOffset, high = octet_bytes >> 4 | kSwizzle128;
+  return uint64_t{high} << 32 | low;
+}
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits for every wgmma, and keeps the compiler from reading the accumulators any earlier.
+template <int kCount>
+__device__ __forceinline__ void wgmma_finish(float (&d)[kCount]) {
+  wgmma_wait<0>();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+}  // namespace vk::hopper

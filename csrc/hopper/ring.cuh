@@ -1,0 +1,54 @@
+// A ring of shared-memory slots between producers and consumers.
+//
+// Items are numbered in the order in which they are used. Item i lies in slot i % slots and has barriers
+// i % 32. With more barriers than slots, a warp that skips items cannot mistake an old phase for its own.
+#pragma once
+
+#include "hopper/plans.h"
+#include "hopper/ptx.cuh"
+
+namespace vk::hopper {
+
+constexpr int kRingBarriers = 32, kBarrierBytes = 8;
+constexpr int kRingBarrierBytes = 2 * kRingBarriers * kBarrierBytes;  // "full", then "empty"
+
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(const RingPlan& plan, uint32_t shared, uint32_t barriers)
+      : plan_(plan), shared_(shared), barriers_(barriers) {}
+
+  // Called by one whole warp.
+  __device__ __forceinline__ void initialize(int producers, int consumers) const {
+    mbarrier_init(full_barrier(lane_index()), producers);
+    mbarrier_init(empty_barrier(lane_index()), consumers);
+  }
+
+  __device__ __forceinline__ void seek(uint32_t item) { item_ = item, slot_ = item % plan_.slots; }
+  __device__ __forceinline__ void advance() { ++item_, slot_ = slot_ + 1 == plan_.slots ? 0 : slot_ + 1; }
+
+  __device__ __forceinline__ uint32_t data() const { return shared_ + plan_.offset + slot_ * plan_.slot_bytes; }
+  __device__ __forceinline__ uint32_t full() const { return full_barrier(item_); }
+  __device__ __forceinline__ uint32_t empty() const { return empty_barrier(item_); }
+
+  __device__ __forceinline__ void await_filled() const { mbarrier_wait(full(), parity(item_)); }
+
+  // Waits until the slot's previous item has been consumed.
+  __device__ __forceinline__ void await_vacant() const {
+    if (item_ >= plan_.slots) mbarrier_wait(empty_barrier(item_ - plan_.slots), parity(item_ - plan_.slots));
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kRingBarriers % 2; }
+  __device__ __forceinline__ uint32_t full_barrier(uint32_t item) const {
+    return barriers_ + item % kRingBarriers * kBarrierBytes;
+  }
+  __device__ __forceinline__ uint32_t empty_barrier(uint32_t item) const {
+    return full_barrier(item) + kRingBarriers * kBarrierBytes;
+  }
+
+  const RingPlan& plan_;
+  uint32_t shared_, barriers_;
+  uint32_t item_ = 0, slot_ = 0;
+};
+
+}  // namespace vk::hopper

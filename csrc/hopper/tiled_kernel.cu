@@ -1,0 +1,179 @@
+// The tiled kernel: a persistent implicit GEMM for 3x3 convolutions and linear layers.
+//
+// Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
+// the input. The build compiles this file once per kind of math, named by VK_MATH.
+#include <atomic>
+
+#include "hopper/epilogue.cuh"
+#include "hopper/launch.cuh"
+#include "hopper/loaders.cuh"
+#include "hopper/mainloop.cuh"
+#include "hopper/tiled_kernel.cuh"
+
+namespace vk::hopper {
+namespace {
+
+constexpr int kWeightWarp = kGroups * kGroupWarps, kFirstInputWarp = kWeightWarp + 1;
+
+// A block has three input warps or seven. With seven, every thread starts with 128 registers, and the
+// producers give up what the multiplying warpgroups take.
+constexpr int kFewInputWarps = 3, kManyInputWarps = 7;
+constexpr int kGroupRegisters = 168, kProducerRegisters = 88;
+
+constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_warps) * kWarp; }
+
+// Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
+enum NamedBarrier { kMultiplyTurn = 1, kStageTurn = 3, kWithinGroup = 5, kBothGroups = 7 };
+
+// Calls `action` with wgmma's N as a compile-time constant. planning/tiles.py lists the same values.
+template <int... kColumns, typename Action>
+__device__ __forceinline__ void with_one_of(int columns, Action action) {
+  (void)((columns == kColumns && (action(std::integral_constant<int, kColumns>{}), true)) || ...);
+}
+
+template <Math kMath, int kInputWarps, typename Action>
+__device__ __forceinline__ void with_columns(int columns, Action action) {
+  if constexpr (kMath == Math::kSplit) {
+    with_one_of<32, 56, 64, 104, 112, 128>(columns, action);  // it has two sets of accumulators
+  } else if constexpr (kInputWarps == kManyInputWarps) {
+    with_one_of<64, 104, 112, 128, 160, 192, 200>(columns, action);  // ptxas takes no wider one at 128 registers
+  } else {
+    with_one_of<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>(columns, action);
+  }
+}
+
+// One of the two warpgroups that multiply and store.
+template <Math kMath, int kInputWarps>
+struct Group {
+  using T = Element<kMath>;
+  const Schedule& s;
+  const TiledPlan& plan;
+  Ring inputs, weights;
+  uint32_t buffer;
+  int group;
+
+  __device__ __forceinline__ bool alternates() const { return plan.teaming == Teaming::kAlternate; }
+
+  __device__ __forceinline__ void run() const {
+    const int first = alternates() ? group : 0, step = alternates() ? kGroups : 1;
+    if (first >= s.jobs) return;
+    Job part = part_of(first);
+    await_previous_kernel();
+    for (int job = first; job < s.jobs; job += step, part = part_of(job)) run_job(job, part);
+  }
+
+  __device__ __forceinline__ Job part_of(int job) const {
+    Job part = s.job(job);
+    if (group == 1) part.origin = part.origin + plan.second_part;
+    if (group == 1 && plan.teaming == Teaming::kChannels) part.channel += kGroupChannels;
+    return part;
+  }
+
+  __device__ __forceinline__ Turn turn(int name, int job, bool contested) const {
+    const bool follows = job > 0 || group == 1, followed = job + 1 < s.jobs || (!alternates() && group == 0);
+    return {name, group, contested && follows, contested && followed};
+  }
+
+  __device__ __forceinline__ void run_job(int job, const Job& part) const {
+    Bias<T> bias;
+    if (s.rank == 0) bias.load(s.a.output, part.channel);
+    const TapWalk<kMath> walk(s, job, group, inputs, weights);
+    const Turn stage_turn = turn(kStageTurn, job, plan.stages.slots == 1);
+    with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
+      float sums[columns.value / 2] = {};
+      accumulate_job(sums, walk, turn(kMultiplyTurn, job, alternates()));
+      await_stage(stage_turn);
+      if (sizeof(T) == 4 || plan.ranks > 1) {
+        stage<float>(sums, bias, buffer);
+      } else {
+        stage<T>(sums, bias, buffer);
+      }
+    });
+    plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
+    if (sizeof(T) == 4 || plan.ranks > 1) {
+      Drain<float, T>(s, part, buffer).run();
+    } else {
+      Drain<T, T>(s, part, buffer).run();
+    }
+    __syncwarp();
+    if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
+    stage_turn.pass();
+  }
+
+  // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the rings.
+  __device__ __forceinline__ void await_stage(const Turn& stage_turn) const {
+    if (plan.ranks > 1 && !alternates()) {
+      named_sync(kBothGroups, kGroups * kWarpgroup);
+    } else if (stage_turn.follows) {
+      stage_turn.take();
+    } else {
+      named_sync(kWithinGroup + group, kWarpgroup);
+    }
+  }
+};
+
+template <Math kMath>
+__device__ __forceinline__ void convert_with_loader(const Schedule& s, Ring inputs, int warp) {
+  if (s.a.plan.loader == Loader::kGather) return convert_inputs<kMath, Loader::kGather>(s, inputs, warp);
+  if constexpr (kMath == Math::kSplit) {
+    if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads>(s, inputs, warp);
+  }
+  convert_inputs<kMath, Loader::kPlanes>(s, inputs, warp);
+}
+
+template <Math kMath, int kInputWarps>
+__global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __grid_constant__ TiledArguments a) {
+  extern __shared__ __align__(1024) char memory[];
+  const TiledPlan& plan = a.plan;
+  const uint32_t shared = shared_address(memory), barriers = shared + plan.barrier_offset;
+  const Ring inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kRingBarrierBytes);
+  const int warp = warp_index(), readers = (plan.teaming == Teaming::kAlternate ? 1 : kGroups) * kGroupWarps;
+  if (warp == 0) inputs.initialize(plan.loader == Loader::kTma ? 1 : bundles_per_slot(a), readers);
+  if (warp == 1) weights.initialize(1, readers);
+  const Schedule s(a);
+  fence_async_proxy();
+  __syncthreads();
+
+  if (warp < kWeightWarp) {
+    if constexpr (kInputWarps == kManyInputWarps) grow_registers<kGroupRegisters>();
+    const int group = warp / kGroupWarps;
+    const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
+    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, group}.run();
+  } else {
+    if constexpr (kInputWarps == kManyInputWarps) shrink_registers<kProducerRegisters>();
+    if (warp == kWeightWarp) {
+      if (lane_index() == 0) copy_weights<kMath>(s, weights);
+    } else if (plan.loader == Loader::kTma) {
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
+    } else {
+      convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
+    }
+  }
+}
+
+template <Math kMath, int kInputWarps>
+void launch_with(const TiledArguments& arguments, const Call& call) {
+  constexpr int kMaxSharedBytes = 227 * 1024;
+  constexpr auto kernel = tiled<kMath, kInputWarps>;
+  static std::atomic<uint64_t> prepared_devices{0};
+  const uint64_t device_bit = call.device < 64 ? uint64_t{1} << call.device : 0;
+  if ((prepared_devices & device_bit) == 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
+          "reserving shared memory");
+    prepared_devices |= device_bit;
+  }
+  const TiledPlan& plan = arguments.plan;
+  launch(kernel, {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
+}
+
+}  // namespace
+
+template <Math kMath>
+void launch_tiled(const TiledArguments& arguments, const Call& call) {
+  if (arguments.plan.input_warps == kManyInputWarps) return launch_with<kMath, kManyInputWarps>(arguments, call);
+  launch_with<kMath, kFewInputWarps>(arguments, call);
+}
+
+template void launch_tiled<Math::VK_MATH>(const TiledArguments&, const Call&);
+
+}  // namespace vk::hopper

@@ -1,0 +1,123 @@
+"""Build the extension: PyTorch's BuildExtension for the bindings, and a ninja file of our own for the kernels.
+
+CUDAExtension refuses a CPU-only torch and gives every file the same flags. The kernels need neither torch's
+libraries nor its CUDA version, and the Hopper files need a target of their own.
+
+VGGKERNELS_DEBUG=1 makes a barrier that never completes trap instead of hang.
+"""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import ninja
+import pybind11
+from setuptools import Extension, setup
+from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+
+ROOT = Path(__file__).resolve().parent
+KERNELS = ROOT / "build" / "kernels"  # a fixed place, so that a rebuild compiles only what changed
+CSRC = Path("../../csrc")  # as seen from there
+
+PORTABLE = ["study.cu", "portable/direct.cu"]
+HOPPER = ["hopper/tiled.cu", "hopper/pack.cu", "hopper/stream.cu"]
+MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
+
+HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]
+PORTABLE_TARGETS = "-gencode=arch=compute_75,code=[sm_75,compute_75] -gencode=arch=compute_90,code=sm_90"
+HOPPER_TARGET = "-gencode=arch=compute_90a,code=sm_90a"
+
+
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME")
+    return shutil.which("nvcc", path=str(Path(home, "bin"))) if home else shutil.which("nvcc")
+
+
+def toolkit_libraries(nvcc: str) -> list[str]:
+    """Ask nvcc where it lives: the one on PATH may be a wrapper."""
+    plan = subprocess.run([nvcc, "--dryrun", "-c", "any.cu"], capture_output=True, text=True, check=True).stderr
+    named = re.findall(r'"?-L([^"\s]+)', plan)
+    tops = [f"{top}/{lib}" for top in re.findall(r"^#\$ TOP=(.*)$", plan, re.MULTILINE) for lib in ("lib64", "lib")]
+    return [folder for folder in named + tops if Path(folder, "libcudart_static.a").exists()]
+
+
+def command_line(*words: str) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def compile_command(nvcc: str | None) -> str:
+    """The compiler's messages go to a log beside each object, with ptxas's report of registers and spills."""
+    if nvcc:
+        debug = ["-DVK_DEBUG", "-lineinfo"] if os.environ.get("VGGKERNELS_DEBUG") == "1" else []
+        words = [nvcc, "-O3", "-Xptxas=-v", "-Xcompiler=" + ",".join(HOST_FLAGS), *debug]
+    else:
+        headers = [f"-isystem{path}" for path in include_paths()]
+        words = [*shlex.split(os.environ.get("CXX", "c++")), "-x", "c++", *HOST_FLAGS, *headers]
+    command = command_line(*words, "-std=c++20", f"-I{CSRC}", "-I.")
+    return f"{command} $flags -MD -MF $out.d -c $in -o $out 2> $out.log || (cat $out.log; false)"
+
+
+def units(nvcc: str | None) -> dict[str, tuple[str, str]]:
+    """Each object's source and flags, slowest first."""
+    portable = {Path(name).stem: (name, PORTABLE_TARGETS if nvcc else "") for name in PORTABLE}
+    if not nvcc:
+        return portable
+    tiled = {f"tiled_{math}": ("hopper/tiled_kernel.cu", f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
+    return tiled | {Path(name).stem: (name, HOPPER_TARGET) for name in HOPPER} | portable
+
+
+def build_kernels(nvcc: str | None) -> list[str]:
+    KERNELS.mkdir(parents=True, exist_ok=True)
+    lines = [
+        "rule generate",
+        f"  command = {command_line(sys.executable)} $in $out",
+        "  generator = 1",  # a build environment of pip's has a new interpreter path each time
+        "rule compile",
+        f"  command = {compile_command(nvcc)}",
+        "  description = Compiling $out",
+        "  depfile = $out.d",
+        "  deps = gcc",
+        f"build wgmma.cuh: generate {CSRC}/hopper/generate_wgmma.py",
+    ]
+    for name, (source, flags) in units(nvcc).items():
+        lines += [f"build {name}.o: compile {CSRC / source} || wgmma.cuh", f"  flags = {flags}"]
+    (KERNELS / "build.ninja").write_text("\n".join(lines) + "\n")
+    jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
+    subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", KERNELS, "-j", jobs], check=True)
+    return [str(KERNELS / f"{name}.o") for name in units(nvcc)]
+
+
+class BuildWithKernels(BuildExtension):
+    def finalize_options(self) -> None:
+        self.build_temp = str(ROOT / "build" / "bindings")
+        super().finalize_options()
+
+    def build_extension(self, extension: Extension) -> None:
+        nvcc = find_nvcc()
+        if not nvcc:
+            print("vggkernels: nvcc was not found, so only the host kernels are built", file=sys.stderr)
+        extension.extra_objects = build_kernels(nvcc)
+        extension.define_macros = [("VK_CUDA", "1" if nvcc else "0")]
+        # No torch library is linked, so one binary loads under every torch version.
+        extension.libraries = ["cudart_static", "dl", "rt"] if nvcc else []
+        extension.library_dirs = toolkit_libraries(nvcc) if nvcc else []
+        self.force = True  # ninja knows what changed; setuptools would look at bindings.cpp alone
+        super().build_extension(extension)
+
+
+setup(
+    ext_modules=[
+        CppExtension(
+            "vggkernels._C",
+            ["csrc/bindings.cpp"],
+            include_dirs=[str(ROOT / "csrc"), pybind11.get_include()],
+            extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+            extra_link_args=["-pthread", "-Wl,--exclude-libs,ALL"],
+        )
+    ],
+    cmdclass={"build_ext": BuildWithKernels},
+)

@@ -1,0 +1,99 @@
+"""Plans, checked without a GPU against the addressing that the tiled kernel performs."""
+
+import itertools
+import random
+
+import fuzzer
+import numpy as np
+import pytest
+
+from vggkernels.planning.candidates import candidates
+from vggkernels.planning.cost import choose
+from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES
+from vggkernels.planning.machine import H100, Machine
+from vggkernels.planning.plans import ROW_BYTES, DirectPlan, Pixels, StreamPlan, Teaming, TiledPlan
+from vggkernels.planning.shared_memory import BARRIER_BYTES, CAPACITY
+
+
+def planned(shape, outputs, precision="fp16", layout="nhwc", machine=H100, **options):
+    problem = fuzzer.problem_of(
+        fuzzer.Case(shape, outputs, layout if len(shape) == 4 else "nchw", True, options, 0), precision
+    )
+    return problem, choose(problem, machine)
+
+
+def tiled_plans(precision):
+    for case, plans in fuzzer.schedule(precision)[0]:
+        problem = fuzzer.problem_of(case, precision)
+        yield from ((problem, plan) for plan in plans if isinstance(plan, TiledPlan))
+
+
+def pixels_of(box):
+    return np.indices(box).reshape(3, -1).T
+
+
+def test_each_tap_of_each_output_reads_its_own_input_pixel(precision):
+    for problem, plan in tiled_plans(precision):
+        tiling, side = plan.tiling, 3 if plan.feed.taps == 9 else 1
+        slot = np.full((tiling.box.volume, 3), -1)
+        slot[pixels_of(tiling.box) @ tiling.row_step] = pixels_of(tiling.box)
+        part = pixels_of(tiling.part)
+        columns = part @ tiling.column_step
+        assert len(set(columns)) == len(columns)
+        assert columns.max() < tiling.columns
+        for start, y, x in itertools.product({Pixels(0, 0, 0), tiling.second_part}, range(side), range(side)):
+            shift = x if tiling.shifts > 1 else 0
+            first_row = np.add(start, (0, y, x - shift)) @ tiling.row_step
+            read = slot[first_row + columns // 8 * tiling.octet_step + columns % 8] + (0, 0, shift)
+            wanted = part + start + (0, y, x)
+            if tiling.style == "wrapped":  # the zero right of a row is the zero left of the next
+                beyond = wanted[:, 2] == problem.input.size.x + 1
+                wanted[beyond] += (0, 1, -problem.input.size.x - 1)
+            assert (read == wanted).all(), plan
+
+
+def test_tiles_cover_the_output_and_keep_pooling_windows_whole(precision):
+    for problem, plan in tiled_plans(precision):
+        tiling, size, pool = plan.tiling, problem.output.size, problem.pool
+        assert (np.multiply(tiling.tile, tiling.tiles) >= (size.n, size.y * pool, size.x * pool)).all()
+        assert tiling.tile.volume == tiling.part.volume * (2 if plan.teaming is Teaming.pixels else 1)
+        assert tiling.part.y % pool == tiling.part.x % pool == 0
+
+
+def test_shared_memory_holds_everything_that_is_read(precision):
+    for _, plan in tiled_plans(precision):
+        tiling, (inputs, weights, stages, _, barriers, total) = plan.tiling, plan.shared
+        assert max(weights.end, stages.end) <= barriers <= total - BARRIER_BYTES <= CAPACITY - BARRIER_BYTES
+        assert inputs.end <= weights.offset
+        assert plan.ranks > 1 or weights.end <= stages.offset
+        assert all(value % 1024 == 0 for ring in (inputs, weights, stages) for value in ring[:2])
+        last_tap = tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.feed.taps == 9 else 0
+        rows = tiling.row_step.dot(tiling.second_part) + last_tap + (tiling.columns // 8 - 1) * tiling.octet_step + 8
+        assert inputs.end - inputs.slot_bytes + rows * ROW_BYTES <= total
+
+
+def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(precision):
+    rng = random.Random(0)
+    for _ in range(60):
+        sides = [round(2 ** rng.uniform(0, 9)) for _ in range(2)] if rng.random() < 0.7 else []
+        batch, inputs, outputs = (round(2 ** rng.uniform(0, most)) for most in (5, 10, 11))
+        options = {"padding": 1} if sides else {}
+        problem, plan = planned((batch, inputs, *sides), outputs, precision, rng.choice(["nchw", "nhwc"]), **options)
+        assert not isinstance(plan, DirectPlan)
+        assert plan.workspace_bytes <= 2 * problem.weight.elements * problem.dtype.bytes + 32e6
+
+
+def test_a_large_input_is_never_copied(precision):
+    problem, _ = planned((16, 64, 224, 224), 64, precision, "nchw", padding=1)
+    assert problem.input.elements * problem.dtype.bytes > MAX_PACKED_INPUT_BYTES
+    assert not any(plan.feed.pack_input for plan in candidates(problem, H100) if isinstance(plan, TiledPlan))
+
+
+def test_small_batches_stream_and_large_ones_tile():
+    assert isinstance(planned((1, 4096), 1024)[1], StreamPlan)
+    assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"machine": Machine(108, hopper=False)}])
+def test_the_direct_kernel_takes_the_rest(options):
+    assert isinstance(planned((1, 64, 16, 16), 64, **options)[1], DirectPlan)

@@ -1,0 +1,67 @@
+"""Divide a block's shared memory among the tiled kernel's input ring, weight ring and output stages."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vggkernels.planning.plans import ROW_BYTES, Ring, SharedMemory, Tiling, round_up
+
+CAPACITY = 227 * 1024
+BARRIER_BYTES = 1024
+SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
+MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
+
+
+class Demand(NamedTuple):
+    """What one block asks of shared memory."""
+
+    tiling: Tiling
+    weight_slot_bytes: int
+    stage_bytes: int
+    stages: int
+    taps_per_load: int
+    loads_per_job: int
+    jobs: int
+    same_weights: bool  # all the block's jobs have the same output channels
+    clustered: bool  # the stages may lie over the rings
+
+
+def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:
+    """Input slots, weight slots, and whether the weights stay."""
+    weight_bytes, taps = demand.weight_slot_bytes, demand.taps_per_load
+    most_inputs = min(demand.loads_per_job * demand.jobs, MAX_SLOTS)
+    job_taps = demand.loads_per_job * taps
+    if demand.same_weights and demand.jobs > 1 and job_taps <= MAX_SLOTS:
+        inputs = min((room - job_taps * weight_bytes) // input_bytes, most_inputs)
+        if inputs >= 2:
+            return inputs, job_taps, True
+
+    # The pipeline is as deep as its shallower ring, counted in the taps that it can run ahead.
+    most_weights = min(job_taps * demand.jobs, MAX_SLOTS)
+    best, best_depth = None, (0, 0)
+    for inputs in range(min(2, most_inputs), most_inputs + 1):
+        weights = min((room - inputs * input_bytes) // weight_bytes, most_weights)
+        if weights < min(3, most_weights):
+            break
+        input_depth = MAX_SLOTS if inputs == most_inputs else (inputs - 1) * taps
+        depth = (min(input_depth, MAX_SLOTS if weights == most_weights else weights - 1), weights)
+        if depth > best_depth:
+            best, best_depth = (inputs, weights, False), depth
+    return best
+
+
+def allot(demand: Demand) -> SharedMemory | None:
+    tiling = demand.tiling
+    input_bytes = round_up(tiling.box.volume * ROW_BYTES, SWIZZLE_BYTES)
+    room = CAPACITY - BARRIER_BYTES - (0 if demand.clustered else demand.stages * demand.stage_bytes)
+    slots = _slots(demand, input_bytes, room)
+    if slots is None:
+        return None
+    inputs = Ring(0, input_bytes, slots[0])
+    weights = Ring(inputs.end, demand.weight_slot_bytes, slots[1])
+    stages = Ring(0 if demand.clustered else weights.end, demand.stage_bytes, demand.stages)
+    barrier_offset = max(weights.end, stages.end)
+    # Dropped columns read past their slot. What they find does not matter, but it has to be the block's own.
+    overrun = tiling.columns // 8 * tiling.octet_step * ROW_BYTES
+    total = max(barrier_offset + BARRIER_BYTES, inputs.end + overrun)
+    return SharedMemory(inputs, weights, stages, slots[2], barrier_offset, total) if total <= CAPACITY else None
