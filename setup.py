@@ -24,7 +24,7 @@ KERNELS = ROOT / "build" / "kernels"  # a fixed place, so that a rebuild compile
 CSRC = Path("../../csrc")  # as seen from there
 
 PORTABLE = ["study.cu", "portable/direct.cu"]
-HOPPER = ["hopper/tiled.cu", "hopper/pack.cu", "hopper/stream.cu"]
+HOPPER = ["hopper/tiled.cu", "hopper/pack.cu", "hopper/stream.cu", "hopper/matvec.cu", "hopper/first_layer.cu"]
 MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
 
 HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]

@@ -42,9 +42,9 @@ void read(py::handle from, StudyLaunch& to) {
 #if VK_CUDA
 void read(py::handle from, hopper::Pixels& to) { VK_READ(n), VK_READ(y), VK_READ(x); }
 void read(py::handle from, hopper::RingPlan& to) { VK_READ(offset), VK_READ(slot_bytes), VK_READ(slots); }
-void read(py::handle from, hopper::StreamPlan& to) {
-  VK_READ(math), VK_READ(octets), VK_READ(depth), VK_READ(warps), VK_READ(mode);
-}
+void read(py::handle from, hopper::StreamPlan& to) { VK_READ(math), VK_READ(outputs), VK_READ(warps); }
+void read(py::handle from, hopper::MatvecPlan& to) { VK_READ(outputs), VK_READ(warps); }
+void read(py::handle from, hopper::FirstLayerPlan& to) { VK_READ(blocks); }
 
 void read_feed(py::handle from, hopper::TiledPlan& to) {
   VK_READ(loader), VK_READ(input_warps), VK_READ(chunks), VK_READ(half_last_chunk);
@@ -57,7 +57,8 @@ void read_tiling(py::handle from, hopper::TiledPlan& to) {
 }
 
 void read_shared_memory(py::handle from, hopper::TiledPlan& to) {
-  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(resident), VK_READ(barrier_offset);
+  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(slabs), VK_READ(slab_width);
+  VK_READ(resident), VK_READ(barrier_offset);
   read(from.attr("bytes"), to.shared_bytes);
 }
 
@@ -110,6 +111,8 @@ PYBIND11_MODULE(_C, module) {
 #if VK_CUDA
   module.def("tiled", planned_launcher<hopper::TiledPlan, hopper::run_tiled>);
   module.def("stream", planned_launcher<hopper::StreamPlan, hopper::run_stream>);
+  module.def("matvec", planned_launcher<hopper::MatvecPlan, hopper::run_matvec>);
+  module.def("first_layer", planned_launcher<hopper::FirstLayerPlan, hopper::run_first_layer>);
 #endif
 }
 

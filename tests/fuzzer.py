@@ -12,11 +12,11 @@ from vggkernels.operands import operands, signature
 from vggkernels.planning.candidates import candidates
 from vggkernels.planning.describe import describe_conv2d, describe_linear
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.plans import DirectPlan, StreamPlan
+from vggkernels.planning.plans import FirstLayerPlan, TiledPlan
 
 CASES = 200
 PLANS_PER_CASE = 6
-SIDES = (1, 2, 3, 6, 7, 8, 9, 13, 14, 15, 16, 17, 23, 27, 28, 29, 31, 32, 33, 40, 57, 65)
+SIDES = (1, 2, 3, 6, 7, 8, 9, 13, 14, 15, 16, 17, 23, 27, 28, 29, 31, 32, 33, 40, 57, 65, 8, 16, 24, 40, 56, 72)
 CHANNELS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 56, 64, 64, 72, 96, 128, 136, 200, 264)
 OUTPUTS = (1, 7, 8, 24, 56, 64, 64, 72, 100, 128, 136, 200)
 
@@ -33,7 +33,7 @@ class Case(NamedTuple):
 def random_case(rng):
     options = {"activation": rng.choice([None, "relu"])}
     if rng.random() < 0.25:
-        shape = (rng.choice((1, 7, 8, 9, 16, 17, 33, 64, 130, 257, 600)), rng.choice((*CHANNELS, 520, 1032, 4104)))
+        shape = (rng.choice((1, 1, 7, 8, 9, 16, 17, 33, 64, 130, 257, 600)), rng.choice((*CHANNELS, 520, 1032, 4104)))
     else:
         padding = rng.choice([0, 1, 1, 1, (1, 0), (0, 1), 2])
         least = 1 if padding in (1, 2) else 3
@@ -56,10 +56,10 @@ def problem_of(case, precision):
 
 def variants(plan, problem):
     """The compiled instances and the combinations of code paths that a plan runs."""
-    if isinstance(plan, DirectPlan):
-        return {("direct",)}
-    if isinstance(plan, StreamPlan):
-        return {("stream", plan)}
+    if isinstance(plan, FirstLayerPlan):
+        return {("first layer", problem.input.size.c), ("first layer", "pool", problem.pool)}
+    if not isinstance(plan, TiledPlan):
+        return {(type(plan).__name__, plan)}
     feed, tiling, many_jobs = plan.feed, plan.tiling, plan.jobs * plan.ranks > plan.blocks
     return {
         ("columns", feed.input_warps, tiling.columns, plan.ranks > 1),
@@ -68,6 +68,7 @@ def variants(plan, problem):
         ("drain", tiling.transposed, plan.ranks > 1, problem.pool, problem.output.has_vectors(problem.dtype)),
         ("turns", plan.teaming, plan.shared.stages.slots, plan.shared.resident, many_jobs),
         ("ranks", plan.ranks, plan.teaming),
+        ("slabs", plan.shared.slabs.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
         ("half chunk", feed.half_last_chunk, plan.ranks > 1),
     }
 

@@ -6,7 +6,7 @@ from oracle import LAYOUTS, assert_same, check_every_kernel, check_exact, float6
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planning.plans import DirectPlan, Loader
+from vggkernels.planning.plans import DirectPlan, FirstLayerPlan, Loader
 
 VIEWS = {
     "channel slice": lambda t: t[:, 8:24],
@@ -38,7 +38,7 @@ def shifted(tensor):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("view", VIEWS)
 def test_input_views(device, dtype, layout, view):
-    x = among_nans(integers((3, 32, 12, 14), dtype, device, layout), VIEWS[view])
+    x = among_nans(integers((3, 32, 12, 16), dtype, device, layout), VIEWS[view])
     check_every_kernel(x, *layer(x.shape, 16, dtype, device, layout)[1:], padding=1)
 
 
@@ -61,7 +61,7 @@ def test_linear_views(device, dtype):
         check_every_kernel(*operands)
 
 
-@pytest.mark.parametrize("shape", [(2, 16, 6, 10), (1, 3, 9, 9), (5, 64)])
+@pytest.mark.parametrize("shape", [(2, 16, 6, 8), (1, 3, 9, 9), (5, 64)])
 @pytest.mark.parametrize("operand", range(3))
 def test_alignment_is_checked_on_every_call(device, dtype, shape, operand):
     operands = layer(shape, 16, dtype, device, "nhwc")
@@ -100,9 +100,11 @@ def test_either_side_of_each_edge(dtype, layout):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
-def test_first_layers_take_the_gathering_loader(dtype, channels):
-    plan = check_exact(*layer((2, channels, 33, 47), 64, dtype, "cuda", "nhwc"), padding=1, activation="relu", pool=2)
-    assert plan.feed.loader is Loader.gather
+def test_first_layers_take_a_path_of_their_own(dtype, channels):
+    operands = layer((2, channels, 33, 47), 72, dtype, "cuda", "nhwc")
+    check_every_kernel(*operands, activation="relu", pool=2)
+    plan = check_exact(*operands, padding=1)
+    assert isinstance(plan, FirstLayerPlan) or plan.feed.loader is Loader.gather
 
 
 @pytest.mark.parametrize("geometry", [{"stride": 9}, {"padding": 300}, {"dilation": 70000, "padding": 70000}])

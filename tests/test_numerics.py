@@ -24,7 +24,7 @@ from oracle import (
 from vggkernels import runtime
 from vggkernels.planning.plans import Math
 
-SHAPES = [(2, 3, 12, 12), (2, 72, 12, 12), (1, 512, 6, 6), (4, 4096), (20, 25088)]
+SHAPES = [(2, 3, 12, 12), (2, 72, 16, 16), (1, 512, 8, 8), (4, 4096), (20, 25088), (1, 25088)]
 FP32 = pytest.mark.parametrize("mode", ["tf32", "fp32"])
 
 
@@ -80,7 +80,7 @@ def test_tf32_is_unbiased(device, layout, shape):
             assert abs((got.cpu() / want).mean() - 1) < 3e-5, plan
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 6, 6), (1, 40, 6, 6), (3, 72)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 3, 6, 6), (1, 40, 8, 8), (3, 72), (1, 72)], ids=str)
 @pytest.mark.parametrize("wide", [0, 1])
 def test_full_fp32_keeps_bits_that_tf32_drops(device, shape, wide):
     operands = layer(shape, 16, device=device)
@@ -105,7 +105,7 @@ def test_range(device, mode, layout, shape):
 
 @FP32
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(1, 8, 3, 3), (2, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 8, 4, 4), (2, 8)], ids=str)
 def test_the_top_of_the_range_stays_finite(device, mode, layout, shape):
     largest = torch.finfo(torch.float32).max if mode == "fp32" else 3.4e38  # TF32 ends a little sooner
     x = placed(torch.full(shape, largest), torch.float32, device, layout)
@@ -115,7 +115,7 @@ def test_the_top_of_the_range_stays_finite(device, mode, layout, shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
-@pytest.mark.parametrize("shape", [(2, 3, 10, 10), (2, 72, 10, 10), (3, 136)], ids=str)
+@pytest.mark.parametrize("shape", [(2, 3, 10, 10), (2, 72, 10, 16), (3, 136), (1, 136)], ids=str)
 def test_special_values_reach_exactly_the_outputs_that_read_them(device, dtype, layout, special, shape):
     x, w, b = layer(shape, 16, dtype, device, layout)
     x[(0, 2, 4, 9)[: len(shape)]] = special
@@ -131,11 +131,11 @@ def test_special_values_reach_exactly_the_outputs_that_read_them(device, dtype, 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_infinity_survives_weights_with_low_bits(device, mode, layout):
     """Their corrections have either sign, and inf - inf would be NaN."""
-    x, w, b = random_layer((1, 16, 3, 3), torch.float32, device, layout)
+    x, w, b = random_layer((1, 16, 4, 4), torch.float32, device, layout)
     x[0, 5, 1, 1] = math.inf
     with following(mode):
         check_every_kernel(x, w * 1e6, b)
-        check_every_kernel(x.flatten(1), w.flatten(1) * 1e6, b)
+        check_every_kernel(x[..., :3, :3].flatten(1), w.flatten(1) * 1e6, b)
 
 
 @FP32
@@ -153,14 +153,14 @@ def test_precision_flags_are_read_on_each_call():
     def maths():
         with runtime.recording() as plans:
             ours(*layer((1, 8, 4, 4), 8, device="cuda"))
-            ours(*layer((1, 8), 8, device="cuda"))
+            ours(*layer((2, 8), 8, device="cuda"))
         return [plan.math for plan in plans]
 
-    assert maths() == [Math.tf32, Math.split]  # PyTorch's defaults
+    assert maths() == [Math.tf32, Math.fp32]  # PyTorch's defaults
     with following("fp32"):
-        assert maths() == [Math.split, Math.split]
+        assert maths() == [Math.fp32, Math.fp32]
         torch.backends.cuda.matmul.allow_tf32 = True  # a legacy flag on top of a new one
-        assert maths() == [Math.split, Math.tf32]
+        assert maths() == [Math.fp32, Math.tf32]
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.conv.fp32_precision = "tf32"
-        assert maths() == [Math.tf32, Math.split]
+        assert maths() == [Math.tf32, Math.fp32]

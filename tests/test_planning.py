@@ -11,7 +11,7 @@ from vggkernels.planning.candidates import candidates
 from vggkernels.planning.cost import choose
 from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES
 from vggkernels.planning.machine import H100, Machine
-from vggkernels.planning.plans import ROW_BYTES, DirectPlan, Pixels, StreamPlan, Teaming, TiledPlan
+from vggkernels.planning.plans import ROW_BYTES, DirectPlan, MatvecPlan, Pixels, StreamPlan, Teaming, TiledPlan
 from vggkernels.planning.shared_memory import BARRIER_BYTES, CAPACITY
 
 
@@ -62,8 +62,15 @@ def test_tiles_cover_the_output_and_keep_pooling_windows_whole(precision):
 
 def test_shared_memory_holds_everything_that_is_read(precision):
     for _, plan in tiled_plans(precision):
-        tiling, (inputs, weights, stages, _, barriers, total) = plan.tiling, plan.shared
-        assert max(weights.end, stages.end) <= barriers <= total - BARRIER_BYTES <= CAPACITY - BARRIER_BYTES
+        tiling, (inputs, weights, stages, slabs, _, _, barriers, total) = plan.tiling, plan.shared
+        assert (
+            max(weights.end, stages.end)
+            <= slabs.offset
+            <= slabs.end
+            <= barriers
+            <= total - BARRIER_BYTES
+            <= CAPACITY - BARRIER_BYTES
+        )
         assert inputs.end <= weights.offset
         assert plan.ranks > 1 or weights.end <= stages.offset
         assert all(value % 1024 == 0 for ring in (inputs, weights, stages) for value in ring[:2])
@@ -90,7 +97,8 @@ def test_a_large_input_is_never_copied(precision):
 
 
 def test_small_batches_stream_and_large_ones_tile():
-    assert isinstance(planned((1, 4096), 1024)[1], StreamPlan)
+    assert isinstance(planned((1, 4096), 1024)[1], MatvecPlan)
+    assert isinstance(planned((8, 4096), 1024)[1], StreamPlan)
     assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
 
 

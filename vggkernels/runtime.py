@@ -15,7 +15,7 @@ from vggkernels.operands import Signature, operands, signature
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
 from vggkernels.planning.machine import HOST, Machine
-from vggkernels.planning.plans import Plan, StreamPlan, TiledPlan
+from vggkernels.planning.plans import DirectPlan, FirstLayerPlan, MatvecPlan, Plan, StreamPlan, TiledPlan
 from vggkernels.planning.problem import Problem
 from vggkernels.planning.study import KERNELS, StudyLaunch
 
@@ -29,6 +29,12 @@ CACHED_CALLS = 4096
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int], None]
 Chooser = Callable[[Problem, Machine], Plan]
+
+_KERNELS: dict[type, Callable[[Any, Problem, int], Launcher]] = {
+    DirectPlan: lambda _, problem, device: _C.direct(problem, device)
+}
+if HAS_CUDA:
+    _KERNELS |= {TiledPlan: _C.tiled, StreamPlan: _C.stream, MatvecPlan: _C.matvec, FirstLayerPlan: _C.first_layer}
 
 
 @dataclass
@@ -109,12 +115,7 @@ class PreparedCall:
         self._description, self._device, self._index = description, device, _device_index(device)
         self._plan = plan = chooser(problem, machine_of(device))
         self._workspace_bytes = plan.workspace_bytes
-        if isinstance(plan, TiledPlan):
-            self._launcher = _C.tiled(plan, problem, self._index)
-        elif isinstance(plan, StreamPlan):
-            self._launcher = _C.stream(plan, problem, self._index)
-        else:
-            self._launcher = _C.direct(problem, self._index)
+        self._launcher = _KERNELS[type(plan)](plan, problem, self._index)
 
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         call = self if _settings.chooser is None else PreparedCall(self._description, self._device, _settings.chooser)

@@ -37,7 +37,6 @@ struct Bias {
 
 template <typename S, typename T, int kCount>
 __device__ __forceinline__ void stage(const float (&d)[kCount], Bias<T> bias, uint32_t buffer) {
-  constexpr int kPerVector = kVectorBytes / sizeof(S);
   const float low = bias.low, high = bias.high;
   int lane = lane_index();
   asm volatile("" : "+r"(lane));  // or every offset below is hoisted out of the job loop into registers
@@ -52,7 +51,8 @@ __device__ __forceinline__ void stage(const float (&d)[kCount], Bias<T> bias, ui
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t offset = stage_offset<S>(lane % 4 * 2, channel / kPerVector) + channel % kPerVector * sizeof(S);
+        const uint32_t offset =
+            stage_offset<S>(lane % 4 * 2, channel / kPerVector<S>) + channel % kPerVector<S> * sizeof(S);
         const int flip = i ^ octet % 8;  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
         store_shared(buffer + (offset ^ flip * kVectorBytes) + (octet * 8 + i % 2) * kStageRowBytes<S>,
                      v[i] + (i < 2 ? low : high));
@@ -75,7 +75,7 @@ class Drain {
   __device__ __forceinline__ void run() const { out_.vectors ? run_vectors() : run_planes(); }
 
  private:
-  static constexpr int kPerVector = kVectorBytes / sizeof(S), kVectors = kGroupChannels / kPerVector, kBatch = 4;
+  static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = 4;
 
   struct Piece {
     T* to;
@@ -127,7 +127,7 @@ class Drain {
     const Pixels at = out_.part.pixel(index);
     const bool wanted = index < out_.part.count && at.n < room_.n && at.y < room_.y && at.x < room_.x;
     const int column = dot({at.n, at.y << out_.pool, at.x << out_.pool}, plan_.column_step);
-    const int channel = vector * kPerVector;
+    const int channel = vector * kPerVector<S>;
     return {data_ + offset_of(at) + channel * channel_stride, wanted ? column : 0, vector,
             wanted ? channels_ - channel : 0};
   }
@@ -192,11 +192,11 @@ class Drain {
   }
 
   __device__ __forceinline__ void store_elements(const Piece& piece, uint4 v) const {
-    S elements[kPerVector];
+    S elements[kPerVector<S>];
     memcpy(elements, &v, sizeof v);
     T* to = piece.to;
 #pragma unroll
-    for (int c = 0; c < kPerVector; ++c, to += out_.stride_c) {
+    for (int c = 0; c < kPerVector<S>; ++c, to += out_.stride_c) {
       if (c < piece.channels) *to = static_cast<T>(elements[c]);
     }
   }

@@ -7,7 +7,7 @@
 
 namespace vk::hopper {
 
-constexpr int kHalfRow = kRowBytes / 2 / kVectorBytes;  // in a descriptor's units; it takes two wgmmas
+constexpr int kHalfRow = kRowBytes / 2;  // takes two wgmmas
 
 // Lets the two warpgroups use something strictly in turn. `name` and `name + 1` are its named barriers.
 struct Turn {
@@ -29,10 +29,11 @@ class TapWalk {
   __device__ __forceinline__ TapWalk(const Schedule& s, int job, int group, Ring inputs, Ring weights)
       : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.taps_per_job()) {
     const TiledPlan& plan = a_.plan;
-    inputs_.seek(job * s.loads_per_job());
-    weights_.seek(plan.resident ? 0 : job * s.taps_per_job());
-    input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes;
-    weight_offset_ = plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0;
+    inputs_.seek(job * s.loads_per_job(), a_.input_slots);
+    weights_.seek(plan.resident ? 0 : job * s.taps_per_job(), a_.weight_slots);
+    const uint32_t block_bits = inputs.data() & ~Matrix::kAddressMask;
+    input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes - block_bits;
+    weight_offset_ = (plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0) - block_bits;
     half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? plan.shifts * a_.taps : 0;
   }
 
@@ -40,73 +41,81 @@ class TapWalk {
 
   template <int kCount>
   __device__ __forceinline__ void step(float (&d)[kCount], bool accumulate) {
-    const uint64_t weight = matrix_descriptor(weights_.data() + weight_offset_, 8 * kRowBytes);
-    const uint64_t input =
-        matrix_descriptor(inputs_.data() + input_offset_ + a_.tap[tap_].offset, a_.plan.octet_step * kRowBytes);
+    const Matrix weight{weights_.data() + weight_offset_, 8 * kRowBytes};
+    const Matrix input{inputs_.data() + input_offset_ + tap_offset_, uint32_t(a_.plan.octet_step) * kRowBytes};
     if (tap_ == 0) inputs_.await_filled();
     weights_.await_filled();
     multiply(d, weight, input, accumulate);
+    const Held now = advance();  // while the tensor cores work
     wgmma_wait<1>();
     release();
-
-    if (!a_.plan.resident) held_weight_ = weights_.empty();
-    weights_.advance();
-    --remaining_;
-    if (++tap_ == a_.taps) {
-      held_input_ = inputs_.empty();
-      inputs_.advance();
-      tap_ = 0;
-    }
+    held_ = now;
   }
 
   template <int kCount>
   __device__ __forceinline__ void finish(float (&d)[kCount]) {
     wgmma_finish(d);
     release();
+    held_ = {};
   }
 
  private:
+  // The barriers that free the slots of which a tap is the last reader; 0 for none.
+  struct Held {
+    uint32_t weight = 0, input = 0;
+  };
+
+  __device__ __forceinline__ Held advance() {
+    const bool last_tap = tap_ + 1 == a_.taps;
+    const Held held{a_.plan.resident ? 0 : weights_.empty(), last_tap ? inputs_.empty() : 0};
+    weights_.advance();
+    if (last_tap) inputs_.advance();
+    tap_ = last_tap ? 0 : tap_ + 1;
+    tap_offset_ = a_.tap[tap_].offset;
+    --remaining_;
+    return held;
+  }
+
   // Each branch holds a whole group, from fence to commit. Otherwise ptxas makes a group of every wgmma.
   template <int kCount>
-  __device__ __forceinline__ void multiply(float (&d)[kCount], uint64_t weight, uint64_t input, bool accumulate) const {
+  __device__ __forceinline__ void multiply(float (&d)[kCount], Matrix weight, Matrix input, bool accumulate) const {
     using Main = std::conditional_t<kMath == Math::kFloat16, AsFloat16,
                                     std::conditional_t<kMath == Math::kBfloat16, AsBfloat16, AsTf32>>;
     if constexpr (kMath == Math::kSplit) {
       // Corrections come first, while the sum is small and truncating it costs least.
       wgmma_fence();
-      half_row(AsBfloat16{}, d, weight + kHalfRow, input + kHalfRow, accumulate);
-      half_row(Main{}, d, weight, input, true);
+      half_row(AsBfloat16{}, d, weight, input, kHalfRow, accumulate);
+      half_row(Main{}, d, weight, input, 0, true);
       wgmma_commit();
     } else if (remaining_ > half_empty_taps_) {
       wgmma_fence();
-      half_row(Main{}, d, weight, input, accumulate);
-      half_row(Main{}, d, weight + kHalfRow, input + kHalfRow, true);
+      half_row(Main{}, d, weight, input, 0, accumulate);
+      half_row(Main{}, d, weight, input, kHalfRow, true);
       wgmma_commit();
     } else {
       wgmma_fence();
-      half_row(Main{}, d, weight, input, accumulate);
+      half_row(Main{}, d, weight, input, 0, accumulate);
       wgmma_commit();
     }
   }
 
   template <typename Type, int kCount>
-  static __device__ __forceinline__ void half_row(Type type, float (&d)[kCount], uint64_t weight, uint64_t input,
+  static __device__ __forceinline__ void half_row(Type type, float (&d)[kCount], Matrix weight, Matrix input, int start,
                                                   bool accumulate) {
-    wgmma(type, d, weight, input, accumulate);
-    wgmma(type, d, weight + kHalfRow / 2, input + kHalfRow / 2, true);
+    wgmma(type, d, weight.descriptor(start), input.descriptor(start), accumulate);
+    wgmma(type, d, weight.descriptor(start + kHalfRow / 2), input.descriptor(start + kHalfRow / 2), true);
   }
 
-  __device__ __forceinline__ void release() {
-    if (lane_index() == 0 && held_weight_ != 0) mbarrier_arrive(held_weight_);
-    if (lane_index() == 0 && held_input_ != 0) mbarrier_arrive(held_input_);
-    held_weight_ = held_input_ = 0;
+  __device__ __forceinline__ void release() const {
+    if (lane_index() == 0 && held_.weight != 0) mbarrier_arrive(held_.weight);
+    if (lane_index() == 0 && held_.input != 0) mbarrier_arrive(held_.input);
   }
 
   const TiledArguments& a_;
   Ring inputs_, weights_;
   int remaining_, half_empty_taps_, tap_ = 0;
-  uint32_t input_offset_, weight_offset_;
-  uint32_t held_weight_ = 0, held_input_ = 0;  // barriers of the slots that the last tap may still be reading
+  uint32_t input_offset_, weight_offset_, tap_offset_ = 0;
+  Held held_;  // of the tap that may still be running
 };
 
 // The tensor cores truncate their running sum, so its error grows with its length. For full fp32, short

@@ -30,6 +30,10 @@ void with_math(Math math, Action action) {
   }
 }
 
+// How many elements make a 16-byte vector.
+template <typename T>
+constexpr int kPerVector = 16 / sizeof(T);
+
 // Rounds two floats to a 16-bit type, the first into the low half of the word.
 template <typename T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
@@ -61,13 +65,22 @@ __device__ __forceinline__ uint4 vector_max(uint4 a, uint4 b) {
 }
 
 // Tensor cores truncate fp32 to TF32, which would bias every sum towards zero, so round first.
-// The few values that would round up to infinity are truncated after all.
-__device__ __forceinline__ float round_tf32(float value) {
-  constexpr float kLargestTf32 = 0x1.ffcp127f;
-  constexpr uint32_t kTf32Bits = 0xffffe000;
-  uint32_t rounded;
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
-  return __uint_as_float(fabsf(value) > kLargestTf32 ? __float_as_uint(value) & kTf32Bits : rounded);
+__device__ __forceinline__ uint32_t round_tf32(uint32_t bits) {
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
 }
+
+// An fp32 value as a TF32 value and what that leaves over. `low` is NaN for infinity and NaN.
+struct Split {
+  float high, low;
+
+  __device__ __forceinline__ explicit Split(uint32_t bits) {
+    constexpr float kLargestTf32 = 0x1.ffcp127f;  // anything above could round to infinity, and is truncated
+    constexpr uint32_t kTf32Bits = 0xffffe000;
+    const float value = __uint_as_float(bits);
+    high = __uint_as_float(fabsf(value) > kLargestTf32 ? bits & kTf32Bits : round_tf32(bits));
+    low = value - high;
+  }
+};
 
 }  // namespace vk::hopper

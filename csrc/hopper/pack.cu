@@ -2,6 +2,7 @@
 // A warp builds 32 rows in shared memory exactly as the loaders do, then copies them out in whole lines.
 #include "hopper/launch.cuh"
 #include "hopper/pack.h"
+#include "hopper/raster.cuh"
 #include "hopper/rows.cuh"
 
 namespace vk::hopper {
@@ -12,22 +13,21 @@ constexpr int kPackWarps = 4;
 struct Operand {
   Source source;
   char* packed;
-  unsigned height, width, pixels;
+  Raster pixels;
   unsigned tasks;  // one per 32 pixels and chunk
   bool gather;
 };
 
 struct PackArguments {
   Operand operands[2];  // indexed by Role
-  unsigned chunks;
+  Divisor chunks;
 };
 
 template <Math kMath>
-__device__ __forceinline__ void pack_rows(const Operand& operand, Role role, unsigned task, unsigned chunks,
+__device__ __forceinline__ void pack_rows(const Operand& operand, Role role, unsigned task, Divisor chunks,
                                           uint32_t rows) {
-  const unsigned chunk = task % chunks, first = task / chunks * kWarp, pixel = first + lane_index();
-  const unsigned line = pixel / operand.width;
-  const Pixels at{int(line / operand.height), int(line % operand.height), int(pixel % operand.width)};
+  const int chunk = chunks.remainder(task), first = chunks.quotient(task) * kWarp;
+  const Pixels at = operand.pixels.pixel(first + lane_index());
   Row<kMath> row;
   await_previous_kernel();
   if (operand.gather) {
@@ -43,9 +43,9 @@ __device__ __forceinline__ void pack_rows(const Operand& operand, Role role, uns
 #pragma unroll
   for (int step = 0; step < kWarp; step += kWarp / kVectors) {
     const int r = step + lane_index() / kVectors;
-    const uint4 value = load_shared(rows + r * kRowBytes + (vector ^ r % 8) * kVectorBytes);
-    char* to = operand.packed + (int64_t{first + r} * chunks + chunk) * kRowBytes;
-    if (first + r < operand.pixels) reinterpret_cast<uint4*>(to)[vector] = value;
+    const uint4 value = load_shared(vector_address(rows + r * kRowBytes, vector));
+    char* to = operand.packed + (int64_t{first + r} * chunks.value + chunk) * kRowBytes;
+    if (first + r < operand.pixels.count) reinterpret_cast<uint4*>(to)[vector] = value;
   }
 }
 
@@ -61,9 +61,8 @@ __global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant_
 }
 
 Operand operand_of(const void* data, const Layout& layout, Pair image, char* packed, int chunks) {
-  const unsigned pixels = layout.size.n * image.y * image.x;
-  const unsigned tasks = ceil_div<unsigned>(pixels, kWarp) * chunks;
-  return {source_of(data, layout), packed, unsigned(image.y), unsigned(image.x), pixels, tasks, false};
+  const Raster pixels = Raster::of({int(layout.size.n), int(image.y), int(image.x)});
+  return {source_of(data, layout), packed, pixels, unsigned(ceil_div(pixels.count, kWarp) * chunks), false};
 }
 
 }  // namespace
@@ -71,7 +70,7 @@ Operand operand_of(const void* data, const Layout& layout, Pair image, char* pac
 void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   char* workspace = static_cast<char*>(call.workspace);
   PackArguments arguments = {};
-  arguments.chunks = plan.chunks;
+  arguments.chunks = Divisor::of(plan.chunks);
   Operand &input = arguments.operands[int(Role::kInput)], &weight = arguments.operands[int(Role::kWeight)];
   if (plan.pack_input) {
     const Pair image{problem.input.size.y, problem.input.size.x};

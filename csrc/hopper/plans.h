@@ -10,10 +10,11 @@ enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
 
 // Who fills shared memory with input pixels.
 enum class Loader {
-  kTma,     // the copy engine, from channels-last memory
-  kPlanes,  // warps that read one element at a time, through any strides
-  kQuads,   // warps that read four adjacent channels at a time
-  kGather,  // warps that lay all nine taps of up to four channels side by side
+  kTma,        // the copy engine, from channels-last memory
+  kPlanes,     // warps that read one element at a time, through any strides
+  kQuads,      // warps that read four adjacent channels at a time
+  kGather,     // warps that lay all nine taps of up to four channels side by side
+  kTranspose,  // warps that transpose what the copy engine has fetched from NCHW memory
 };
 
 // How a block's two multiplying warpgroups divide the work.
@@ -58,20 +59,29 @@ struct TiledPlan {
   bool half_last_chunk;  // its second half is all zeros
 
   RingPlan inputs, weights, stages;
-  bool resident;  // the weights are loaded once and never leave their ring
+  RingPlan slabs;  // Loader::kTranspose fetches into these, a few for each warp
+  int slab_width;  // pixels in a slab's rows
+  bool resident;   // the weights are loaded once and never leave their ring
   int barrier_offset, shared_bytes;
   int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
 };
 
 struct StreamPlan {
   Math math;
-  int octets;  // a block computes eight times this many outputs
-  int depth;
-  int warps;
-  int mode;
+  int outputs, warps;  // of one block
+};
+
+struct MatvecPlan {
+  int outputs, warps;  // of one block
+};
+
+struct FirstLayerPlan {
+  int blocks;  // for each 64 output channels
 };
 
 void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call);
 void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call);
+void run_matvec(const MatvecPlan& plan, const Problem& problem, const Call& call);
+void run_first_layer(const FirstLayerPlan& plan, const Problem& problem, const Call& call);
 
 }  // namespace vk::hopper

@@ -74,14 +74,15 @@ __device__ __forceinline__ void named_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// Waits for every thread of the cluster that has not exited.
-__device__ __forceinline__ void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// The same, without ordering memory: it need not wait for this thread's stores.
+// Waits for every thread of the cluster that has not exited. It orders no memory, so it waits for no store.
 __device__ __forceinline__ void cluster_meet() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same, and publishes this thread's writes to its own block's shared memory.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_meet();
 }
 
 // Makes ordinary writes to shared memory visible to wgmma and TMA.
@@ -100,6 +101,15 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
       :
       : "r"(to), "l"(&map), "r"(barrier), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
       : "memory");
+}
+
+// For data that is read once, and should not push the rest out of L1.
+__device__ __forceinline__ uint4 load_once(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
 }
 
 __device__ __forceinline__ uint4 load_shared(uint32_t address) {
@@ -140,11 +150,16 @@ __device__ __forceinline__ void store_transposed(uint32_t address, uint32_t firs
 
 // Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
 // absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.
-__device__ __forceinline__ uint64_t matrix_descriptor(uint32_t address, uint32_t octet_bytes) {
-  constexpr uint32_t kAddressMask = 0x3ffff, kUnusedLeadingOffset = 1u << 16, kSwizzle128 = 1u << 30;
-  const uint32_t low = (address & kAddressMask) >> 4 | kUnusedLeadingOffset, high = octet_bytes >> 4 | kSwizzle128;
-  return uint64_t{high} << 32 | low;
-}
+struct Matrix {
+  static constexpr uint32_t kAddressMask = 0x3ffff;  // `address` must not have the bits above, which name the block
+  uint32_t address, octet_bytes;
+
+  __device__ __forceinline__ uint64_t descriptor(uint32_t bytes_along_row) const {
+    constexpr uint32_t kUnusedLeadingOffset = 1u << 16, kSwizzle128 = 1u << 30;
+    const uint32_t low = (address >> 4) + (kUnusedLeadingOffset + (bytes_along_row >> 4));
+    return uint64_t{octet_bytes >> 4 | kSwizzle128} << 32 | low;
+  }
+};
 
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

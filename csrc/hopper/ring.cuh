@@ -4,8 +4,8 @@
 // i % 32. With more barriers than slots, a warp that skips items cannot mistake an old phase for its own.
 #pragma once
 
-#include "hopper/plans.h"
 #include "hopper/ptx.cuh"
+#include "hopper/raster.cuh"
 
 namespace vk::hopper {
 
@@ -15,7 +15,11 @@ constexpr int kRingBarrierBytes = 2 * kRingBarriers * kBarrierBytes;  // "full",
 class Ring {
  public:
   __device__ __forceinline__ Ring(const RingPlan& plan, uint32_t shared, uint32_t barriers)
-      : plan_(plan), shared_(shared), barriers_(barriers) {}
+      : plan_(plan),
+        first_(shared + plan.offset),
+        end_(first_ + plan.slots * plan.slot_bytes),
+        barriers_(barriers),
+        data_(first_) {}
 
   // Called by one whole warp.
   __device__ __forceinline__ void initialize(int producers, int consumers) const {
@@ -23,10 +27,18 @@ class Ring {
     mbarrier_init(empty_barrier(lane_index()), consumers);
   }
 
-  __device__ __forceinline__ void seek(uint32_t item) { item_ = item, slot_ = item % plan_.slots; }
-  __device__ __forceinline__ void advance() { ++item_, slot_ = slot_ + 1 == plan_.slots ? 0 : slot_ + 1; }
+  __device__ __forceinline__ void seek(uint32_t item, const Divisor& slots) {
+    item_ = item;
+    data_ = first_ + slots.remainder(item) * plan_.slot_bytes;
+  }
 
-  __device__ __forceinline__ uint32_t data() const { return shared_ + plan_.offset + slot_ * plan_.slot_bytes; }
+  __device__ __forceinline__ void advance() {
+    ++item_;
+    data_ += plan_.slot_bytes;
+    if (data_ == end_) data_ = first_;
+  }
+
+  __device__ __forceinline__ uint32_t data() const { return data_; }
   __device__ __forceinline__ uint32_t full() const { return full_barrier(item_); }
   __device__ __forceinline__ uint32_t empty() const { return empty_barrier(item_); }
 
@@ -47,8 +59,8 @@ class Ring {
   }
 
   const RingPlan& plan_;
-  uint32_t shared_, barriers_;
-  uint32_t item_ = 0, slot_ = 0;
+  uint32_t first_, end_, barriers_;
+  uint32_t data_, item_ = 0;
 };
 
 }  // namespace vk::hopper

@@ -4,8 +4,8 @@
 //   fp16, bf16   64 channels
 //   TF32         32 channels, rounded
 //   split fp32   16 channels rounded to TF32, then 32 bf16 values that correct their product
-// With x = xh + xl and w = wh + wl, the product is xh*wh + x*wl + xl*w to about 2^-21. Inputs store (x, xl)
-// where weights store (wl, w), so one bf16 dot product over the second half gives both corrections.
+// With x = xh + xl and w = wh + wl, the product is xh*wh + xh*wl + xl*wh to about 2^-20. Inputs store (xh, xl)
+// where weights store (wl, wh), so one bf16 dot product over the second half gives both corrections.
 #pragma once
 
 #include "hopper/numbers.cuh"
@@ -21,18 +21,32 @@ constexpr int kGatherSide = 3, kGatherTaps = 9;  // the filter that Loader::kGat
 template <Math kMath>
 constexpr int kChunkChannels = kMath == Math::kSplit ? 16 : kRowBytes / sizeof(Element<kMath>);
 
+// The two bf16 values that one fp32 value adds to the second half of a split row.
+// Infinity and NaN live in the TF32 product alone: a correction could only turn infinity into NaN.
+__device__ __forceinline__ uint32_t correction(Split value, Role role) {
+  const float first = role == Role::kInput ? value.high : value.low;
+  const float second = role == Role::kInput ? value.low : value.high;
+  uint32_t word;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return value.low == value.low ? word : 0;
+}
+
+// Where a row's vector lies. The swizzle permutes the vectors by the row's place among eight.
+__device__ __forceinline__ uint32_t vector_address(uint32_t row_address, int vector) {
+  return row_address + (row_address / kRowBytes % 8 ^ vector) * kVectorBytes;
+}
+
 // A tensor in global memory, as rows are read from it.
 struct Source {
   const void* data;
-  int64_t stride_n, stride_y, stride_x;
-  int stride_c;
+  int64_t stride_n, stride_c, stride_y, stride_x;
   int channels;
   Pixels size;
 };
 
 inline Source source_of(const void* data, const Layout& layout) {
   const auto [size, stride] = layout;
-  return {data, stride.n, stride.y, stride.x, int(stride.c), int(size.c), {int(size.n), int(size.y), int(size.x)}};
+  return {data, stride.n, stride.c, stride.y, stride.x, int(size.c), {int(size.n), int(size.y), int(size.x)}};
 }
 
 template <Math kMath>
@@ -48,15 +62,15 @@ class Row {
     } else {
       const int first = chunk * kChunkChannels<kMath>;
       const int count = inside(source, at.n, at.y, at.x) ? source.channels - first : 0;
-      load_channels<kLoader>(pixel + int64_t{first} * source.stride_c, source.stride_c, count);
+      load_channels<kLoader>(pixel + first * source.stride_c, source.stride_c, count,
+                             first + kChunkChannels<kMath> <= source.channels);
     }
   }
 
   // Converts, and writes the row to its swizzled place in shared memory.
   __device__ __forceinline__ void store(uint32_t row_address, Role role) const {
-    const uint32_t swizzled = row_address + row_address / kRowBytes % 8 * kVectorBytes;
 #pragma unroll
-    for (int v = 0; v < kRowBytes / kVectorBytes; ++v) store_shared(swizzled ^ v * kVectorBytes, vector(v, role));
+    for (int v = 0; v < kRowBytes / kVectorBytes; ++v) store_shared(vector_address(row_address, v), vector(v, role));
   }
 
  private:
@@ -68,16 +82,17 @@ class Row {
   }
 
   template <Loader kLoader>
-  __device__ __forceinline__ void load_channels(const Bits* first, int stride, int count) {
+  __device__ __forceinline__ void load_channels(const Bits* first, int64_t stride, int count, bool whole) {
     if constexpr (kLoader == Loader::kQuads && sizeof(Bits) == 4) {
 #pragma unroll
       for (int c = 0; c < kChunkChannels<kMath>; c += kQuad) {
         const uint4 quad = c < count ? *reinterpret_cast<const uint4*>(first + c) : uint4{};
         bits_[c] = quad.x, bits_[c + 1] = quad.y, bits_[c + 2] = quad.z, bits_[c + 3] = quad.w;
       }
+    } else if (whole) {  // one test for the pixel, not one for each channel
+      if (count > 0) load_run<kChunkChannels<kMath>>(bits_, first, stride, kChunkChannels<kMath>);
     } else {
-#pragma unroll
-      for (int c = 0; c < kChunkChannels<kMath>; ++c) bits_[c] = c < count ? *element(first, stride, c) : 0;
+      load_run<kChunkChannels<kMath>>(bits_, first, stride, count);
     }
   }
 
@@ -88,19 +103,18 @@ class Row {
       const int tap = first_tap + quad, dy = tap / kGatherSide, dx = tap % kGatherSide;
       const int count = tap < kGatherTaps && inside(source, at.n, at.y + dy, at.x + dx) ? source.channels : 0;
       const Bits* pixel = corner + dy * source.stride_y + dx * source.stride_x;
-#pragma unroll
-      for (int c = 0; c < kQuad; ++c) bits_[quad * kQuad + c] = c < count ? *element(pixel, source.stride_c, c) : 0;
+      load_run<kQuad>(bits_ + quad * kQuad, pixel, source.stride_c, count);
     }
   }
 
-  // One multiply-add. Written as PTX, or the compiler keeps every channel's offset in two registers.
-  static __device__ __forceinline__ const Bits* element(const Bits* first, int stride, int index) {
-    const Bits* address;
-    asm volatile("mad.wide.s32 %0, %1, %2, %3;"
-                 : "=l"(address)
-                 : "r"(stride), "r"(index * int(sizeof(Bits))), "l"(first));
-    __builtin_assume(__isGlobal(address));
-    return address;
+  template <int kMost>
+  static __device__ __forceinline__ void load_run(uint32_t* to, const Bits* from, int64_t stride, int count) {
+#pragma unroll
+    for (int c = 0; c < kMost; ++c, from += stride) {
+      asm volatile("" : "+l"(from));  // or the compiler keeps every channel's offset in two registers
+      __builtin_assume(__isGlobal(from));
+      if (c < count) to[c] = *from;
+    }
   }
 
   __device__ __forceinline__ uint4 vector(int index, Role role) const {
@@ -113,22 +127,15 @@ class Row {
   __device__ __forceinline__ uint32_t word(int index, Role role) const {
     if constexpr (sizeof(Bits) == 2) {
       return __byte_perm(bits_[2 * index], bits_[2 * index + 1], 0x5410);
+    } else if constexpr (kMath == Math::kTf32) {
+      return round_tf32(bits_[index]);
     } else {
-      const float value = __uint_as_float(bits_[index % kChunkChannels<kMath>]), high = round_tf32(value);
-      return index < kChunkChannels<kMath> ? __float_as_uint(high) : correction(value, high, role);
+      const Split value(bits_[index % kChunkChannels<kMath>]);
+      return index < kChunkChannels<kMath> ? __float_as_uint(value.high) : correction(value, role);
     }
   }
 
-  // Infinity and NaN live in the TF32 product alone: a correction could only turn infinity into NaN.
-  static __device__ __forceinline__ uint32_t correction(float value, float high, Role role) {
-    const float low = value - high;
-    const float first = role == Role::kInput ? value : low, second = role == Role::kInput ? low : high;
-    uint32_t word;
-    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
-    return low == low ? word : 0;
-  }
-
-  uint32_t bits_[kChunkChannels<kMath>];
+  uint32_t bits_[kChunkChannels<kMath>] = {};
 };
 
 }  // namespace vk::hopper

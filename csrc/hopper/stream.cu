@@ -4,14 +4,14 @@
 // its terms, so each lane takes 16 adjacent bytes of both operands and nothing is shuffled. A block owns
 // 16 rows and a few outputs; its warps divide the input channels and add up in a fixed order.
 #include "hopper/launch.cuh"
-#include "hopper/numbers.cuh"
+#include "hopper/mma.cuh"
 #include "hopper/ptx.cuh"
 
 namespace vk::hopper {
 namespace {
 
 constexpr int kMaxWarps = 16, kRows = 16, kOctet = 8;
-constexpr int kLanesPerRow = 4;
+constexpr int kLanesPerRow = 4, kLoadsInFlight = 8;
 
 struct StreamArguments {
   const uint4 *input, *weight;
@@ -21,57 +21,24 @@ struct StreamArguments {
   int64_t bias_stride;
   int rows, outputs, vectors, row_blocks;
   bool relu;
-  int mode;
 };
 
-// Weights are read once, so they should not push the input out of L1.
-__device__ __forceinline__ uint4 load_once(const uint4* address, int mode) {
-  uint4 v;
-  if (mode & 2)
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(address));
-  else if (mode & 4)
-    asm volatile("ld.global.cs.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(address));
-  else
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(address));
-  return v;
-}
-
-#define VK_MMA(shape_and_types)                                                                              \
-  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                       \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
-
-template <Math kMath>
-__device__ __forceinline__ void mma(float (&d)[4], uint4 a, uint2 b) {
-  if constexpr (kMath == Math::kFloat16) {
-    VK_MMA("m16n8k16.row.col.f32.f16.f16.f32");
-  } else if constexpr (kMath == Math::kBfloat16) {
-    VK_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
-  } else {
-    VK_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");
-  }
-}
-
-// Sixteen bytes of an operand. For fp32, `high` is rounded to TF32 and `low` is what that left over.
+// Sixteen bytes of an operand, as the tensor cores take them.
 template <Math kMath>
 struct Fragment {
-  uint4 high, low;
+  uint4 high, low = {};
 
-  __device__ __forceinline__ explicit Fragment(uint4 bits) : high(bits), low{} {
-    if constexpr (sizeof(Element<kMath>) == 4) {
-      split(high.x, low.x), split(high.y, low.y), split(high.z, low.z), split(high.w, low.w);
-    }
+  __device__ __forceinline__ explicit Fragment(uint4 bits) : high(bits) {
+    convert(high.x, low.x), convert(high.y, low.y), convert(high.z, low.z), convert(high.w, low.w);
   }
 
-  static __device__ __forceinline__ void split(uint32_t& bits, uint32_t& rest) {
-    const float value = __uint_as_float(bits), rounded = round_tf32(value);
-    bits = __float_as_uint(rounded), rest = __float_as_uint(value - rounded);
+  static __device__ __forceinline__ void convert(uint32_t& bits, uint32_t& rest) {
+    if constexpr (kMath == Math::kTf32) {
+      bits = round_tf32(bits);
+    } else if constexpr (kMath == Math::kSplit) {
+      const Split value(bits);
+      bits = __float_as_uint(value.high), rest = __float_as_uint(value.low);
+    }
   }
 };
 
@@ -104,9 +71,10 @@ struct Sums {
   }
 };
 
-template <Math kMath, int kOctets, int kDepth>
+template <Math kMath, int kOctets>
 __device__ __forceinline__ void accumulate(Sums<kMath> (&sums)[kOctets], const StreamArguments& a, int first_row,
                                            int first_output) {
+  constexpr int kDepth = lesser(kLoadsInFlight / kOctets, kMath == Math::kSplit ? 4 : 8);  // as registers allow
   const int line = lane_index() / kLanesPerRow, warps = blockDim.x / kWarp;
   const int top_end = first_row + line < a.rows ? a.vectors : 0;
   const int bottom_end = first_row + line + kOctet < a.rows ? a.vectors : 0;
@@ -116,23 +84,20 @@ __device__ __forceinline__ void accumulate(Sums<kMath> (&sums)[kOctets], const S
   for (int o = 0; o < kOctets; ++o) {
     weights[o] = a.weight + min(first_output + o * kOctet + line, a.outputs - 1) * a.weight_stride;
   }
-  const int inner = a.mode & 1 ? kLanesPerRow : warps * kLanesPerRow;
-  const int start = warp_index() * (a.mode & 1 ? kDepth : 1) * kLanesPerRow;
-  await_previous_kernel();
 #pragma unroll 1
-  for (int first = start; first < a.vectors; first += warps * kDepth * kLanesPerRow) {
+  for (int first = warp_index() * kDepth * kLanesPerRow; first < a.vectors; first += warps * kDepth * kLanesPerRow) {
     uint4 w[kDepth][kOctets] = {}, x[kDepth][2] = {};
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) {
-      const int at = first + step * inner + lane_index() % kLanesPerRow;
+      const int at = first + step * kLanesPerRow + lane_index() % kLanesPerRow;
 #pragma unroll
       for (int o = 0; o < kOctets; ++o) {
-        if (at < a.vectors) w[step][o] = load_once(weights[o] + at, a.mode);
+        if (at < a.vectors) w[step][o] = load_once(weights[o] + at);
       }
     }
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) {
-      const int at = first + step * inner + lane_index() % kLanesPerRow;
+      const int at = first + step * kLanesPerRow + lane_index() % kLanesPerRow;
       if (at < top_end) x[step][0] = top[at];
       if (at < bottom_end) x[step][1] = bottom[at];
     }
@@ -145,7 +110,7 @@ __device__ __forceinline__ void accumulate(Sums<kMath> (&sums)[kOctets], const S
   }
 }
 
-template <Math kMath, int kOctets, int kDepth>
+template <Math kMath, int kOctets>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_constant__ StreamArguments a) {
   using T = Element<kMath>;
   constexpr int kOutputs = kOctets * kOctet;
@@ -157,7 +122,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_const
   T bias = {};
   if (a.bias != nullptr && output < a.outputs) bias = static_cast<const T*>(a.bias)[output * a.bias_stride];
   Sums<kMath> sums[kOctets];
-  accumulate<kMath, kOctets, kDepth>(sums, a, first_row, first_output);
+  accumulate(sums, a, first_row, first_output);
 #pragma unroll
   for (int i = 0; i < 4 * kOctets; ++i) {
     const int row = lane_index() / 4 + i / 2 % 2 * kOctet, column = i / 4 * kOctet + lane_index() % 4 * 2 + i % 2;
@@ -177,25 +142,24 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_const
 
 template <Math kMath>
 void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
-  constexpr int kPerVector = kVectorBytes / sizeof(Element<kMath>);
+  using T = Element<kMath>;
   StreamArguments a;
   a.input = static_cast<const uint4*>(call.input);
   a.weight = static_cast<const uint4*>(call.weight);
   a.bias = call.bias;
   a.output = call.output;
-  a.input_stride = p.input.stride.x / kPerVector;
-  a.weight_stride = p.weight.stride.n / kPerVector;
+  a.input_stride = p.input.stride.x / kPerVector<T>;
+  a.weight_stride = p.weight.stride.n / kPerVector<T>;
   a.bias_stride = p.bias_stride;
   a.rows = p.input.size.x;
   a.outputs = p.weight.size.n;
-  a.vectors = p.input.size.c / kPerVector;
+  a.vectors = p.input.size.c / kPerVector<T>;
   a.row_blocks = ceil_div(a.rows, kRows);
   a.relu = p.relu;
-  a.mode = plan.mode;
-  const auto kernel = plan.octets == 1   ? (plan.depth == 8 ? stream<kMath, 1, 8> : stream<kMath, 1, 4>)
-                      : plan.octets == 2 ? stream<kMath, 2, 4>
-                                         : stream<kMath, 4, 2>;
-  launch(kernel, {int64_t{a.row_blocks} * ceil_div(a.outputs, plan.octets * kOctet), plan.warps * kWarp}, call, a);
+  const auto kernel = plan.outputs == kOctet       ? stream<kMath, 1>
+                      : plan.outputs == 2 * kOctet ? stream<kMath, 2>
+                                                   : stream<kMath, 4>;
+  launch(kernel, {int64_t{a.row_blocks} * ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "hopper/loaders.cuh"
 #include "hopper/mainloop.cuh"
 #include "hopper/tiled_kernel.cuh"
+#include "hopper/transpose.cuh"
 
 namespace vk::hopper {
 namespace {
@@ -113,6 +114,12 @@ struct Group {
 };
 
 template <Math kMath>
+__device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
+  if (a.plan.loader == Loader::kTma) return 1;
+  return a.plan.loader == Loader::kTranspose ? kSlabsPerChunk<kMath> : bundles_per_slot(a);
+}
+
+template <Math kMath>
 __device__ __forceinline__ void convert_with_loader(const Schedule& s, Ring inputs, int warp) {
   if (s.a.plan.loader == Loader::kGather) return convert_inputs<kMath, Loader::kGather>(s, inputs, warp);
   if constexpr (kMath == Math::kSplit) {
@@ -128,8 +135,10 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   const uint32_t shared = shared_address(memory), barriers = shared + plan.barrier_offset;
   const Ring inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kRingBarrierBytes);
   const int warp = warp_index(), readers = (plan.teaming == Teaming::kAlternate ? 1 : kGroups) * kGroupWarps;
-  if (warp == 0) inputs.initialize(plan.loader == Loader::kTma ? 1 : bundles_per_slot(a), readers);
+  if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
   if (warp == 1) weights.initialize(1, readers);
+  const uint32_t slab_barriers = barriers + 2 * kRingBarrierBytes;
+  if (warp == 2 && lane_index() < plan.slabs.slots) mbarrier_init(slab_barriers + lane_index() * kBarrierBytes, 1);
   const Schedule s(a);
   fence_async_proxy();
   __syncthreads();
@@ -145,6 +154,8 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
     } else if (plan.loader == Loader::kTma) {
       if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
+    } else if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
+      Transposer<kMath>(s, shared, slab_barriers, warp - kFirstInputWarp).run(inputs);
     } else {
       convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
     }

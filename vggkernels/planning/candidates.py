@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import product
 
-from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, feeds
+from vggkernels.planning.feeds import FEW_WARPS, GATHER_CHANNELS, K_STEPS, MANY_WARPS, feeds
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import (
     GROUP_CHANNELS,
     ROW_BYTES,
     DirectPlan,
     Feed,
+    FirstLayerPlan,
     Loader,
     Math,
+    MatvecPlan,
     Pixels,
     Plan,
     StreamPlan,
@@ -21,10 +24,11 @@ from vggkernels.planning.plans import (
     TiledPlan,
     Tiling,
     ceil_div,
+    round_up,
 )
-from vggkernels.planning.problem import Dtype, Problem
-from vggkernels.planning.shared_memory import Demand, allot
-from vggkernels.planning.tiles import Canvas, best_tiling
+from vggkernels.planning.problem import VECTOR_BYTES, Dtype, Problem
+from vggkernels.planning.shared_memory import MAX_SLOTS, Demand, allot
+from vggkernels.planning.tiles import MAX_BOX_SIDE, Canvas, best_tiling
 
 # The values of wgmma's N that csrc/hopper/tiled_kernel.cu is built for.
 SPLIT_COLUMNS = (32, 56, 64, 104, 112, 128)
@@ -37,13 +41,19 @@ RANKS = (1, 2, 3, 4, 6, 8)
 # The Hopper kernels count sides, pixels of a row and jobs in 32 bits. Whole tensors may be larger.
 MAX_COUNT = 2**30
 # Rounding error grows with the length of a sum. These many tensor-core steps keep each precision's promise.
-MAX_STEPS, MAX_SPLIT_STEPS = 4096, 7200
+MAX_STEPS, MAX_SPLIT_STEPS, MAX_MATVEC_STEPS = 4096, 7200, 512
+
+WARP = 32
+STREAM_ROWS = 16
+PATCH = Pixels(1, 4, 16)
+FIRST_LAYER_WARPS, FIRST_LAYER_BLOCKS_PER_SM = 4, 3
 
 
 def candidates(problem: Problem, machine: Machine) -> Iterator[Plan]:
     if machine.hopper and _suits_hopper(problem):
         math = Math.of(problem)
-        yield from _stream_plans(problem, math)
+        yield from _register_plans(problem, math)
+        yield from _first_layer_plans(problem, machine)
         yield from _tiled_plans(problem, math, machine)
     yield DirectPlan()
 
@@ -57,19 +67,31 @@ def _suits_hopper(problem: Problem) -> bool:
         and plain
         and (problem.linear or problem.filter == (3, 3))
         and all(0 < count <= MAX_COUNT for count in counts)
-        and max(problem.input.stride.c, problem.weight.stride.c, *problem.padding) <= MAX_COUNT
+        and max(problem.padding) <= MAX_COUNT
     )
 
 
-def _stream_plans(problem: Problem, math: Math) -> Iterator[StreamPlan]:
+def _register_plans(problem: Problem, math: Math) -> Iterator[StreamPlan | MatvecPlan]:
+    """The linear kernels that take weights straight into registers."""
     if not (problem.linear and problem.input.has_vectors(problem.dtype) and problem.weight.has_vectors(problem.dtype)):
         return
-    steps = problem.input.size.c * problem.dtype.bytes // (ROW_BYTES // K_STEPS)
-    for octets, depth in ((1, 8), (1, 4), (2, 4), (4, 2)):
-        blocks = ceil_div(problem.output.size.x, 16) * ceil_div(problem.output.size.c, 8 * octets)
-        for warps in (8, 16):
-            if steps <= MAX_STEPS * warps and blocks <= MAX_COUNT:
-                yield StreamPlan(math, octets, depth, warps)
+    rows, vectors = problem.input.size.x, problem.input.size.c * problem.dtype.bytes // VECTOR_BYTES
+    for outputs, warps in product((1, 2, 4), (2, 4, 8)):
+        if rows == 1 and vectors <= MAX_MATVEC_STEPS * warps * WARP:
+            yield MatvecPlan(outputs, warps)
+    for outputs, warps in product((8, 16, 32), (8, 16)):
+        blocks = ceil_div(rows, STREAM_ROWS) * ceil_div(problem.output.size.c, outputs)
+        if vectors // 2 <= MAX_STEPS * warps and blocks <= MAX_COUNT:
+            yield StreamPlan(math, outputs, warps)
+
+
+def _first_layer_plans(problem: Problem, machine: Machine) -> Iterator[FirstLayerPlan]:
+    size, pool = problem.output.size, problem.pool
+    few_channels = not problem.linear and problem.input.size.c <= GATHER_CHANNELS
+    patches = size.n * ceil_div(size.y * pool, PATCH.y) * ceil_div(size.x * pool, PATCH.x)
+    if few_channels and problem.dtype.bytes == 2 and problem.output.has_vectors(problem.dtype) and patches <= MAX_COUNT:
+        resident = ceil_div(machine.multiprocessors * FIRST_LAYER_BLOCKS_PER_SM, ceil_div(size.c, GROUP_CHANNELS))
+        yield FirstLayerPlan(min(resident, ceil_div(patches, FIRST_LAYER_WARPS)))
 
 
 def _canvas(problem: Problem, halo: int) -> Canvas:
@@ -92,7 +114,7 @@ def _tiled_plans(problem: Problem, math: Math, machine: Machine) -> Iterator[Til
         for teaming in teamings:
             fit = partial(tiling_of, canvas, halves=2 if teaming is Teaming.pixels else 1)
             seen = set()  # a wider N for the same tile only wastes columns
-            for columns in SPLIT_COLUMNS if math is Math.split else COLUMNS[feed.input_warps]:
+            for columns in SPLIT_COLUMNS if math is Math.fp32 else COLUMNS[feed.input_warps]:
                 for style in _styles(feed):
                     tiling = fit(style, columns)
                     if tiling and (shape := (tiling.tile, tiling.part, tiling.box, tiling.column_step)) not in seen:
@@ -107,16 +129,19 @@ def _schedules(
     job_channels = GROUP_CHANNELS * (2 if teaming is Teaming.channels else 1)
     channel_blocks = ceil_div(problem.output.size.c, job_channels)
     jobs = tiling.tiles.volume * channel_blocks
-    most_chunks = (MAX_SPLIT_STEPS if math is Math.split else MAX_STEPS) // (feed.taps * K_STEPS)
+    most_chunks = (MAX_SPLIT_STEPS if math is Math.fp32 else MAX_STEPS) // (feed.taps * K_STEPS)
     least_ranks = ceil_div(feed.chunks, most_chunks)
+    slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
+    if slab_width and (slab_width > MAX_BOX_SIDE or tiling.box.n > 1):
+        return
     for ranks in RANKS:
-        fills_idle = jobs * ranks <= machine.multiprocessors and ranks <= feed.chunks
+        fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks) and ranks <= feed.chunks
         if ranks < least_ranks or jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * least_ranks):
             continue
         blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
         block_jobs = ceil_div(jobs * ranks, blocks)
         stage_bytes = tiling.columns * GROUP_CHANNELS * (4 if ranks > 1 else problem.dtype.bytes)
-        for stages in _stage_counts(teaming, block_jobs, ranks):
+        for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3, 4) if slab_width else (0,)):
             demand = Demand(
                 tiling,
                 weight_slot_bytes=job_channels * ROW_BYTES,
@@ -127,9 +152,24 @@ def _schedules(
                 jobs=block_jobs,
                 same_weights=blocks % channel_blocks == 0,
                 clustered=ranks > 1,
+                most_inputs=_most_inputs(feed, tiling),
+                slabs=depth * feed.input_warps,
+                slab_width=slab_width,
             )
             if shared := allot(demand):
                 yield TiledPlan(math, feed, teaming, tiling, shared, jobs, blocks, ranks)
+
+
+def _slab_width(problem: Problem, tiling: Tiling) -> int:
+    """The box, widened to the aligned columns on either side of any tile."""
+    vector = VECTOR_BYTES // problem.dtype.bytes
+    lead = max((tile * tiling.tile.x - problem.padding.x) % vector for tile in range(min(tiling.tiles.x, vector)))
+    return round_up(lead + tiling.box.x, vector)
+
+
+def _most_inputs(feed: Feed, tiling: Tiling) -> int:
+    """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
+    return MAX_SLOTS if feed.loader is Loader.tma else max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume))
 
 
 def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:

@@ -15,10 +15,13 @@ MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
 PACKED_WEIGHT_SLACK_BYTES = 12 * 2**20  # for padding channels to whole chunks
 
 
-def _tma_reads(layout: Layout, problem: Problem, math: Math) -> bool:
+def _in_tma_range(layout: Layout, problem: Problem) -> bool:
     steps = [step for count, step in zip(layout.size, layout.stride, strict=True) if count > 1]
-    in_range = all(0 < step * problem.dtype.bytes < MAX_TMA_STRIDE_BYTES for step in steps)
-    return math is not Math.split and layout.has_vectors(problem.dtype) and in_range
+    return all(0 < step * problem.dtype.bytes < MAX_TMA_STRIDE_BYTES for step in steps)
+
+
+def _tma_reads(layout: Layout, problem: Problem, math: Math) -> bool:
+    return math is not Math.fp32 and layout.has_vectors(problem.dtype) and _in_tma_range(layout, problem)
 
 
 def _feed(problem: Problem, math: Math, loader: Loader, warps: int, pack_input: bool = False) -> Feed:
@@ -42,7 +45,9 @@ def _all_feeds(problem: Problem, math: Math) -> Iterator[Feed]:
         yield _feed(problem, math, Loader.tma, FEW_WARPS)
     else:
         yield _feed(problem, math, Loader.tma, FEW_WARPS, pack_input=True)
-        loader = Loader.quads if math is Math.split and problem.input.has_vectors(problem.dtype) else Loader.planes
+        if problem.input.has_aligned_rows(problem.dtype) and _in_tma_range(problem.input, problem):
+            yield _feed(problem, math, Loader.transpose, FEW_WARPS)
+        loader = Loader.quads if math is Math.fp32 and problem.input.has_vectors(problem.dtype) else Loader.planes
         yield _feed(problem, math, loader, FEW_WARPS)
         yield _feed(problem, math, loader, MANY_WARPS)
 

@@ -24,12 +24,12 @@ class Math(Enum):
     fp16 = 0
     bf16 = 1
     tf32 = 2
-    split = 3  # full fp32
+    fp32 = 3  # rebuilt from split products
 
     @classmethod
     def of(cls, problem: Problem) -> Math:
         if problem.dtype is Dtype.float32:
-            return cls.tf32 if problem.tf32 else cls.split
+            return cls.tf32 if problem.tf32 else cls.fp32
         return cls[{Dtype.float16: "fp16", Dtype.bfloat16: "bf16"}[problem.dtype]]
 
     @property
@@ -42,6 +42,7 @@ class Loader(Enum):
     planes = 1
     quads = 2
     gather = 3
+    transpose = 4
 
 
 class Teaming(Enum):
@@ -110,6 +111,8 @@ class SharedMemory(NamedTuple):
     inputs: Ring
     weights: Ring
     stages: Ring
+    slabs: Ring
+    slab_width: int
     resident: bool
     barrier_offset: int
     bytes: int
@@ -134,7 +137,7 @@ class TiledPlan(NamedTuple):
         notes = [
             f"{tiling.style} {'×'.join(map(str, tiling.tile))} n{tiling.columns}",
             self.teaming.name,
-            feed.loader.name + ("" if feed.loader is Loader.tma else f"×{feed.input_warps}"),
+            feed.loader.name + ("" if feed.loader in (Loader.tma, Loader.transpose) else f"×{feed.input_warps}"),
             *["packed input"] * feed.pack_input,
             *["packed weights"] * feed.pack_weight,
             *["resident weights"] * self.shared.resident,
@@ -146,14 +149,31 @@ class TiledPlan(NamedTuple):
 @dataclass(frozen=True)
 class StreamPlan:
     math: Math
-    octets: int
-    depth: int
+    outputs: int
     warps: int
-    mode: int = 1
     workspace_bytes = 0
 
     def __str__(self) -> str:
-        return f"stream {self.math.name} ({8 * self.octets} outputs, {self.warps} warps, {self.depth} m{self.mode})"
+        return f"stream {self.math.name} ({self.outputs} outputs, {self.warps} warps)"
+
+
+@dataclass(frozen=True)
+class MatvecPlan:
+    outputs: int
+    warps: int
+    workspace_bytes = 0
+
+    def __str__(self) -> str:
+        return f"matvec ({self.outputs} outputs, {self.warps} warps)"
+
+
+@dataclass(frozen=True)
+class FirstLayerPlan:
+    blocks: int
+    workspace_bytes = 0
+
+    def __str__(self) -> str:
+        return "first layer"
 
 
 @dataclass(frozen=True)
@@ -164,4 +184,4 @@ class DirectPlan:
         return "direct"
 
 
-Plan = TiledPlan | StreamPlan | DirectPlan
+Plan = TiledPlan | StreamPlan | MatvecPlan | FirstLayerPlan | DirectPlan

@@ -49,6 +49,11 @@ class Layout(NamedTuple):
     def elements(self) -> int:
         return math.prod(self.size)
 
+    def has_aligned_rows(self, dtype: Dtype) -> bool:
+        """Whether every row's pixels are adjacent and start on a 16-byte boundary."""
+        steps = (self.stride.n, self.stride.c, self.stride.y)
+        return self.aligned and self.stride.x == 1 and all(n * dtype.bytes % VECTOR_BYTES == 0 for n in steps)
+
     def has_vectors(self, dtype: Dtype) -> bool:
         """Whether every pixel's channels are adjacent and come in whole, aligned 16-byte vectors."""
         lengths = (self.size.c, self.stride.n, self.stride.y, self.stride.x)

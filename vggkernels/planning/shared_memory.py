@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vggkernels.planning.plans import ROW_BYTES, Ring, SharedMemory, Tiling, round_up
+from vggkernels.planning.problem import VECTOR_BYTES
 
 CAPACITY = 227 * 1024
-BARRIER_BYTES = 1024
+BARRIER_BYTES = 1280  # two rings, and the slabs
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
 MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
 
@@ -24,12 +25,15 @@ class Demand(NamedTuple):
     jobs: int
     same_weights: bool  # all the block's jobs have the same output channels
     clustered: bool  # the stages may lie over the rings
+    most_inputs: int
+    slabs: int  # for the transposing loader
+    slab_width: int
 
 
 def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:
     """Input slots, weight slots, and whether the weights stay."""
     weight_bytes, taps = demand.weight_slot_bytes, demand.taps_per_load
-    most_inputs = min(demand.loads_per_job * demand.jobs, MAX_SLOTS)
+    most_inputs = min(demand.loads_per_job * demand.jobs, demand.most_inputs)
     job_taps = demand.loads_per_job * taps
     if demand.same_weights and demand.jobs > 1 and job_taps <= MAX_SLOTS:
         inputs = min((room - job_taps * weight_bytes) // input_bytes, most_inputs)
@@ -53,15 +57,21 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
 def allot(demand: Demand) -> SharedMemory | None:
     tiling = demand.tiling
     input_bytes = round_up(tiling.box.volume * ROW_BYTES, SWIZZLE_BYTES)
-    room = CAPACITY - BARRIER_BYTES - (0 if demand.clustered else demand.stages * demand.stage_bytes)
+    slab_bytes = round_up(tiling.box.y * demand.slab_width * VECTOR_BYTES, ROW_BYTES)
+    room = CAPACITY - BARRIER_BYTES - demand.slabs * slab_bytes
+    room -= 0 if demand.clustered else demand.stages * demand.stage_bytes
     slots = _slots(demand, input_bytes, room)
     if slots is None:
         return None
     inputs = Ring(0, input_bytes, slots[0])
     weights = Ring(inputs.end, demand.weight_slot_bytes, slots[1])
     stages = Ring(0 if demand.clustered else weights.end, demand.stage_bytes, demand.stages)
-    barrier_offset = max(weights.end, stages.end)
+    slabs = Ring(max(weights.end, stages.end), slab_bytes, demand.slabs)
     # Dropped columns read past their slot. What they find does not matter, but it has to be the block's own.
     overrun = tiling.columns // 8 * tiling.octet_step * ROW_BYTES
-    total = max(barrier_offset + BARRIER_BYTES, inputs.end + overrun)
-    return SharedMemory(inputs, weights, stages, slots[2], barrier_offset, total) if total <= CAPACITY else None
+    total = max(slabs.end + BARRIER_BYTES, inputs.end + overrun)
+    return (
+        SharedMemory(inputs, weights, stages, slabs, demand.slab_width, slots[2], slabs.end, total)
+        if total <= CAPACITY
+        else None
+    )
