@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.planning.candidates import candidates
-from vggkernels.planning.cost import cycles
+from vggkernels.planning.cost import nanoseconds
 from vggkernels.planning.plans import DirectPlan, TiledPlan
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
@@ -92,7 +92,7 @@ def every_kernel(*operands, **options):
     best = {}
 
     def survey(problem, machine):
-        for plan in sorted(candidates(problem, machine), key=lambda plan: cycles(plan, problem, machine)):
+        for plan in sorted(candidates(problem, machine), key=lambda plan: nanoseconds(plan, problem, machine)):
             best.setdefault(kind_of(plan), plan)
         return DirectPlan()
 
