@@ -1,4 +1,4 @@
-"""The cost model's constants: nanoseconds unless a comment says otherwise. docs/kernels.md says how they were fitted."""
+"""The cost model's constants, in nanoseconds unless a comment says otherwise. docs/kernels.md has the method."""
 
 from __future__ import annotations
 
