@@ -35,4 +35,4 @@ def test_wheel_without_nvcc_says_so_and_runs_the_host_kernels(tmp_path):
     install = ["-m", "pip", "install", "-v", "--no-deps", "--no-build-isolation", "--target", site, source]
     assert "nvcc was not found" in python(*install, CUDA_HOME=str(tmp_path))
     assert f"{site / 'vggkernels' / '__init__.py'} False True" in python("-c", PROGRAM, PYTHONPATH=str(site))
-    assert "nvcc" in python("-m", "vggkernels", "run", "-k", "classifier2", PYTHONPATH=str(site))
+    assert "built without nvcc" in python("-m", "vggkernels", "run", "-k", "classifier2", PYTHONPATH=str(site))

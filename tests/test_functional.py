@@ -90,6 +90,14 @@ def test_gradients_are_refused_but_parameters_work_without_them(device):
             check_exact(x, w, b)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_tracing_is_refused():
+    x, w, b = layer((1, 8, 4, 4), 8)
+    check_exact(x, w, b)
+    with pytest.raises(NotImplementedError, match="cannot record"):
+        torch.jit.trace(lambda x: vk.conv2d(x, w, b), x)
+
+
 BAD_CONVOLUTIONS = [
     ({"input": [1.0]}, TypeError, "input must be a tensor"),
     ({"input": torch.ones(4, 4)}, ValueError, "input must have 4 dimensions"),

@@ -41,6 +41,8 @@ def signature(name: str, tensor: Any) -> Signature:
 
 
 def operands(input: Signature, weight: Signature, bias: Signature | None) -> Operands:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]  # traced shapes are tensors, so they always miss the cache
+        raise NotImplementedError("torch.jit.trace cannot record vggkernels' calls, and would replay an empty output")
     dtype, device = input[2:4]
     if dtype not in _DTYPES:
         raise TypeError(f"input must be float16, bfloat16, float32 or float64, but is {dtype}")

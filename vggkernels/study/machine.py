@@ -23,10 +23,10 @@ MOST_GRAPHS = 4  # ours with and without overlapped launch, and the vendor's two
 
 
 def why_no_gpu() -> str | None:
-    if not torch.cuda.is_available():
-        return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
     if not runtime.HAS_CUDA:
         return "vggkernels was built without nvcc"
+    if not torch.cuda.is_available():
+        return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
     return None
 
 
