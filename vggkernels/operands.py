@@ -41,7 +41,7 @@ def signature(name: str, tensor: Any) -> Signature:
 
 
 def operands(input: Signature, weight: Signature, bias: Signature | None) -> Operands:
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]  # traced shapes are tensors, so they always miss the cache
+    if torch._C._is_tracing():  # traced shapes are tensors, so they never hit the cache
         raise NotImplementedError("torch.jit.trace cannot record vggkernels' calls, and would replay an empty output")
     dtype, device = input[2:4]
     if dtype not in _DTYPES:
