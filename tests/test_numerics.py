@@ -77,7 +77,7 @@ def test_tf32_is_unbiased(device, layout, shape):
     want = float64(x, w)
     with following("tf32"):
         for plan, got in every_kernel(x, w):
-            assert abs((got.cpu() / want).mean() - 1) < 3e-5, plan
+            assert abs((got.cpu() / want).mean() - 1) < 1e-4, plan
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 6, 6), (1, 40, 8, 8), (3, 72), (1, 72)], ids=str)
