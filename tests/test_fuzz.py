@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from oracle import assert_same, check_exact, float64, integers, layer, ours
 
 from vggkernels import runtime
-from vggkernels.planning.candidates import COLUMNS, RANKS, SPLIT_COLUMNS
 from vggkernels.planning.plans import Loader, Teaming
+from vggkernels.planning.tiled import COLUMNS, RANKS, SPLIT_COLUMNS
 
 
 def test_fuzzer_reaches_every_variant(precision):

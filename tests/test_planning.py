@@ -79,6 +79,15 @@ def test_shared_memory_holds_everything_that_is_read(precision):
         assert inputs.end - inputs.slot_bytes + rows * ROW_BYTES <= total
 
 
+def test_aligned_slabs_contain_every_tiles_box(precision):
+    transposing = [(problem, plan) for problem, plan in tiled_plans(precision) if plan.shared.slab_width]
+    assert transposing
+    for problem, plan in transposing:
+        corners = np.arange(plan.tiling.tiles.x) * plan.tiling.tile.x - problem.padding.x
+        assert (corners % (16 // problem.dtype.bytes) + plan.tiling.box.x <= plan.shared.slab_width).all()
+        assert plan.shared.slab_width * plan.tiling.box.y * 16 <= plan.shared.slabs.slot_bytes
+
+
 def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(precision):
     rng = random.Random(0)
     for _ in range(60):

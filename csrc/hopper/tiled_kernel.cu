@@ -26,7 +26,7 @@ constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_war
 // Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
 enum NamedBarrier { kMultiplyTurn = 1, kStageTurn = 3, kWithinGroup = 5, kBothGroups = 7 };
 
-// Calls `action` with wgmma's N as a compile-time constant. planning/candidates.py lists the same values.
+// Calls `action` with wgmma's N as a compile-time constant. planning/tiled.py lists the same values.
 template <int... kColumns, typename Action>
 __device__ __forceinline__ void with_one_of(int columns, Action action) {
   (void)((columns == kColumns && (action(std::integral_constant<int, kColumns>{}), true)) || ...);

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
-from vggkernels.planning.candidates import STREAM_ROWS, WARP, candidates
+from vggkernels.planning.candidates import STREAM_ROWS, candidates
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import (
     GROUP_CHANNELS,
     ROW_BYTES,
+    WARP,
     FirstLayerPlan,
     Loader,
     Math,

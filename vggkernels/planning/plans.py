@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vggkernels.planning.problem import Dtype, Problem
 
+WARP = 32
 ROW_BYTES = 128  # one chunk of one pixel's channels in shared memory
 GROUP_CHANNELS = 64  # output channels of one warpgroup
 
