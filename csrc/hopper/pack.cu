@@ -81,11 +81,6 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
     weight.gather = plan.loader == Loader::kGather;
   }
   const LaunchShape shape{ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps), kPackWarps * kWarp};
-  static int carve = getenv("VK_CARVE") ? atoi(getenv("VK_CARVE")) : 0;
-  if (carve)
-    with_math(plan.math, [&](auto math) {
-      cudaFuncSetAttribute(pack<math.value>, cudaFuncAttributePreferredSharedMemoryCarveout, carve);
-    });
   with_math(plan.math, [&](auto math) { launch(pack<math.value>, shape, call, arguments); });
 }
 

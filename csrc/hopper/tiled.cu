@@ -49,11 +49,9 @@ void encode(CUtensorMap& map, const TmaTensor& tensor, Dims box, const Order& or
     steps[i] = 1;
   }
   const auto swizzle = order == kByPlanes ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
-  const char* e = getenv("VK_PROMO");
   check(
       encode_tiled(&map, tensor.type, 4, tensor.data, sizes, strides + 1, extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                   swizzle, e ? CUtensorMapL2promotion(atoi(e)) : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                   swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "encoding a tensor map");
 }
 
