@@ -33,20 +33,33 @@ Function* driver_function(const char* name) {
 // and restoring by device number would create one on device 0.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) {
-    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  explicit DeviceScope(int device) : previous_(current_context()) {
+    thread_local int last_device = -1;
+    thread_local CUcontext last_context = nullptr;
+    if (device != last_device || previous_ != last_context) {  // otherwise it is bound already, as it usually is
+      check(cudaSetDevice(device), "selecting the CUDA device");
+      last_context = current_context();
+      last_device = device;
+    }
     static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-    restore_ = set_context;
-    check(get_context(&previous_), "reading the CUDA context");
-    check(cudaSetDevice(device), "selecting the CUDA device");
+    if (previous_ != last_context) restore_ = set_context;
   }
-  ~DeviceScope() { restore_(previous_); }
+  ~DeviceScope() {
+    if (restore_ != nullptr) restore_(previous_);
+  }
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
  private:
-  CUcontext previous_ = nullptr;
-  decltype(&cuCtxSetCurrent) restore_;
+  static CUcontext current_context() {
+    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    CUcontext context = nullptr;
+    check(get_context(&context), "reading the CUDA context");
+    return context;
+  }
+
+  CUcontext previous_;
+  decltype(&cuCtxSetCurrent) restore_ = nullptr;
 };
 
 }  // namespace vk

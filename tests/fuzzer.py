@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from oracle import LAYOUTS, PRECISIONS
 
-from vggkernels.operands import operands, signature
+from vggkernels.operands import operands
 from vggkernels.planning.candidates import candidates
 from vggkernels.planning.describe import describe_conv2d, describe_linear
 from vggkernels.planning.machine import Machine
@@ -49,7 +49,7 @@ def random_case(rng):
 def problem_of(case, precision):
     shapes = (case.input_shape, (case.outputs, case.input_shape[1], 3, 3)[: len(case.input_shape)])
     tensors = [torch.empty(shape, dtype=PRECISIONS[precision], memory_format=LAYOUTS[case.layout]) for shape in shapes]
-    checked = operands(signature("input", tensors[0]), signature("weight", tensors[1]), None)
+    checked = operands(*tensors, None)
     describe = describe_conv2d if len(case.input_shape) == 4 else describe_linear
     return describe(*checked, tf32=precision == "tf32", **case.options).problem
 

@@ -83,6 +83,7 @@ def test_gradients_are_refused_but_parameters_work_without_them(device):
         vk.conv2d(x, w, b)
     with pytest.raises(NotImplementedError, match="input asks for a gradient"):
         vk.linear(w, x[0, 0, :, :3])
+    check_exact(x, w.detach())  # a cached plan must not let a dual tensor through
     with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="input asks"):
         vk.conv2d(torch.autograd.forward_ad.make_dual(x, x), w.detach())
     for mode in (torch.no_grad, torch.inference_mode):
@@ -114,7 +115,10 @@ BAD_CONVOLUTIONS = [
     ({"bias": torch.ones(5)}, ValueError, r"bias must have shape \(6,\)"),
     ({"bias": torch.ones(6).double()}, TypeError, "bias is torch.float64"),
     ({"stride": 0}, ValueError, "stride must be between 1"),
-    ({"stride": 1.0}, TypeError, "stride takes integers"),
+    ({"stride": 1.5}, TypeError, "stride takes integers"),
+    ({"dilation": {1}}, TypeError, "dilation takes integers"),
+    ({"padding": [[1], [1]]}, TypeError, "padding takes integers"),
+    ({"bias": torch.ones(6, requires_grad=True)}, NotImplementedError, "bias asks for a gradient"),
     ({"stride": (1, 1, 1)}, ValueError, "stride must be one integer or two"),
     ({"padding": -1}, ValueError, "padding must be between 0"),
     ({"padding": "full"}, ValueError, "padding must be 'same', 'valid'"),

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.operands import signature
+from vggkernels.operands import Operands
+from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
 
 _CONV_FLAGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _MATMUL_FLAGS: Any = torch.backends.cuda.matmul
@@ -32,19 +33,8 @@ def conv2d(
     float32 on a GPU follows `torch.backends.cudnn.conv.fp32_precision`. There are no gradients: an operand
     that requires one raises NotImplementedError unless gradients are disabled.
     """
-    call = runtime.prepare_conv2d(
-        signature("input", input),
-        signature("weight", weight),
-        None if bias is None else signature("bias", bias),
-        tuple(stride) if isinstance(stride, list) else stride,
-        tuple(padding) if isinstance(padding, list) else padding,
-        tuple(dilation) if isinstance(dilation, list) else dilation,
-        groups,
-        activation,
-        tuple(pool) if isinstance(pool, list) else pool,
-        input.dtype is torch.float32 and _CONV_FLAGS.fp32_precision == "tf32",
-    )
-    return call.run(input, weight, bias)
+    tf32 = getattr(input, "dtype", None) is torch.float32 and _CONV_FLAGS.fp32_precision == "tf32"
+    return runtime.call(_conv2d, (stride, padding, dilation, groups, activation, pool, tf32), input, weight, bias)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
@@ -53,15 +43,16 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     float32 on a GPU follows `torch.backends.cuda.matmul.fp32_precision`. There are no gradients: an operand
     that requires one raises NotImplementedError unless gradients are disabled.
     """
-    key = signature("input", input)
-    if len(key[0]) > 2:
-        rows = linear(input.flatten(0, -2), weight, bias, activation=activation)
+    if getattr(input, "ndim", 0) > 2:
+        rows = linear(input.reshape(input.shape[:-1].numel(), input.shape[-1]), weight, bias, activation=activation)
         return rows.view(input.shape[:-1] + rows.shape[1:])
-    call = runtime.prepare_linear(
-        key,
-        signature("weight", weight),
-        None if bias is None else signature("bias", bias),
-        activation,
-        input.dtype is torch.float32 and _MATMUL_FLAGS.fp32_precision == "tf32",
-    )
-    return call.run(input, weight, bias)
+    tf32 = getattr(input, "dtype", None) is torch.float32 and _MATMUL_FLAGS.fp32_precision == "tf32"
+    return runtime.call(_linear, (activation, tf32), input, weight, bias)
+
+
+def _conv2d(operands: Operands, device: torch.device, *options: Any) -> Description:
+    return describe_conv2d(*operands, *options, on_gpu=device.type == "cuda")
+
+
+def _linear(operands: Operands, device: torch.device, *options: Any) -> Description:
+    return describe_linear(*operands, *options)

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from vggkernels.operands import Signature, operands, signature
+from vggkernels.operands import operands
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
 from vggkernels.planning.machine import HOST, Machine
 from vggkernels.planning.plans import DirectPlan, FirstLayerPlan, MatvecPlan, Plan, StreamPlan, TiledPlan
-from vggkernels.planning.problem import Problem
+from vggkernels.planning.problem import VECTOR_BYTES, Problem
 from vggkernels.planning.study import KERNELS, StudyLaunch
 
 try:
@@ -26,8 +27,10 @@ except ModuleNotFoundError as error:
 
 HAS_CUDA = _C.HAS_CUDA
 CACHED_CALLS = 4096
+_HOST = _C.HOST
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int], None]
+Describe = Callable[..., Description]
 Chooser = Callable[[Problem, Machine], Plan]
 
 _KERNELS: dict[type, Callable[[Any, Problem, int], Launcher]] = {
@@ -84,78 +87,75 @@ def machine_of(device: torch.device) -> Machine:
 
 
 def _device_index(device: torch.device) -> int:
-    return _C.HOST if device.type == "cpu" else device.index
+    return _HOST if device.type == "cpu" else device.index
 
 
-def _launch(
-    launcher: Launcher, call: Description, device: int, workspace_bytes: int, x: Tensor, w: Tensor, b: Tensor | None
-) -> Tensor:
-    output = x.new_empty_strided(call.shape, call.strides)
-    # The workspace is this call's own. PyTorch's allocator hands it on only in stream order.
-    workspace = x.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-    on_host = device == _C.HOST
-    launcher(
-        x.data_ptr(),
-        w.data_ptr(),
-        0 if b is None else b.data_ptr(),
-        output.data_ptr(),
-        0 if workspace is None else workspace.data_ptr(),
-        0 if on_host else torch._C._cuda_getCurrentRawStream(device),
-        _settings.overlap,
-        torch.get_num_threads() if on_host else 0,
-    )
-    return output
+class _Prepared:
+    """A checked and planned call. It holds no tensor, and nothing derived from a tensor's values."""
+
+    __slots__ = ("device", "launcher", "plan", "shape", "strides", "workspace_bytes")
+
+    def __init__(self, description: Description, device: int, plan: Plan, launcher: Launcher) -> None:
+        _, self.shape, self.strides = description
+        self.device, self.plan, self.launcher, self.workspace_bytes = device, plan, launcher, plan.workspace_bytes
+
+    def run(self, input: Tensor, input_address: int, weight_address: int, bias_address: int) -> Tensor:
+        output = input.new_empty_strided(self.shape, self.strides)
+        # The workspace is this call's own. PyTorch's allocator hands it on only in stream order.
+        workspace = input.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else None
+        on_host = self.device == _HOST
+        self.launcher(
+            input_address,
+            weight_address,
+            bias_address,
+            output.data_ptr(),
+            0 if workspace is None else workspace.data_ptr(),
+            0 if on_host else torch._C._cuda_getCurrentRawStream(self.device),
+            _settings.overlap,
+            torch.get_num_threads() if on_host else 0,
+        )
+        return output
 
 
-class PreparedCall:
-    """A checked and planned signature. It holds no tensor and nothing derived from a tensor's values."""
-
-    def __init__(self, description: Description, device: torch.device, chooser: Chooser = choose) -> None:
-        problem = description.problem
-        self._description, self._device, self._index = description, device, _device_index(device)
-        self._plan = plan = chooser(problem, machine_of(device))
-        self._workspace_bytes = plan.workspace_bytes
-        self._launcher = _KERNELS[type(plan)](plan, problem, self._index)
-
-    def run(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        call = self if _settings.chooser is None else PreparedCall(self._description, self._device, _settings.chooser)
-        if _settings.record is not None:
-            _settings.record.append(call._plan)
-        return _launch(call._launcher, call._description, call._index, call._workspace_bytes, input, weight, bias)
+_prepared: dict[Hashable, _Prepared] = {}
 
 
-@lru_cache(CACHED_CALLS, typed=True)
-def prepare_conv2d(
-    input: Signature,
-    weight: Signature,
-    bias: Signature | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: Any,
-    activation: Any,
-    pool: Any,
-    tf32: bool,
-) -> PreparedCall:
-    description = describe_conv2d(
-        *operands(input, weight, bias),
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
-        pool=pool,
-        tf32=tf32,
-        on_gpu=input[3].type == "cuda",
-    )
-    return PreparedCall(description, input[3])
+def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Run `describe(operands, device, *options)`. A small layer takes less time than this function, so it is flat."""
+    try:
+        x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+        # fmt: off
+        key = (
+            options, torch.is_grad_enabled(), describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
+            input.shape, input.stride(), input.dtype, input.device, input.requires_grad, input.is_neg(), not x,
+            weight.shape, weight.stride(), weight.dtype, weight.device, weight.requires_grad, weight.is_neg(), not w,
+            bias is None or
+            (bias.shape, bias.stride(), bias.dtype, bias.device, bias.requires_grad, bias.is_neg(), not b),
+        )
+        # fmt: on
+        prepared = _prepared.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        frozen = tuple(tuple(option) if isinstance(option, list) else option for option in options)
+        if any(map(operator.is_not, frozen, options)):
+            return call(describe, frozen, input, weight, bias)
+        describe(operands(input, weight, bias), input.device, *options)  # names the argument at fault
+        raise
+    if prepared is None or _settings.chooser or forward_ad._current_level >= 0:
+        prepared = _prepare(describe(operands(input, weight, bias), input.device, *options), input.device, key)
+    if _settings.record is not None:
+        _settings.record.append(prepared.plan)
+    return prepared.run(input, x, w, b)
 
 
-@lru_cache(CACHED_CALLS, typed=True)
-def prepare_linear(
-    input: Signature, weight: Signature, bias: Signature | None, activation: Any, tf32: bool
-) -> PreparedCall:
-    return PreparedCall(describe_linear(*operands(input, weight, bias), activation=activation, tf32=tf32), input[3])
+def _prepare(description: Description, device: torch.device, key: Hashable) -> _Prepared:
+    problem, index = description.problem, _device_index(device)
+    plan = (_settings.chooser or choose)(problem, machine_of(device))
+    prepared = _Prepared(description, index, plan, _KERNELS[type(plan)](plan, problem, index))
+    if not _settings.chooser:
+        if len(_prepared) >= CACHED_CALLS:
+            _prepared.clear()
+        _prepared[key] = prepared
+    return prepared
 
 
 def study_kernel(
@@ -164,9 +164,7 @@ def study_kernel(
     """One of the study's kernels, ReLU included, on dense fp32 operands with channels innermost."""
     if name not in KERNELS:
         raise ValueError(f"name must be one of {', '.join(KERNELS)}, but is {name!r}")
-    checked = operands(
-        signature("input", input), signature("weight", weight), None if bias is None else signature("bias", bias)
-    )
+    checked = operands(input, weight, bias)
     convolves = name.startswith("Conv")
     dims, order = (4, torch.channels_last) if convolves else (2, torch.contiguous_format)
     for argument, tensor in (("input", input), ("weight", weight)):
@@ -177,11 +175,12 @@ def study_kernel(
     if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_contiguous()):
         raise ValueError(f"bias must be contiguous and have shape ({len(weight)},)")
     if convolves:
-        call = describe_conv2d(*checked, padding=1)
-        _, channels, height, width = call.shape
-        call = call._replace(strides=(height * width * channels, 1, width * channels, channels))
+        layer = describe_conv2d(*checked, padding=1)
+        _, channels, height, width = layer.shape
+        layer = layer._replace(strides=(height * width * channels, 1, width * channels, channels))
     else:
-        call = describe_linear(*checked)
+        layer = describe_linear(*checked)
     device = _device_index(input.device)
-    launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), call.problem, device)
-    return _launch(launcher, call, device, 0, input, weight, bias)
+    launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), layer.problem, device)
+    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias))
+    return _Prepared(layer, device, DirectPlan(), launcher).run(input, *addresses)  # it too needs no workspace

@@ -9,7 +9,7 @@ namespace vk::hopper {
 
 constexpr int kHalfRow = kRowBytes / 2;  // takes two wgmmas
 
-// Lets the two warpgroups use something strictly in turn. `name` and `name + 1` are its named barriers.
+// Lets the two warpgroups use the tensor cores strictly in turn. `name` and `name + 1` are its named barriers.
 struct Turn {
   int name, group;
   bool follows, followed;  // whether the other warpgroup comes just before, and just after

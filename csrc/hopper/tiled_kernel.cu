@@ -24,7 +24,7 @@ constexpr int kGroupRegisters = 168, kProducerRegisters = 88;
 constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_warps) * kWarp; }
 
 // Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
-enum NamedBarrier { kMultiplyTurn = 1, kStageTurn = 3, kWithinGroup = 5, kBothGroups = 7 };
+enum NamedBarrier { kMultiplyTurn = 1, kWithinGroup = 3, kBothGroups = 5 };
 
 // Calls `action` with wgmma's N as a compile-time constant. planning/tiled.py lists the same values.
 template <int... kColumns, typename Action>
@@ -50,7 +50,7 @@ struct Group {
   const Schedule& s;
   const TiledPlan& plan;
   Ring inputs, weights;
-  uint32_t buffer;
+  uint32_t buffer, drained;  // the stage, and the barrier that passes it on if both warpgroups use it
   int group;
 
   __device__ __forceinline__ bool alternates() const { return plan.teaming == Teaming::kAlternate; }
@@ -70,20 +70,18 @@ struct Group {
     return part;
   }
 
-  __device__ __forceinline__ Turn turn(int name, int job, bool contested) const {
-    const bool follows = job > 0 || group == 1, followed = job + 1 < s.jobs || (!alternates() && group == 0);
-    return {name, group, contested && follows, contested && followed};
+  __device__ __forceinline__ Turn multiply_turn(int job) const {
+    return {kMultiplyTurn, group, alternates() && job > 0, alternates() && job + 1 < s.jobs};
   }
 
   __device__ __forceinline__ void run_job(int job, const Job& part) const {
     Bias<T> bias;
     if (s.rank == 0) bias.load(s.a.output, part.channel);
     const TapWalk<kMath> walk(s, job, group, inputs, weights);
-    const Turn stage_turn = turn(kStageTurn, job, plan.stages.slots == 1);
     with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
       float sums[columns.value / 2] = {};
-      accumulate_job(sums, walk, turn(kMultiplyTurn, job, alternates()));
-      await_stage(stage_turn);
+      accumulate_job(sums, walk, multiply_turn(job));
+      await_stage(job);
       if (sizeof(T) == 4 || plan.ranks > 1) {
         stage<float>(sums, bias, buffer);
       } else {
@@ -98,18 +96,15 @@ struct Group {
     }
     __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
-    stage_turn.pass();
+    if (plan.stages.slots == 1) mbarrier_arrive(drained);
   }
 
   // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the rings.
-  __device__ __forceinline__ void await_stage(const Turn& stage_turn) const {
-    if (plan.ranks > 1 && !alternates()) {
-      named_sync(kBothGroups, kGroups * kWarpgroup);
-    } else if (stage_turn.follows) {
-      stage_turn.take();
-    } else {
-      named_sync(kWithinGroup + group, kWarpgroup);
-    }
+  __device__ __forceinline__ void await_stage(int job) const {
+    if (plan.ranks > 1 && !alternates()) return named_sync(kBothGroups, kGroups * kWarpgroup);
+    named_sync(kWithinGroup + group, kWarpgroup);
+    const int earlier_uses = alternates() ? job : kGroups * job + group;
+    if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(drained, (earlier_uses - 1) % 2);
   }
 };
 
@@ -137,8 +132,9 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   const int warp = warp_index(), readers = (plan.teaming == Teaming::kAlternate ? 1 : kGroups) * kGroupWarps;
   if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
   if (warp == 1) weights.initialize(1, readers);
-  const uint32_t slab_barriers = barriers + 2 * kRingBarrierBytes;
+  const uint32_t drained = barriers + 2 * kRingBarrierBytes, slab_barriers = drained + kBarrierBytes;
   if (warp == 2 && lane_index() < plan.slabs.slots) mbarrier_init(slab_barriers + lane_index() * kBarrierBytes, 1);
+  if (warp == 3 && lane_index() == 0) mbarrier_init(drained, kWarpgroup);
   const Schedule s(a);
   fence_async_proxy();
   __syncthreads();
@@ -147,7 +143,7 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
     if constexpr (kInputWarps == kManyInputWarps) grow_registers<kGroupRegisters>();
     const int group = warp / kGroupWarps;
     const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
-    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, group}.run();
+    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, drained, group}.run();
   } else {
     if constexpr (kInputWarps == kManyInputWarps) shrink_registers<kProducerRegisters>();
     if (warp == kWeightWarp) {

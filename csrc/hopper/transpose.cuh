@@ -22,24 +22,35 @@ class Transposer {
 
   __device__ __forceinline__ void run(Ring ring) const {
     Cursor next = start(), ahead = next;
+    Places places = places_of(next.corner);
     prefetch_tensor_map(s_.a.input_map);
     await_previous_kernel();
     for (int slot = warp_; slot < plan_.slabs.slots; slot += kTransposeWarps) fetch(ahead, slot);
     for (int slot = warp_, parity = 0; next.job < s_.jobs;) {
       ring.await_vacant();
       mbarrier_wait(barrier(slot), parity);
-      transpose(next, slab(slot), ring.data());
+      transpose(places, slab(slot), ring.data(), next.vector);
       fence_async_proxy();
       __syncwarp();
       if (lane_index() == 0) mbarrier_arrive(ring.full());
       fetch(ahead, slot);
-      if (advance(next)) ring.advance();
+      if (advance(next)) {
+        ring.advance();
+        if (next.chunk == 0) places = places_of(next.corner);
+      }
       if ((slot += kTransposeWarps) >= plan_.slabs.slots) slot = warp_, parity ^= 1;
     }
   }
 
  private:
   static constexpr int kSide = kPerVector<Element<kMath>>;  // a lane turns kSide pixels by kSide channels
+
+  static constexpr int kRounds = kSide == 4 ? 4 : 3;  // squares for each lane; planning/tiled.py keeps within it
+
+  // Where a lane's squares lie in a slab, and where their pixels go in a slot: -1 for a pixel outside the box.
+  struct Places {
+    int from[kRounds], to[kRounds][kSide];
+  };
 
   struct Cursor {
     int job, chunk, vector;
@@ -70,30 +81,52 @@ class Transposer {
     advance(at);
   }
 
+  __device__ __forceinline__ int across() const { return uint32_t(plan_.slab_width) / kSide; }
+  __device__ __forceinline__ int squares() const { return across() * plan_.box.y; }
+
   // Neighbouring lanes take neighbouring rows, which spreads both the reads and the writes over the banks.
-  __device__ __forceinline__ void transpose(const Cursor& at, uint32_t from, uint32_t to) const {
-    const int across = uint32_t(plan_.slab_width) / kSide, squares = across * plan_.box.y;
-#pragma unroll 1
-    for (int square = lane_index(); square < squares; square += kWarp) {
-      const int y = s_.a.box.height.remainder(square), column = s_.a.box.height.quotient(square);
-      uint32_t lines[kSide][4];
+  __device__ __forceinline__ Places places_of(Pixels corner) const {
+    Places places;
 #pragma unroll
-      for (int c = 0; c < kSide; ++c) {
-        const uint4 line = load_shared(from + (c * squares + y * across + column) * kVectorBytes);
-        memcpy(lines[c], &line, sizeof line);
-      }
-      const int first_x = column * kSide - (at.corner.x & (kSide - 1));
-      const uint32_t first_row = to + (y * plan_.row_step.y + first_x * plan_.row_step.x) * kRowBytes;
+    for (int round = 0; round < kRounds; ++round) {
+      const int square = round * kWarp + lane_index();
+      const int y = s_.a.box.height.remainder(square), column = s_.a.box.height.quotient(square);
+      places.from[round] = square < squares() ? (y * across() + column) * kVectorBytes : 0;
 #pragma unroll
       for (int i = 0; i < kSide; ++i) {
-        if (uint32_t(first_x + i) < plan_.box.x)
-          store(lines, i, first_row + i * plan_.row_step.x * kRowBytes, at.vector);
+        const int x = column * kSide + i - (corner.x & (kSide - 1)), row = dot({0, y, x}, plan_.row_step);
+        places.to[round][i] =
+            square < squares() && uint32_t(x) < plan_.box.x ? int(vector_address(row * kRowBytes, 0)) : -1;
+      }
+    }
+    return places;
+  }
+
+  // All reads come first: a lone warp has nothing else to hide their latency behind.
+  __device__ __forceinline__ void transpose(const Places& places, uint32_t slab, uint32_t slot, int vector) const {
+    uint32_t lines[kRounds][kSide][4];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (round * kWarp >= squares()) break;
+#pragma unroll
+      for (int c = 0; c < kSide; ++c) {
+        const uint4 line = load_shared(slab + c * squares() * kVectorBytes + places.from[round]);
+        memcpy(lines[round][c], &line, sizeof line);
+      }
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (round * kWarp >= squares()) break;
+#pragma unroll
+      for (int i = 0; i < kSide; ++i) {
+        const int place = places.to[round][i];
+        if (place >= 0) store(lines[round], i, slot + (place ^ vector * kVectorBytes));
       }
     }
   }
 
   // Writes one pixel's channels. TMA has already rounded those of TF32.
-  static __device__ __forceinline__ void store(const uint32_t (&lines)[kSide][4], int pixel, uint32_t row, int vector) {
+  static __device__ __forceinline__ void store(const uint32_t (&lines)[kSide][4], int pixel, uint32_t address) {
     uint32_t words[4], corrections[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -106,10 +139,9 @@ class Transposer {
         words[i] = __float_as_uint(value.high), corrections[i] = correction(value, Role::kInput);
       }
     }
-    store_shared(vector_address(row, vector), {words[0], words[1], words[2], words[3]});
+    store_shared(address, {words[0], words[1], words[2], words[3]});
     if constexpr (kMath == Math::kSplit) {
-      store_shared(vector_address(row, vector + kSlabsPerChunk<kMath>),
-                   {corrections[0], corrections[1], corrections[2], corrections[3]});
+      store_shared(address ^ kRowBytes / 2, {corrections[0], corrections[1], corrections[2], corrections[3]});
     }
   }
 

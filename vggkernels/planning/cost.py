@@ -38,7 +38,7 @@ def nanoseconds(plan: Plan, problem: Problem, machine: Machine, rates: Rates = R
     if isinstance(plan, TiledPlan):
         return _tiled(plan, problem, machine, rates, dram)
     if isinstance(plan, StreamPlan):
-        return rates.register_launch + _slowest(dram, *_stream(plan, problem, machine, rates))
+        return rates.register_launch + _slowest(dram * rates.stream_dram, *_stream(plan, problem, machine, rates))
     if isinstance(plan, MatvecPlan):
         return rates.register_launch + _slowest(dram, *_matvec(plan, problem, machine, rates))
     if isinstance(plan, FirstLayerPlan):
@@ -56,6 +56,7 @@ def _tiled(plan: TiledPlan, problem: Problem, machine: Machine, rates: Rates, dr
     jobs = ceil_div(plan.jobs * plan.ranks, active)
     loading = _loading(plan, problem, rates)
     chunk = _slowest(loading, *_chunk_bounds(plan, rates, active, active / machine.multiprocessors))
+    chunk += loading * (rates.transposing if plan.feed.loader is Loader.transpose else rates.converting)
     main = chunk * ceil_div(plan.feed.chunks, plan.ranks) + rates.handoff
     epilogue, stages = _epilogue(plan, problem, rates), plan.shared.stages.slots
     if plan.teaming is Teaming.alternate:
@@ -109,7 +110,8 @@ def _loading(plan: TiledPlan, problem: Problem, rates: Rates) -> float:
     lines = (
         box.n * box.y * row_lines * min(channels, problem.input.size.c) if problem.input.stride.x == 1 else box.volume
     )
-    return _slowest(trips * (rates.trip + channels * rates.element), lines * rates.line)
+    fresh = plan.tiling.tiles.volume / plan.jobs  # the other blocks of output channels find their input in L2
+    return _slowest(trips * (rates.trip + channels * rates.element), lines * (rates.line + fresh * rates.fresh_line))
 
 
 def _epilogue(plan: TiledPlan, problem: Problem, rates: Rates) -> float:

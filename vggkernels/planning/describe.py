@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import operator
+from numbers import Real
 from typing import Any, NamedTuple
 
 from vggkernels.planning.problem import Dtype, Layout, Pair, Problem
@@ -29,7 +29,6 @@ def describe_conv2d(
     input: Operand,
     weight: Operand,
     bias: Operand | None,
-    *,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
@@ -37,6 +36,7 @@ def describe_conv2d(
     activation: Any = None,
     pool: Any = None,
     tf32: bool = False,
+    *,
     on_gpu: bool = True,
 ) -> Description:
     if len(input.shape) not in (3, 4):
@@ -74,7 +74,7 @@ def describe_conv2d(
 
 
 def describe_linear(
-    dtype: Dtype, input: Operand, weight: Operand, bias: Operand | None, *, activation: Any = None, tf32: bool = False
+    dtype: Dtype, input: Operand, weight: Operand, bias: Operand | None, activation: Any = None, tf32: bool = False
 ) -> Description:
     """`input` has one dimension or two: the caller folds any others into the rows."""
     if not input.shape:
@@ -102,9 +102,10 @@ def describe_linear(
 
 
 def _integer(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    """Equal options share a cached plan, so 2.0 counts as 2."""
+    if not isinstance(value, Real) or value % 1:
         raise TypeError(f"{name} takes integers, not {value!r}")
-    number = operator.index(value)
+    number = int(float(value))
     if not least <= number <= MAX_STEP:
         raise ValueError(f"{name} must be between {least} and {MAX_STEP}, but is {number}")
     return number

@@ -8,7 +8,7 @@ from vggkernels.planning.plans import ROW_BYTES, Ring, SharedMemory, Tiling, rou
 from vggkernels.planning.problem import VECTOR_BYTES
 
 CAPACITY = 227 * 1024
-BARRIER_BYTES = 1280  # two rings, and the slabs
+BARRIER_BYTES = 1280  # two rings, the stage and the slabs
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
 MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
 

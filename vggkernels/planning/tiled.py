@@ -33,6 +33,7 @@ COLUMNS = {
     FEW_WARPS: (*SPLIT_COLUMNS, 160, 192, 200, 216, 224, 240, 256),
     MANY_WARPS: (64, 104, 112, 128, 160, 192, 200),
 }
+SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/hopper/transpose.cuh
 RANKS = (1, 2, 3, 4, 6, 8)
 
 
@@ -74,7 +75,7 @@ def _schedules(
     most_chunks = (MAX_SPLIT_STEPS if math is Math.fp32 else MAX_STEPS) // (feed.taps * K_STEPS)
     least_ranks = ceil_div(feed.chunks, most_chunks)
     slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
-    if slab_width and (slab_width > MAX_BOX_SIDE or tiling.box.n > 1):
+    if slab_width and not _slab_fits(problem, tiling, slab_width):
         return
     for ranks in RANKS:
         fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks) and ranks <= feed.chunks
@@ -83,7 +84,7 @@ def _schedules(
         blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
         block_jobs = ceil_div(jobs * ranks, blocks)
         stage_bytes = tiling.columns * GROUP_CHANNELS * (4 if ranks > 1 else problem.dtype.bytes)
-        for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3, 4) if slab_width else (0,)):
+        for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3) if slab_width else (0,)):
             demand = Demand(
                 tiling,
                 weight_slot_bytes=job_channels * ROW_BYTES,
@@ -107,6 +108,11 @@ def _slab_width(problem: Problem, tiling: Tiling) -> int:
     vector = VECTOR_BYTES // problem.dtype.bytes
     lead = max((tile * tiling.tile.x - problem.padding.x) % vector for tile in range(min(tiling.tiles.x, vector)))
     return round_up(lead + tiling.box.x, vector)
+
+
+def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
+    squares = tiling.box.y * width * problem.dtype.bytes // VECTOR_BYTES
+    return tiling.box.n == 1 and width <= MAX_BOX_SIDE and squares <= SQUARES_PER_LANE[problem.dtype.bytes] * WARP
 
 
 def _most_inputs(feed: Feed, tiling: Tiling) -> int:
