@@ -77,7 +77,7 @@ def test_the_script_writes_three_pictures_beside_the_report(tmp_path):
     write_report(invented_report(3, [1], ["fp16"]), tmp_path / "h100.json")
     assert draw([str(tmp_path / "h100.json")]) == 0
     pictures = {path.name for path in tmp_path.iterdir() if path.read_bytes().startswith(b"\x89PNG")}
-    assert pictures == {"roofline-titan-v.png", "roofline-h100.png", "speedup.png"}
+    assert pictures == {"roofline-titan-v.png", "roofline-h100.png", "speedup-h100.png"}
 
 
 def test_a_report_without_ceilings_is_refused_and_nothing_is_drawn(tmp_path):
