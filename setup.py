@@ -3,7 +3,7 @@
 CUDAExtension refuses a CPU-only torch and gives every file the same flags. The kernels need neither torch's
 libraries nor its CUDA version, and the Hopper files need a target of their own.
 
-VGGKERNELS_DEBUG=1 makes a barrier that never completes trap instead of hang.
+TORCH_CUDA_ARCH_LIST names the cards to build for. VGGKERNELS_DEBUG=1 makes a barrier that never completes trap instead of hang.
 """
 
 import os
@@ -17,18 +17,20 @@ from pathlib import Path
 import ninja
 import pybind11
 from setuptools import Extension, setup
-from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
+from torch.utils.cpp_extension import BuildExtension, CppExtension, _get_cuda_arch_flags, include_paths
 
 ROOT = Path(__file__).resolve().parent
 KERNELS = ROOT / "build" / "kernels"  # a fixed place, so that a rebuild compiles only what changed
 CSRC = Path("../../csrc")  # as seen from there
 
-PORTABLE = ["study.cu", "portable/direct.cu"]
+ANYWHERE = ["study.cu", "portable/direct.cu"]  # on the host too
+ANY_GPU = ["portable/mma_kernel.cu", "portable/product.cu", "microbench.cu", "card.cu"]
 HOPPER = ["hopper/tiled.cu", "hopper/pack.cu", "hopper/stream.cu", "hopper/matvec.cu", "hopper/first_layer.cu"]
 MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
 
 HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]
-PORTABLE_TARGETS = "-gencode=arch=compute_75,code=[sm_75,compute_75] -gencode=arch=compute_90,code=sm_90"
+DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"  # 8.0's machine code also runs on 8.6 to 8.9, and the PTX on newer cards
+OLDEST_ARCHITECTURE = 70
 HOPPER_TARGET = "-gencode=arch=compute_90a,code=sm_90a"
 
 
@@ -43,6 +45,23 @@ def toolkit_libraries(nvcc: str) -> list[str]:
     named = re.findall(r'"?-L([^"\s]+)', plan)
     tops = [f"{top}/{lib}" for top in re.findall(r"^#\$ TOP=(.*)$", plan, re.MULTILINE) for lib in ("lib64", "lib")]
     return [folder for folder in named + tops if Path(folder, "libcudart_static.a").exists()]
+
+
+def portable_targets(nvcc: str) -> list[str]:
+    """nvcc's flags for TORCH_CUDA_ARCH_LIST, as PyTorch reads it."""
+    wanted = os.environ["TORCH_CUDA_ARCH_LIST"] = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+    try:
+        targets: list[str] = _get_cuda_arch_flags()
+    except (ValueError, IndexError) as error:
+        sys.exit(f"vggkernels: TORCH_CUDA_ARCH_LIST={wanted}: {error}")
+    known = subprocess.check_output([nvcc, "--list-gpu-arch"], text=True).split()
+    for number in sorted(set(re.findall(r"compute_(\d+)", " ".join(targets))), key=int):
+        if int(number) < OLDEST_ARCHITECTURE:
+            sys.exit(f"vggkernels: TORCH_CUDA_ARCH_LIST={wanted} asks for sm_{number}, but the kernels need sm_70")
+        if f"compute_{number}" not in known:
+            hint = "CUDA 12" if int(number) < 75 else "a newer toolkit"
+            sys.exit(f"vggkernels: TORCH_CUDA_ARCH_LIST={wanted} asks for sm_{number}, which needs {hint}")
+    return targets
 
 
 def command_line(*words: str) -> str:
@@ -62,15 +81,18 @@ def compile_command(nvcc: str | None) -> str:
 
 
 def units(nvcc: str | None) -> dict[str, tuple[str, str]]:
-    """Each object's source and flags, slowest first."""
-    portable = {Path(name).stem: (name, PORTABLE_TARGETS if nvcc else "") for name in PORTABLE}
+    """Each object's source and flags."""
     if not nvcc:
+        return {Path(name).stem: (name, "") for name in ANYWHERE}
+    targets = " ".join(portable_targets(nvcc))
+    portable = {Path(name).stem: (name, targets) for name in ANY_GPU + ANYWHERE}
+    if "compute_90" not in targets:
         return portable
     tiled = {f"tiled_{math}": ("hopper/tiled_kernel.cu", f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
-    return tiled | {Path(name).stem: (name, HOPPER_TARGET) for name in HOPPER} | portable
+    return portable | tiled | {Path(name).stem: (name, HOPPER_TARGET) for name in HOPPER}
 
 
-def build_kernels(nvcc: str | None) -> list[str]:
+def build_kernels(nvcc: str | None, objects: dict[str, tuple[str, str]]) -> list[str]:
     KERNELS.mkdir(parents=True, exist_ok=True)
     lines = [
         "rule generate",
@@ -83,12 +105,12 @@ def build_kernels(nvcc: str | None) -> list[str]:
         "  deps = gcc",
         f"build wgmma.cuh: generate {CSRC}/hopper/generate_wgmma.py",
     ]
-    for name, (source, flags) in units(nvcc).items():
+    for name, (source, flags) in objects.items():
         lines += [f"build {name}.o: compile {CSRC / source} || wgmma.cuh", f"  flags = {flags}"]
     (KERNELS / "build.ninja").write_text("\n".join(lines) + "\n")
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
     subprocess.run([Path(ninja.BIN_DIR, "ninja"), "-C", KERNELS, "-j", jobs], check=True)
-    return [str(KERNELS / f"{name}.o") for name in units(nvcc)]
+    return [str(KERNELS / f"{name}.o") for name in objects]
 
 
 class BuildWithKernels(BuildExtension):
@@ -100,8 +122,9 @@ class BuildWithKernels(BuildExtension):
         nvcc = find_nvcc()
         if not nvcc:
             print("vggkernels: nvcc was not found, so only the host kernels are built", file=sys.stderr)
-        extension.extra_objects = build_kernels(nvcc)
-        extension.define_macros = [("VK_CUDA", "1" if nvcc else "0")]
+        objects = units(nvcc)
+        extension.extra_objects = build_kernels(nvcc, objects)
+        extension.define_macros = [("VK_CUDA", str(int(bool(nvcc)))), ("VK_HOPPER", str(int("tiled" in objects)))]
         # No torch library is linked, so one binary loads under every torch version.
         extension.libraries = ["cudart_static", "dl", "rt"] if nvcc else []
         extension.library_dirs = toolkit_libraries(nvcc) if nvcc else []

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <atomic>
 #include <stdexcept>
 #include <string>
 
@@ -27,6 +28,23 @@ Function* driver_function(const char* name) {
   check(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault), name);
   if (address == nullptr) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
   return reinterpret_cast<Function*>(address);
+}
+
+inline int most_shared_bytes(int device) {
+  int bytes = 0;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "sizing shared memory");
+  return bytes;
+}
+
+// Lets a kernel have all the shared memory that the bound device offers a block. Asks once for each device.
+template <auto kKernel>
+void allow_large_shared_memory(int device) {
+  static std::atomic<uint64_t> prepared_devices{0};
+  const uint64_t device_bit = device < 64 ? uint64_t{1} << device : 0;
+  if (prepared_devices & device_bit) return;
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes(device)),
+        "reserving shared memory");
+  prepared_devices |= device_bit;
 }
 
 // Binds a device to this thread, then puts back the context that was there. A new thread has none,

@@ -13,6 +13,9 @@ namespace vk {
 
 enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
 
+// How products are formed. kSplit rebuilds full fp32 from a TF32 product and two corrections.
+enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
+
 // Four numbers in PyTorch's order. For weights, n is the output channel and c the input channel.
 struct Dims {
   int64_t n, c, y, x;
@@ -20,6 +23,11 @@ struct Dims {
 
 struct Pair {
   int64_t y, x;
+};
+
+// A position, an extent or a set of steps over images, rows and columns.
+struct Pixels {
+  int n, y, x;
 };
 
 struct Layout {
@@ -42,6 +50,7 @@ struct Problem {
 };
 
 constexpr int kHost = -1;
+constexpr int kWarp = 32, kVectorBytes = 16;
 
 // What changes from call to call.
 struct Call {

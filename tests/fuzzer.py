@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -11,8 +12,8 @@ from oracle import LAYOUTS, PRECISIONS
 from vggkernels.operands import operands
 from vggkernels.planning.candidates import candidates
 from vggkernels.planning.describe import describe_conv2d, describe_linear
-from vggkernels.planning.machine import Machine
-from vggkernels.planning.plans import FirstLayerPlan, TiledPlan
+from vggkernels.planning.machine import H100
+from vggkernels.planning.plans import FirstLayerPlan, MmaPlan, TiledPlan
 
 CASES = 200
 PLANS_PER_CASE = 6
@@ -58,6 +59,8 @@ def variants(plan, problem):
     """The compiled instances and the combinations of code paths that a plan runs."""
     if isinstance(plan, FirstLayerPlan):
         return {("first layer", problem.input.size.c), ("first layer", "pool", problem.pool)}
+    if isinstance(plan, MmaPlan):
+        return {("mma", plan.shape, plan.gather, plan.vector_output, problem.pool)}
     if not isinstance(plan, TiledPlan):
         return {(type(plan).__name__, plan)}
     feed, tiling, many_jobs = plan.feed, plan.tiling, plan.jobs * plan.ranks > plan.blocks
@@ -80,7 +83,7 @@ def schedule(precision):
     for _ in range(CASES):
         case = random_case(rng)
         problem = problem_of(case, precision)
-        plans = candidates(problem, Machine(case.multiprocessors, hopper=True))
+        plans = candidates(problem, replace(H100, multiprocessors=case.multiprocessors))
         offered = {plan: variants(plan, problem) for plan in plans}
         possible.update(*offered.values())
         picked = []

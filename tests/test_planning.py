@@ -2,16 +2,30 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import fuzzer
 import numpy as np
 import pytest
+import torch
 
+from vggkernels.operands import operands
 from vggkernels.planning.candidates import candidates
-from vggkernels.planning.cost import choose
+from vggkernels.planning.cost import choose, ranked
+from vggkernels.planning.describe import describe_conv2d
 from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES
-from vggkernels.planning.machine import H100, Machine
-from vggkernels.planning.plans import ROW_BYTES, DirectPlan, MatvecPlan, Pixels, StreamPlan, Teaming, TiledPlan
+from vggkernels.planning.machine import H100
+from vggkernels.planning.plans import (
+    ROW_BYTES,
+    DirectPlan,
+    HopperPlan,
+    MatvecPlan,
+    MmaPlan,
+    Pixels,
+    StreamPlan,
+    Teaming,
+    TiledPlan,
+)
 from vggkernels.planning.shared_memory import BARRIER_BYTES, CAPACITY
 
 
@@ -95,7 +109,7 @@ def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(pre
         batch, inputs, outputs = (round(2 ** rng.uniform(0, most)) for most in (5, 10, 11))
         options = {"padding": 1} if sides else {}
         problem, plan = planned((batch, inputs, *sides), outputs, precision, rng.choice(["nchw", "nhwc"]), **options)
-        assert not isinstance(plan, DirectPlan)
+        assert isinstance(plan, HopperPlan)
         assert plan.workspace_bytes <= 2 * problem.weight.elements * problem.dtype.bytes + 32e6
 
 
@@ -111,6 +125,26 @@ def test_small_batches_stream_and_large_ones_tile():
     assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
 
 
-@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"machine": Machine(108, hopper=False)}])
-def test_the_direct_kernel_takes_the_rest(options):
-    assert isinstance(planned((1, 64, 16, 16), 64, **options)[1], DirectPlan)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"machine": replace(H100, capability=80)}])
+def test_mma_sync_takes_what_the_hopper_kernels_cannot(options):
+    assert isinstance(planned((1, 64, 16, 16), 64, **options)[1], MmaPlan)
+
+
+@pytest.mark.parametrize(
+    ("precision", "capability", "kind"),
+    [("fp16", 70, DirectPlan), ("fp16", 75, MmaPlan), ("bf16", 75, DirectPlan), ("tf32", 75, DirectPlan)]
+    + [(name, capability, MmaPlan) for name in ("bf16", "tf32") for capability in (80, 89, 120)]
+    + [("fp32", 80, DirectPlan)],
+)
+def test_a_card_gets_only_instructions_that_it_has(precision, capability, kind):
+    for shape in ((1, 64, 16, 16), (1, 25088)):
+        assert isinstance(planned(shape, 64, precision, machine=replace(H100, capability=capability))[1], kind)
+
+
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (86, 99 * 1024)])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2), (11, 4)])
+def test_mma_plans_fit_each_cards_shared_memory(capability, shared_bytes, taps, stride):
+    checked = operands(torch.empty(2, 128, 56, 56).half(), torch.empty(64, 128, taps, taps).half(), None)
+    card = replace(H100, capability=capability, shared_bytes=shared_bytes)
+    plans = ranked(describe_conv2d(*checked, stride=stride).problem, card)
+    assert max(plan.shared_bytes for plan in plans) <= shared_bytes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -15,8 +16,18 @@ from torch.autograd import forward_ad
 from vggkernels.operands import operands
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
-from vggkernels.planning.machine import HOST, Machine
-from vggkernels.planning.plans import DirectPlan, FirstLayerPlan, MatvecPlan, Plan, StreamPlan, TiledPlan
+from vggkernels.planning.machine import HOPPER, Machine, resembling
+from vggkernels.planning.microbench import MicrobenchPlan
+from vggkernels.planning.plans import (
+    DirectPlan,
+    FirstLayerPlan,
+    MatvecPlan,
+    MmaPlan,
+    Plan,
+    ProductPlan,
+    StreamPlan,
+    TiledPlan,
+)
 from vggkernels.planning.problem import VECTOR_BYTES, Problem
 from vggkernels.planning.study import KERNELS, StudyLaunch
 
@@ -31,12 +42,15 @@ _HOST = _C.HOST
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int], None]
 Describe = Callable[..., Description]
-Chooser = Callable[[Problem, Machine], Plan]
+Chooser = Callable[[Problem, Machine | None], Plan]
+Observer = Callable[[Plan, Problem, Machine | None], None]
 
 _KERNELS: dict[type, Callable[[Any, Problem, int], Launcher]] = {
     DirectPlan: lambda _, problem, device: _C.direct(problem, device)
 }
 if HAS_CUDA:
+    _KERNELS |= {MmaPlan: _C.mma, ProductPlan: _C.product}
+if _C.HAS_HOPPER:
     _KERNELS |= {TiledPlan: _C.tiled, StreamPlan: _C.stream, MatvecPlan: _C.matvec, FirstLayerPlan: _C.first_layer}
 
 
@@ -45,7 +59,7 @@ class _Settings:
     """Switches for tests and measurements. They hold for every thread."""
 
     overlap: bool = True
-    record: list[Plan] | None = None
+    observer: Observer | None = None
     chooser: Chooser | None = None
 
 
@@ -67,9 +81,17 @@ def overlapped_launch(enabled: bool) -> AbstractContextManager[bool]:
     return _setting("overlap", enabled)
 
 
-def recording() -> AbstractContextManager[list[Plan]]:
+def observing(observer: Observer) -> AbstractContextManager[Observer]:
+    """Tell `observer` of every call."""
+    return _setting("observer", observer)
+
+
+@contextmanager
+def recording() -> Iterator[list[Plan]]:
     """A list that gains the plan of every call."""
-    return _setting("record", [])
+    plans: list[Plan] = []
+    with observing(lambda plan, *_: plans.append(plan)):
+        yield plans
 
 
 def choosing(chooser: Chooser) -> AbstractContextManager[Chooser]:
@@ -77,13 +99,22 @@ def choosing(chooser: Chooser) -> AbstractContextManager[Chooser]:
     return _setting("chooser", chooser)
 
 
-def machine_of(device: torch.device) -> Machine:
+@functools.cache
+def machine_of(device: torch.device) -> Machine | None:
+    """None for the host. A card counts as no newer than the code that this build has for it."""
     if device.type == "cpu":
-        return HOST
+        return None
     if not HAS_CUDA:
         raise RuntimeError(f"input is on {device}, but vggkernels was built without nvcc and has no GPU kernels")
     card = torch.cuda.get_device_properties(device)
-    return Machine(card.multi_processor_count, hopper=(card.major, card.minor) == (9, 0))
+    built, shared_bytes = _C.describe_card(device.index)
+    if not built:
+        raise RuntimeError(
+            f"vggkernels was built without code for the {card.name}: "
+            f"install it again with {card.major}.{card.minor} in TORCH_CUDA_ARCH_LIST"
+        )
+    capability = 10 * card.major + card.minor if built >= HOPPER else built
+    return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 
 def _device_index(device: torch.device) -> int:
@@ -93,10 +124,10 @@ def _device_index(device: torch.device) -> int:
 class _Prepared:
     """A checked and planned call. It holds no tensor, and nothing derived from a tensor's values."""
 
-    __slots__ = ("device", "launcher", "plan", "shape", "strides", "workspace_bytes")
+    __slots__ = ("device", "launcher", "plan", "problem", "shape", "strides", "workspace_bytes")
 
     def __init__(self, description: Description, device: int, plan: Plan, launcher: Launcher) -> None:
-        _, self.shape, self.strides = description
+        self.problem, self.shape, self.strides = description
         self.device, self.plan, self.launcher, self.workspace_bytes = device, plan, launcher, plan.workspace_bytes
 
     def run(self, input: Tensor, input_address: int, weight_address: int, bias_address: int) -> Tensor:
@@ -142,8 +173,8 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
         raise
     if prepared is None or _settings.chooser or forward_ad._current_level >= 0:
         prepared = _prepare(describe(operands(input, weight, bias), input.device, *options), input.device, key)
-    if _settings.record is not None:
-        _settings.record.append(prepared.plan)
+    if observer := _settings.observer:
+        observer(prepared.plan, prepared.problem, machine_of(input.device))
     return prepared.run(input, x, w, b)
 
 
@@ -184,3 +215,9 @@ def study_kernel(
     launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), layer.problem, device)
     addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias))
     return _Prepared(layer, device, DirectPlan(), launcher).run(input, *addresses)  # it too needs no workspace
+
+
+def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
+    device = input.device.index
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0)

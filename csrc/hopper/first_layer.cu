@@ -5,9 +5,10 @@
 // weights of 64 output channels and walks patches of 4 x 16 pixels. Rows and columns of the mma are assigned so
 // that a lane ends up with 16 adjacent bytes of two adjacent pixels: it stores and pools without a shuffle.
 #include "hopper/launch.cuh"
-#include "hopper/mma.cuh"
-#include "hopper/raster.cuh"
+#include "hopper/numbers.cuh"
 #include "hopper/rows.cuh"
+#include "mma.cuh"
+#include "raster.cuh"
 
 namespace vk::hopper {
 namespace {

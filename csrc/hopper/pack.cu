@@ -2,8 +2,8 @@
 // A warp builds 32 rows in shared memory exactly as the loaders do, then copies them out in whole lines.
 #include "hopper/launch.cuh"
 #include "hopper/pack.h"
-#include "hopper/raster.cuh"
 #include "hopper/rows.cuh"
+#include "raster.cuh"
 
 namespace vk::hopper {
 namespace {

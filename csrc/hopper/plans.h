@@ -5,9 +5,6 @@
 
 namespace vk::hopper {
 
-// How products are formed. kSplit rebuilds full fp32 from a TF32 product and two corrections.
-enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
-
 // Who fills shared memory with input pixels.
 enum class Loader {
   kTma,        // the copy engine, from channels-last memory
@@ -22,11 +19,6 @@ enum class Teaming {
   kAlternate,  // each takes every other job, and stores while the other multiplies
   kChannels,   // the same pixels, 64 output channels each
   kPixels,     // the same 64 output channels, half of the pixels each
-};
-
-// A position, an extent or a set of steps over images, rows and columns.
-struct Pixels {
-  int n, y, x;
 };
 
 // One ring of equal slots in shared memory.

@@ -3,12 +3,12 @@
 
 #include <cuda.h>
 
-#include <cstdint>
+#include "problem.h"
 
 namespace vk::hopper {
 
-constexpr int kWarp = 32, kWarpgroup = 128;
-constexpr int kRowBytes = 128, kVectorBytes = 16;  // a swizzled row of shared memory, and the unit it permutes
+constexpr int kWarpgroup = 128;
+constexpr int kRowBytes = 128;  // a swizzled row of shared memory, which permutes its vectors
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 

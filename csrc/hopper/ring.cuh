@@ -4,8 +4,9 @@
 // i % 32. With more barriers than slots, a warp that skips items cannot mistake an old phase for its own.
 #pragma once
 
+#include "hopper/plans.h"
 #include "hopper/ptx.cuh"
-#include "hopper/raster.cuh"
+#include "raster.cuh"
 
 namespace vk::hopper {
 

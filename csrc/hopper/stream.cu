@@ -4,8 +4,9 @@
 // its terms, so each lane takes 16 adjacent bytes of both operands and nothing is shuffled. A block owns
 // 16 rows and a few outputs; its warps divide the input channels and add up in a fixed order.
 #include "hopper/launch.cuh"
-#include "hopper/mma.cuh"
+#include "hopper/numbers.cuh"
 #include "hopper/ptx.cuh"
+#include "mma.cuh"
 
 namespace vk::hopper {
 namespace {

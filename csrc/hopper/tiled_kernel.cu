@@ -2,7 +2,6 @@
 //
 // Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
 // the input. The build compiles this file once per kind of math, named by VK_MATH.
-#include <atomic>
 
 #include "hopper/epilogue.cuh"
 #include "hopper/launch.cuh"
@@ -160,15 +159,8 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
 
 template <Math kMath, int kInputWarps>
 void launch_with(const TiledArguments& arguments, const Call& call) {
-  constexpr int kMaxSharedBytes = 227 * 1024;
   constexpr auto kernel = tiled<kMath, kInputWarps>;
-  static std::atomic<uint64_t> prepared_devices{0};
-  const uint64_t device_bit = call.device < 64 ? uint64_t{1} << call.device : 0;
-  if ((prepared_devices & device_bit) == 0) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
-          "reserving shared memory");
-    prepared_devices |= device_bit;
-  }
+  allow_large_shared_memory<kernel>(call.device);
   const TiledPlan& plan = arguments.plan;
   launch(kernel, {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
 }

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, product
 
 from vggkernels.planning.feeds import GATHER_CHANNELS
 from vggkernels.planning.limits import MAX_COUNT, MAX_MATVEC_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
+from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.plans import (
     GROUP_CHANNELS,
     WARP,
@@ -29,26 +30,29 @@ PATCH = Pixels(1, 4, 16)
 FIRST_LAYER_WARPS, FIRST_LAYER_BLOCKS_PER_SM = 4, 3
 
 
-def candidates(problem: Problem, machine: Machine) -> Iterator[Plan]:
-    if machine.hopper and _suits_hopper(problem):
-        math = Math.of(problem)
-        yield from _register_plans(problem, math)
-        yield from _first_layer_plans(problem, machine)
-        yield from tiled_plans(problem, math, machine)
+def candidates(problem: Problem, machine: Machine | None) -> Iterator[Plan]:
+    """`machine` is None for the host."""
+    if machine:
+        yield from chain.from_iterable(families(problem, machine))
     yield DirectPlan()
+
+
+def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
+    """The plans of the Hopper kernels, then those of the mma.sync kernel."""
+    counts = [count for tensor in (problem.input, problem.weight, problem.output) for count in tensor.size]
+    if problem.dtype is Dtype.float64 or not all(0 < count <= MAX_COUNT for count in counts):
+        return
+    math = Math.of(problem)
+    if machine.hopper and _suits_hopper(problem):
+        yield chain(
+            _register_plans(problem, math), _first_layer_plans(problem, machine), tiled_plans(problem, math, machine)
+        )
+    yield mma_plans(problem, math, machine)
 
 
 def _suits_hopper(problem: Problem) -> bool:
     plain = (problem.stride, problem.dilation, problem.groups) == ((1, 1), (1, 1), 1)
-    tensors = (problem.input, problem.weight, problem.output)
-    counts = [count for tensor in tensors for count in tensor.size]
-    return (
-        problem.dtype is not Dtype.float64
-        and plain
-        and (problem.linear or problem.filter == (3, 3))
-        and all(0 < count <= MAX_COUNT for count in counts)
-        and max(problem.padding) <= MAX_COUNT
-    )
+    return plain and (problem.linear or problem.filter == (3, 3)) and max(problem.padding) <= MAX_COUNT
 
 
 def _register_plans(problem: Problem, math: Math) -> Iterator[StreamPlan | MatvecPlan]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from vggkernels.planning.limits import packed_weight_limit
 from vggkernels.planning.plans import ROW_BYTES, Feed, Loader, Math, ceil_div
 from vggkernels.planning.problem import Layout, Problem
 
@@ -12,7 +13,6 @@ GATHER_CHANNELS = 4
 K_STEPS = 4  # wgmmas across one row
 MAX_TMA_STRIDE_BYTES = 2**40
 MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
-PACKED_WEIGHT_SLACK_BYTES = 12 * 2**20  # for padding channels to whole chunks
 
 
 def _in_tma_range(layout: Layout, problem: Problem) -> bool:
@@ -54,7 +54,7 @@ def _all_feeds(problem: Problem, math: Math) -> Iterator[Feed]:
 
 def feeds(problem: Problem, math: Math) -> Iterator[Feed]:
     """Those whose workspace stays within twice the weights plus 32 MB."""
-    weight_limit = 2 * problem.weight.elements * problem.dtype.bytes + PACKED_WEIGHT_SLACK_BYTES
+    weight_limit = packed_weight_limit(problem)
     for feed in _all_feeds(problem, math):
         weight_bytes = feed.packed_input_offset
         if weight_bytes <= weight_limit and feed.workspace_bytes - weight_bytes <= MAX_PACKED_INPUT_BYTES:

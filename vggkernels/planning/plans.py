@@ -1,4 +1,4 @@
-"""The kernels that can take a problem, each with its settings. csrc/hopper/plans.h documents the fields."""
+"""The kernels that can take a problem, each with its settings. Both plans.h in csrc/ document the fields."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from vggkernels.planning.problem import Dtype, Problem
+from vggkernels.planning.problem import Dtype, Pair, Problem
 
 WARP = 32
 ROW_BYTES = 128  # one chunk of one pixel's channels in shared memory
@@ -177,6 +177,84 @@ class FirstLayerPlan:
         return "first layer"
 
 
+class BlockShape(NamedTuple):
+    """A compiled instance of the mma.sync kernel."""
+
+    warp_pixels: int
+    warp_channels: int
+    pixel_warps: int
+    channel_warps: int
+    stages: int
+    registers: int
+
+    @property
+    def pixels(self) -> int:
+        return self.warp_pixels * self.pixel_warps
+
+    @property
+    def channels(self) -> int:
+        return self.warp_channels * self.channel_warps
+
+    @property
+    def warps(self) -> int:
+        return self.pixel_warps * self.channel_warps
+
+
+# As in csrc/portable/mma_plan.cuh.
+BLOCK_SHAPES = (
+    BlockShape(64, 64, 4, 1, 4, registers=255),
+    BlockShape(64, 64, 2, 2, 3, registers=255),
+    BlockShape(112, 32, 2, 2, 4, registers=255),
+    BlockShape(64, 32, 2, 2, 3, registers=168),
+    BlockShape(32, 16, 2, 2, 6, registers=128),
+    BlockShape(16, 16, 1, 2, 8, registers=128),
+)
+
+
+class MmaPlan(NamedTuple):
+    math: Math
+    shape: int
+    tile: Pixels
+    tiles: Pixels
+    patch: Pixels
+    sample: Pair
+    patch_slots: int
+    gather: bool
+    vector_output: bool
+    table_offset: int
+    shared_bytes: int
+    blocks: int
+    workspace_bytes: int
+
+    @property
+    def pack_weight(self) -> bool:
+        return self.workspace_bytes > 0
+
+    def __str__(self) -> str:
+        shape = BLOCK_SHAPES[self.shape]
+        notes = [
+            f"{'×'.join(map(str, self.tile))} in {shape.pixels} pixels by {shape.channels} channels",
+            *["gathered input"] * self.gather,
+            *["packed weights"] * self.pack_weight,
+        ]
+        return f"mma.sync {self.math.name} ({', '.join(notes)})"
+
+
+@dataclass(frozen=True)
+class ProductPlan:
+    """For the ladder alone: dense fp32 operands with a multiple of four channels innermost, one group, no pool."""
+
+    vectors: bool = False
+    shared_weights: bool = False
+    taps_inside: bool = False
+    zero_line: bool = False
+    workspace_bytes = 0
+
+    def __str__(self) -> str:
+        switches = [name.replace("_", " ") for name, on in vars(self).items() if on]
+        return f"matrix products ({', '.join(switches) or 'plain'})"
+
+
 @dataclass(frozen=True)
 class DirectPlan:
     workspace_bytes = 0
@@ -185,4 +263,5 @@ class DirectPlan:
         return "direct"
 
 
-Plan = TiledPlan | StreamPlan | MatvecPlan | FirstLayerPlan | DirectPlan
+HopperPlan = TiledPlan | StreamPlan | MatvecPlan | FirstLayerPlan
+Plan = HopperPlan | MmaPlan | ProductPlan | DirectPlan

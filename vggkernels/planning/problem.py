@@ -79,5 +79,10 @@ class Problem:
     linear: bool = False
 
     @property
+    def flop(self) -> int:
+        """Two for each multiply-add of the direct method."""
+        return 2 * self.output.elements * self.pool**2 * math.prod(self.weight.size[1:])
+
+    @property
     def filter(self) -> Pair:
         return Pair(self.weight.size.y, self.weight.size.x)

@@ -21,7 +21,7 @@ class Canvas(NamedTuple):
     zero_sides: bool  # the input is as wide as the canvas, and has zeros just beyond both sides
 
 
-def _even_share(total: int, most: int, grain: int) -> int:
+def even_share(total: int, most: int, grain: int) -> int:
     """The smallest side that covers `total` in as few tiles as `most` does; 0 if none fits."""
     most -= most % grain
     return round_up(ceil_div(total, ceil_div(total, most)), grain) if most > 0 else 0
@@ -50,7 +50,7 @@ def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pi
 def _strips(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator[Tiling]:
     """Eight pixels across and any number along: the step between octets skips the halo."""
     length = canvas.size.y if style == "tall" else canvas.size.x
-    side = _even_share(length, columns // OCTET, canvas.grain)
+    side = even_share(length, columns // OCTET, canvas.grain)
     part = Pixels(1, side, OCTET) if style == "tall" else Pixels(1, OCTET, side)
     for second in [Pixels(0, 0, 0)] if halves == 1 else [Pixels(0, part.y, 0), Pixels(0, 0, part.x)]:
         yield _assemble(canvas, style, columns, part, second)
@@ -63,9 +63,9 @@ def _rows(canvas: Canvas, style: str, columns: int, halves: int, width: int) -> 
     rows = (columns - width) // pitch + 1
     if rows >= size.y and size.n >= halves:
         image_rows = size.y + canvas.halo + (style == "wrapped")
-        images = _even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
+        images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
         yield _assemble(canvas, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
-    elif height := _even_share(ceil_div(size.y, halves), rows, canvas.grain):
+    elif height := even_share(ceil_div(size.y, halves), rows, canvas.grain):
         yield _assemble(canvas, style, columns, Pixels(1, height, width), Pixels(0, (halves - 1) * height, 0))
     if halves == 2 and size.y == 1:  # a single row has no halves but its left and right
         yield _assemble(canvas, style, columns, Pixels(1, 1, width), Pixels(0, 0, width))
@@ -79,7 +79,7 @@ def _of_style(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator
         widths = {canvas.size.x} if canvas.zero_sides else set()
     else:
         grain = OCTET if style == "lines" else canvas.grain
-        widths = {_even_share(canvas.size.x, min(most, columns), grain) for most in WIDTHS}
+        widths = {even_share(canvas.size.x, min(most, columns), grain) for most in WIDTHS}
     for width in sorted(widths):
         if width <= columns and not (style == "lines" and width < min(canvas.size.x, 4 * OCTET)):
             yield from _rows(canvas, style, columns, halves, width)

@@ -3,9 +3,9 @@
 
 #include <bit>
 
-#include "hopper/plans.h"
+#include "problem.h"
 
-namespace vk::hopper {
+namespace vk {
 
 // Divides any value under 2^31 with one multiplication.
 struct Divisor {
@@ -36,4 +36,4 @@ struct Raster {
 VK_PORTABLE int dot(Pixels a, Pixels b) { return a.n * b.n + a.y * b.y + a.x * b.x; }
 VK_PORTABLE Pixels operator+(Pixels a, Pixels b) { return {a.n + b.n, a.y + b.y, a.x + b.x}; }
 
-}  // namespace vk::hopper
+}  // namespace vk

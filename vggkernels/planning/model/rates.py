@@ -1,4 +1,4 @@
-"""The cost model's constants, in nanoseconds unless a comment says otherwise. docs/kernels.md has the method."""
+"""The Hopper kernels' constants, in nanoseconds unless a comment says otherwise. docs/model.md has the method."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Rates:
     # Memory
-    dram_bytes: float = 4630  # per ns
+    dram_share: float = 1.052  # of the machine's read bandwidth
     dram_port_bytes: float = 89.8  # per ns: what one block keeps in flight can draw no more
     l2_bytes: float = 14100  # per ns, all multiprocessors together
     port_bytes: float = 101  # per ns, from L2 into one multiprocessor

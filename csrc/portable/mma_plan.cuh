@@ -1,0 +1,61 @@
+// The mma.sync kernel's block shapes and arguments, and where a block's job lies.
+#pragma once
+
+#include <tuple>
+
+#include "elements.cuh"
+#include "portable/plans.h"
+#include "raster.cuh"
+
+namespace vk::portable {
+
+constexpr int kChunkBytes = 128;  // of one pixel's channels
+constexpr int kChunkVectors = kChunkBytes / kVectorBytes;
+constexpr int kPitch = kChunkBytes + kVectorBytes;  // so that eight adjacent rows lie in different banks
+constexpr int kSide = 16;                           // pixels or output channels in one load of fragments
+
+template <int kWarpPixels_, int kWarpChannels_, int kPixelWarps_, int kChannelWarps, int kStages_, int kResidentBlocks_>
+struct BlockShape {
+  static constexpr int kWarpPixels = kWarpPixels_, kWarpChannels = kWarpChannels_, kPixelWarps = kPixelWarps_;
+  static constexpr int kStages = kStages_;                  // slots in the ring of weights
+  static constexpr int kResidentBlocks = kResidentBlocks_;  // that registers must leave room for
+  static constexpr int kChannels = kWarpChannels * kChannelWarps;
+  static constexpr int kThreads = kPixelWarps * kChannelWarps * kWarp;
+
+  __device__ static int first_pixel() { return threadIdx.x / kWarp % kPixelWarps * kWarpPixels; }
+  __device__ static int first_channel() { return threadIdx.x / kWarp / kPixelWarps * kWarpChannels; }
+};
+
+// As in vggkernels/planning/plans.py.
+using BlockShapes =
+    std::tuple<BlockShape<64, 64, 4, 1, 4, 2>, BlockShape<64, 64, 2, 2, 3, 2>, BlockShape<112, 32, 2, 2, 4, 2>,
+               BlockShape<64, 32, 2, 2, 3, 3>, BlockShape<32, 16, 2, 2, 6, 4>, BlockShape<16, 16, 1, 2, 8, 8>>;
+
+struct MmaArguments {
+  MmaPlan plan;
+  Problem problem;  // with the weights' layout after packing
+  const void *input, *weight, *bias;
+  void* output;
+  Raster tile, pooled_tile, tiles, patch;
+  Divisor channel_blocks;
+  int chunks;
+  Pixels pixel_rows, tap_rows;  // rows of the patch between neighbouring output pixels, and between taps
+};
+
+// One block's part of the output. Blocks that share a patch are neighbours, so that they meet in L2.
+struct Job {
+  Pixels corner;  // before pooling
+  int channel;
+
+  __device__ __forceinline__ Job(const MmaArguments& a, int block_channels) {
+    const Pixels index = a.tiles.pixel(a.channel_blocks.quotient(blockIdx.x));
+    corner = {index.n * a.plan.tile.n, index.y * a.plan.tile.y, index.x * a.plan.tile.x};
+    channel = a.channel_blocks.remainder(blockIdx.x) * block_channels;
+  }
+};
+
+// A warp's accumulators, as tiles of 16 pixels by 8 channels.
+template <typename Shape>
+using Sums = float[Shape::kWarpPixels / kSide][Shape::kWarpChannels / 8][4];
+
+}  // namespace vk::portable

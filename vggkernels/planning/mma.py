@@ -1,0 +1,89 @@
+"""The mma.sync kernel's plans: each block shape, with the tile that covers the output in the fewest blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from math import gcd
+
+from vggkernels.planning.limits import MAX_COUNT, MAX_STEPS, packed_weight_limit
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.plans import BLOCK_SHAPES, ROW_BYTES, Math, MmaPlan, Pixels, ceil_div, round_up
+from vggkernels.planning.problem import VECTOR_BYTES, Pair, Problem
+from vggkernels.planning.tiles import even_share
+
+PITCH = ROW_BYTES + VECTOR_BYTES
+TABLE_ENTRY_BYTES = 8
+SLICE_BYTES = 32  # the depth of one mma
+LEAST_CAPABILITY = {Math.fp16: 75, Math.bf16: 80, Math.tf32: 80}
+
+
+def mma_plans(problem: Problem, math: Math, machine: Machine) -> Iterator[MmaPlan]:
+    if math not in LEAST_CAPABILITY or machine.capability < LEAST_CAPABILITY[math] or not _in_range(problem):
+        return
+    weight, size = problem.weight, problem.dtype.bytes
+    packed = weight.elements // weight.size.c * round_up(weight.size.c * size, VECTOR_BYTES)
+    workspace = 0 if weight.has_vectors(problem.dtype) else packed
+    if workspace > packed_weight_limit(problem):
+        return
+    for shape in range(len(BLOCK_SHAPES)):
+        plans = (_plan(problem, math, shape, tile, workspace) for tile in _tiles(problem, BLOCK_SHAPES[shape].pixels))
+        fitting = [plan for plan in plans if plan.shared_bytes <= machine.shared_bytes and plan.blocks <= MAX_COUNT]
+        if fitting:
+            yield min(fitting, key=lambda plan: (plan.blocks, plan.patch.volume + _ragged_rows(plan, problem)))
+
+
+def _in_range(problem: Problem) -> bool:
+    slices = problem.filter.y * problem.filter.x * ceil_div(problem.input.size.c * problem.dtype.bytes, SLICE_BYTES)
+    return problem.groups == 1 and slices <= MAX_STEPS
+
+
+def _ragged_rows(plan: MmaPlan, problem: Problem) -> int:
+    """In NCHW each row of a patch drags in about a line's worth of pixels that it does not need."""
+    return (problem.input.stride.x == 1) * plan.patch.n * plan.patch.y * ROW_BYTES // problem.dtype.bytes // 2
+
+
+def _tiles(problem: Problem, most: int) -> set[Pixels]:
+    """Boxes of up to `most` pixels, made of whole pooling windows. Smaller ones serve where a patch is large."""
+    size, grain = problem.output.size, problem.pool
+    height, width = size.y * grain, size.x * grain
+    tiles = set()
+    for room in (most, most // 2, most // 4):
+        for widest in (room // grain, 64, 32, 28, 16, 14, 8, 4):
+            x = even_share(width, min(widest, room // grain), grain)
+            y = x and even_share(height, room // x, grain)
+            if y:
+                tiles.add(Pixels(even_share(size.n, room // (y * x), 1), y, x))
+    return tiles
+
+
+def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int) -> MmaPlan:
+    shape, size, pool = BLOCK_SHAPES[index], problem.output.size, problem.pool
+    sample, sides = zip(*map(_reach, tile[1:], problem.filter, problem.stride, problem.dilation), strict=True)
+    patch = Pixels(tile.n, *sides)
+    tiles = Pixels(*map(ceil_div, (size.n, size.y * pool, size.x * pool), tile))
+    chunks = ceil_div(problem.input.size.c, math.chunk_channels)
+    # The chunk in use, and those that the copies have reached.
+    slots = min(chunks, 1 + ceil_div(shape.stages - 1, problem.filter.y * problem.filter.x))
+    rings = (shape.stages * shape.channels + slots * patch.volume) * PITCH
+    stage = shape.pixels * (shape.channels * problem.dtype.bytes + VECTOR_BYTES)
+    return MmaPlan(
+        math,
+        index,
+        tile,
+        tiles,
+        patch,
+        Pair(*sample),
+        slots,
+        gather=not problem.input.has_vectors(problem.dtype),
+        vector_output=problem.output.has_vectors(problem.dtype),
+        table_offset=rings,
+        shared_bytes=max(rings + patch.volume * TABLE_ENTRY_BYTES, stage),
+        blocks=tiles.volume * ceil_div(size.c, shape.channels),
+        workspace_bytes=workspace,
+    )
+
+
+def _reach(pixels: int, taps: int, stride: int, dilation: int) -> tuple[int, int]:
+    """Along one axis: the step between the input pixels that a tile reads, and how many there are."""
+    step = gcd(stride * (pixels > 1), dilation * (taps > 1)) or max(stride, dilation)
+    return step, ((pixels - 1) * stride + (taps - 1) * dilation) // step + 1
