@@ -3,7 +3,8 @@
 CUDAExtension refuses a CPU-only torch and gives every file the same flags. The kernels need neither torch's
 libraries nor its CUDA version, and the Hopper files need a target of their own.
 
-TORCH_CUDA_ARCH_LIST names the cards to build for. VGGKERNELS_DEBUG=1 makes a barrier that never completes trap instead of hang.
+TORCH_CUDA_ARCH_LIST names the cards to build for.
+VGGKERNELS_DEBUG=1 makes a barrier that never completes trap instead of hang.
 """
 
 import os

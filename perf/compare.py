@@ -10,7 +10,7 @@ from pathlib import Path
 from vggkernels.study import command, machine
 from vggkernels.study.destination import report_name, require_destination, require_no_loss
 from vggkernels.study.options import Parser, add_case_options
-from vggkernels.study.records import read_report, write_report
+from vggkernels.study.records import read_report
 from vggkernels.study.table import markdown_tables
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
@@ -41,12 +41,7 @@ def compare(arguments: Sequence[str] | None = None) -> int:
     if not flags.output:
         require_no_loss(path, (case for _, case in request.steps()))
 
-    report = command.measure_and_print(request)
-    if report.failures:
-        path = path.with_suffix(".failed.json")
-    write_report(report, path)
-    command.say(f"Wrote {path}")
-    return command.verdict(report)
+    return command.store(command.measure_and_print(request), path)
 
 
 if __name__ == "__main__":

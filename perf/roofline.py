@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, plots
+from vggkernels.study import command, figures, plots
 from vggkernels.study.options import Parser
 from vggkernels.study.records import read_report
 
@@ -19,15 +19,15 @@ def draw(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("report", type=Path, nargs="?", help=explanation)
     named = parser.parse_args(arguments).report
 
-    figures = {"roofline-titan-v.png": plots.titan_v_roofline()}
+    pictures = {"roofline-titan-v.png": plots.titan_v_roofline()}
     for path in [named] if named else sorted(REPORTS.glob("*.json")):
         report = read_report(path)
-        if named or (report.environment.gpu and not path.name.endswith(".failed.json")):
-            figures[f"roofline-{path.stem}.png"] = plots.measured_roofline(report)
-            figures[f"speedup-{path.stem}.png"] = plots.speedup_chart(report)
+        if named or (report.ceilings and not path.name.endswith(".failed.json")):
+            pictures[f"roofline-{path.stem}.png"] = plots.measured_roofline(report)
+            pictures[f"speedup-{path.stem}.png"] = plots.speedup_chart(report)
     folder = named.parent if named else REPORTS
-    for name, figure in figures.items():
-        plots.save(figure, folder / name)
+    for name, figure in pictures.items():
+        figures.save(figure, folder / name)
         command.say(f"Wrote {folder / name}")
     return 0
 

@@ -14,7 +14,7 @@ from vggkernels.study.peers import Contender
 from vggkernels.study.records import Error, Timing
 
 CPU = torch.device("cpu")
-SMALL_CONV = Case(Layer("small", 4, 6, side=5), 3, PRECISIONS["fp32"], "NHWC")
+SMALL_CONV = Case(Layer.vgg("small", 4, 6, 5, 5), 3, PRECISIONS["fp32"], "NHWC")
 WHOLE, BARE = Contender("whole", print), Contender("bare", print, bare=True)
 
 

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
-from dataclasses import replace
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from vggkernels.planning.study import StudyLaunch
-from vggkernels.study import command, machine
-from vggkernels.study.destination import require_destination
+from vggkernels.planning.limits import MAX_COUNT
+from vggkernels.planning.machine import H100, Machine
+from vggkernels.study import command, machine, modelling, options, table, text
+from vggkernels.study.destination import require_destination, require_no_measurements
 from vggkernels.study.errors import StudyError
-from vggkernels.study.options import Parser, add_case_options, whole_number
-from vggkernels.study.records import write_report
-
-LAUNCH_FLAGS = {
-    "tn": "output channels in a register tile",
-    "ti": "input channels in a register tile",
-    "tx": "width of a pixel tile",
-    "ty": "height of a pixel tile",
-    "block": "threads in a block",
-    "grid": "blocks in the grid",
-}
+from vggkernels.study.files import require_distinct, require_writable, write_atomically
+from vggkernels.study.ladder import ladder, ladder_table, measured_ladders, modelled_ladders
+from vggkernels.study.layers import Workload, cases, channels_last
+from vggkernels.study.machine_file import add_machine_option, find_machine
+from vggkernels.study.records import Report, write_report
+from vggkernels.study.trials import measure_trials
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,32 +30,120 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return command.exit_status(dispatch)
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="python -m vggkernels", description="Convolution and linear kernels for VGG's layers.")
-    commands = parser.add_subparsers(required=True, metavar="{run}")
-    summary = "check and time the study's kernel, ours and the vendor's"
-    run = commands.add_parser("run", help=summary, description=f"{summary.capitalize()}.")
-    run.set_defaults(command=_run)
-    add_case_options(run, batches="1", layouts="NHWC")
-    run.add_argument("--json", type=Path, metavar="FILE", help="also write the measurements to this file")
+def _parser() -> options.Parser:
+    parser = options.Parser(prog="python -m vggkernels", description="Convolution and linear kernels for VGG's layers.")
+    commands = parser.add_subparsers(required=True, metavar="{run,ladder,model}")
 
-    launch = run.add_argument_group("the study's kernel")
-    for name, meaning in LAUNCH_FLAGS.items():
-        default = getattr(StudyLaunch(), name)
-        explanation = f"{meaning} (default: {default or 'one thread for each work item'})"
-        launch.add_argument(f"--{name}", type=whole_number, default=default, metavar="N", help=explanation)
+    def add(name: str, action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        subparser.set_defaults(command=action)
+        for kind in ("json", "csv"):
+            subparser.add_argument(f"--{kind}", type=Path, metavar="FILE", help="also write the results to this file")
+        return subparser
+
+    run = add("run", _run, "check and time the study's kernel, ours and the vendor's")
+    options.add_case_options(run, batches="1", layouts="NHWC", own_layers=True)
+    options.add_launch_options(run)
+
+    steps = add("ladder", _ladder, "check and time each step from the study's kernel to ours")
+    options.add_workload_options(steps, batches="1")
+    options.add_seed_option(steps)
+    add_machine_option(steps, "the GPU at hand, or h100; naming one runs nothing")
+    steps.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ladder, as a PNG file")
+
+    model = add("model", _model, "predict traffic, time and bottleneck, and search for tiles, without a GPU")
+    options.add_workload_options(model, batches="1", own_layers=True)
+    options.add_format_options(model, precisions="fp16", layouts="NHWC")
+    add_machine_option(model, "h100")
+    model.add_argument("--top", type=options.whole_number, default=1, metavar="N", help="keep each search's N best")
+    options.add_launch_options(model)
     return parser
 
 
-def _run(flags: argparse.Namespace) -> int:
-    try:
-        launch = StudyLaunch(**{name: getattr(flags, name) for name in LAUNCH_FLAGS})
-    except ValueError as error:
-        raise StudyError(str(error)) from error
-    request = replace(command.request_from(flags), launch=launch)
-    if flags.json:
-        require_destination(flags.json, machine.environment(request.device))
-    report = command.measure_and_print(request)
+def _require_outputs(flags: argparse.Namespace, *others: Path | None) -> None:
+    source = Path(flags.machine) if getattr(flags, "machine", None) else None
+    require_distinct(flags.layers, source, flags.json, flags.csv, *others)
+    for path in filter(None, (flags.json, flags.csv, *others)):
+        require_writable(path)
+
+
+def _write(report: Report, flags: argparse.Namespace) -> int:
     if flags.json:
         write_report(report, flags.json)
+    if flags.csv:
+        write_atomically(flags.csv, text.spreadsheet(table.sheet_rows(report)))
     return command.verdict(report)
+
+
+def _run(flags: argparse.Namespace) -> int:
+    request = replace(command.request_from(flags), launch=options.launch_from(flags))
+    _require_outputs(flags)
+    if flags.json:
+        require_destination(flags.json, machine.environment(request.device))
+    return _write(command.measure_and_print(request), flags)
+
+
+def _workloads_to_model(flags: argparse.Namespace) -> list[Workload]:
+    if max(flags.batch) > MAX_COUNT:
+        raise StudyError(f"a batch must be at most {MAX_COUNT}")
+    return options.workloads_from(flags, command.say)
+
+
+def _ladder(flags: argparse.Namespace) -> int:
+    workloads, device = _workloads_to_model(flags), machine.device()
+    measuring = device.type == "cuda" and not flags.machine
+    target = machine.card(device) if measuring else find_machine(flags.machine or "h100")
+    _require_outputs(flags, flags.plot)
+    trials = [trial for layer, batch in workloads for trial in ladder(layer, batch, target)]
+    if measuring:
+        for trial in trials:
+            machine.require_memory(trial.case, device)
+        report = measure_trials(trials, target, flags.seed, device, command.say)
+        ladders, note = measured_ladders(report), f"Measured: {table.describe_machine(report)}."
+        status = _write(report, flags)
+    else:
+        if not flags.machine:
+            command.say(f"No GPU: {machine.why_no_gpu()}. Showing the model's ladder.")
+        ladders, note = modelled_ladders(trials, target), f"Modelled for the {target.name}; nothing was run."
+        rows = [
+            modelling.Modelled(
+                trial.case, trial.step, trial.kernel, modelling.estimate(trial.kernel, trial.case, target)
+            )
+            for trial in trials
+            if trial.kernel
+        ]
+        status = _write_modelled(rows, target, flags)
+    print(note)
+    for (layer, batch), rungs in ladders.items():
+        print("", f"{layer}, batch {batch}", *text.columns(ladder_table(rungs), text_columns=3), sep="\n")
+    if flags.plot:
+        from vggkernels.study import figures, ladder_plot  # matplotlib takes a second to load
+
+        figures.save(ladder_plot.ladder_chart(ladders, "The optimisation ladder", note), flags.plot)
+    return status
+
+
+def _model(flags: argparse.Namespace) -> int:
+    if flags.top < 1:
+        raise StudyError(f"--top must be at least 1, not {flags.top}")
+    target, launch = find_machine(flags.machine) if flags.machine else H100, options.launch_from(flags)
+    workloads, rows = _workloads_to_model(flags), list[modelling.Modelled]()
+    _require_outputs(flags)
+    for layer, batch in workloads:
+        rows += modelling.study_rows(channels_last(layer, batch), launch, target, flags.top)
+        for case in cases(layer, batch, flags.precision, flags.layout):
+            rows += modelling.our_rows(case, target, flags.top)
+    status = _write_modelled(rows, target, flags)
+    print(modelling.terminal_text(rows, target))
+    return status
+
+
+def _write_modelled(rows: Sequence[modelling.Modelled], target: Machine, flags: argparse.Namespace) -> int:
+    cells = [modelling.sheet_row(row, target) for row in rows]
+    if flags.json:
+        require_no_measurements(flags.json)
+        document = {"format": "vggkernels-predictions", "version": 1, "machine": asdict(target), "predictions": cells}
+        write_atomically(flags.json, (json.dumps(document, indent=1) + "\n").encode())
+    if flags.csv:
+        write_atomically(flags.csv, text.spreadsheet(cells))
+    return 0

@@ -8,7 +8,7 @@ from itertools import chain, product
 from vggkernels.planning.feeds import GATHER_CHANNELS
 from vggkernels.planning.limits import MAX_COUNT, MAX_MATVEC_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.mma import mma_plans
+from vggkernels.planning.mma import LEAST_CAPABILITY, mma_plans
 from vggkernels.planning.plans import (
     GROUP_CHANNELS,
     WARP,
@@ -48,6 +48,22 @@ def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
             _register_plans(problem, math), _first_layer_plans(problem, machine), tiled_plans(problem, math, machine)
         )
     yield mma_plans(problem, math, machine)
+
+
+def why_direct(problem: Problem, machine: Machine | None) -> str:
+    """What keeps a problem that has no other plan off the tensor cores."""
+    if machine is None:
+        return "the operands are on the CPU"
+    if problem.dtype is Dtype.float64:
+        return "only the direct kernel computes in float64"
+    if problem.groups > 1:
+        return "only the direct kernel takes groups"
+    math = Math.of(problem)
+    if math is Math.fp32 and not (machine.hopper and _suits_hopper(problem)):
+        return "full fp32 uses tensor cores only on Hopper, for linear layers and 3×3 filters of stride 1"
+    if machine.capability < LEAST_CAPABILITY.get(math, 0):
+        return f"{math.name} needs code for compute capability {LEAST_CAPABILITY[math] / 10}"
+    return "the layer is empty, or a side, a sum or the filter's span is beyond the other kernels' limits"
 
 
 def _suits_hopper(problem: Problem) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from vggkernels.planning.candidates import families
 from vggkernels.planning.machine import Machine
@@ -29,11 +30,15 @@ def nanoseconds(plan: Plan, problem: Problem, machine: Machine) -> float:
     return modelled.nanoseconds if modelled else math.inf
 
 
+def by_time(plans: Iterable[Plan], problem: Problem, machine: Machine) -> list[Plan]:
+    return sorted(plans, key=lambda plan: nanoseconds(plan, problem, machine))
+
+
 def ranked(problem: Problem, machine: Machine) -> list[Plan]:
     """The plans of the best family of kernels that has any, fastest first."""
     for family in families(problem, machine):
         if plans := list(family):
-            return sorted(plans, key=lambda plan: nanoseconds(plan, problem, machine))
+            return by_time(plans, problem, machine)
     return [DirectPlan()]
 
 

@@ -55,7 +55,7 @@ def describe_conv2d(
     shape = (input.shape[0], weight.shape[0], *_output_image(input, total, span, stride, pool))
     # PyTorch answers in channels_last if either operand has it, except that cuDNN has none for float64.
     channels_last = (_is_channels_last(input) or _is_channels_last(weight)) and not (on_gpu and dtype is Dtype.float64)
-    strides = _dense_strides(shape, (1, 3, 2, 0) if channels_last else (3, 2, 1, 0))
+    strides = dense_strides(shape, (1, 3, 2, 0) if channels_last else (3, 2, 1, 0))
     problem = Problem(
         dtype,
         Layout.of(*input),
@@ -98,7 +98,7 @@ def describe_linear(
         linear=True,
     )
     shape = (*input.shape[:-1], *weight.shape[:-1])
-    return Description(problem, shape, _dense_strides(shape, tuple(reversed(range(len(shape))))))
+    return Description(problem, shape, dense_strides(shape, tuple(reversed(range(len(shape))))))
 
 
 def _integer(name: str, value: Any, least: int) -> int:
@@ -182,7 +182,7 @@ def _is_channels_last(tensor: Operand) -> bool:
     return strides[1] != reach <= strides[0]
 
 
-def _dense_strides(shape: tuple[int, ...], innermost_first: tuple[int, ...]) -> tuple[int, ...]:
+def dense_strides(shape: tuple[int, ...], innermost_first: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
     for dim in innermost_first:
         strides[dim], step = step, step * max(shape[dim], 1)

@@ -34,3 +34,6 @@ class StudyLaunch:
             value = getattr(self, name)
             if not (name == "grid" and value is None) and not 1 <= value <= limit:
                 raise ValueError(f"{name} must be between 1 and {limit}, but is {value}")
+
+    def __str__(self) -> str:
+        return " ".join(f"{setting}={value}" for setting, value in vars(self).items() if value is not None)

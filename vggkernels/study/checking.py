@@ -17,11 +17,15 @@ from vggkernels.study.records import Error
 SLICE_ELEMENTS = 1 << 22
 
 
+def image_elements(layer: Layer) -> int:
+    return max(layer.inputs * math.prod(layer.pixels), layer.outputs * math.prod(layer.output_pixels))
+
+
 def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]) -> dict[Contender, Error]:
     """Each output's error. The reference is computed once, a few images at a time."""
     batch = len(operands.input)
-    expected_shape = (batch, layer.outputs, *layer.pixels)
-    step = max(1, SLICE_ELEMENTS // (max(layer.inputs, layer.outputs) * math.prod(layer.pixels)))
+    expected_shape = (batch, layer.outputs, *layer.output_pixels)
+    step = max(1, SLICE_ELEMENTS // image_elements(layer))
     weight = operands.weight.double()
     bias = operands.bias.double().view(-1, *(1 for _ in layer.pixels))
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import io
 import sys
 from collections.abc import Callable
-
-import torch
+from pathlib import Path
 
 from vggkernels.study import machine
 from vggkernels.study.errors import StudyError
-from vggkernels.study.layers import LAYERS
 from vggkernels.study.measure import Request, measure
-from vggkernels.study.records import Report
+from vggkernels.study.options import workloads_from
+from vggkernels.study.records import Report, write_report
 from vggkernels.study.table import describe_failure, terminal_table
 
 MISMATCH = 1
@@ -25,6 +25,8 @@ def say(message: str) -> None:
 
 
 def exit_status(command: Callable[[], int]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except StudyError as error:
@@ -37,23 +39,32 @@ def exit_status(command: Callable[[], int]) -> int:
 
 def request_from(flags: argparse.Namespace) -> Request:
     """The request behind the flags of `add_case_options`, once every case of it is known to fit in memory."""
-    device = torch.device("cpu" if machine.why_no_gpu() else "cuda")
-    layers = [LAYERS[name] for name in flags.kernel]
-    request = Request(layers, flags.batch, flags.precision, flags.layout, flags.seed, device)
+    request = Request(workloads_from(flags, say), flags.precision, flags.layout, flags.seed, machine.device())
     for _, case in request.steps():
-        machine.require_memory(case, device)
+        machine.require_memory(case, request.device)
     return request
 
 
 def measure_and_print(request: Request) -> Report:
     if not request.on_gpu:
         say(f"No GPU: {machine.why_no_gpu()}. Running the study's kernels on the host, against PyTorch.")
+        if not all(layer.study_kernel for layer, _ in request.workloads):
+            say("Our direct kernel stands in on layers that none of them takes.")
         skipped = [name for name in (*request.precisions, *request.layouts) if name not in ("fp32", "NHWC")]
         if skipped:
             say(f"They are fp32 and NHWC only. Skipped for want of a GPU: {', '.join(skipped)}.")
     report = measure(request, say)
     print(terminal_table(report), flush=True)
     return report
+
+
+def store(report: Report, path: Path) -> int:
+    """A report with a mismatch goes beside the stored one. Returns the exit status."""
+    if report.failures:
+        path = path.with_suffix(".failed.json")
+    write_report(report, path)
+    say(f"Wrote {path}")
+    return verdict(report)
 
 
 def verdict(report: Report) -> int:

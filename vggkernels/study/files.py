@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Reading a file, and writing one whole or not at all."""
 
 from __future__ import annotations
 
@@ -8,6 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from vggkernels.study.errors import StudyError
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise StudyError(f"cannot read {path}: {error.strerror}") from error
 
 
 @contextmanager
@@ -38,3 +45,12 @@ def write_atomically(path: Path, content: bytes) -> None:
     with _draft_beside(path) as draft:
         draft.write_bytes(content)
         draft.replace(os.path.realpath(path))
+
+
+def require_distinct(*paths: Path | None) -> None:
+    """No output may take the place of an input, or of another output."""
+    seen = set()
+    for path in filter(None, paths):
+        if (place := os.path.realpath(path)) in seen:
+            raise StudyError(f"{path} is named twice, and would be overwritten")
+        seen.add(place)

@@ -12,9 +12,10 @@ import torch
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.study.checking import SLICE_ELEMENTS
+from vggkernels.planning.machine import Machine
+from vggkernels.study.checking import SLICE_ELEMENTS, image_elements
 from vggkernels.study.errors import StudyError
-from vggkernels.study.layers import FILTER, Case
+from vggkernels.study.layers import Case
 from vggkernels.study.records import Environment
 from vggkernels.study.timing import sets_for_cold_cache
 
@@ -28,6 +29,22 @@ def why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
     return None
+
+
+def device() -> torch.device:
+    return torch.device("cpu") if why_no_gpu() else torch.device("cuda", torch.cuda.current_device())
+
+
+def require_gpu(purpose: str) -> torch.device:
+    if reason := why_no_gpu():
+        raise StudyError(f"{purpose} needs a GPU, but {reason}")
+    return device()
+
+
+def card(device: torch.device) -> Machine:
+    found = runtime.machine_of(device)
+    assert found, "the host has no model"
+    return found
 
 
 def environment(device: torch.device) -> Environment:
@@ -66,7 +83,8 @@ def bytes_needed(case: Case, device: torch.device) -> int:
     outputs = MOST_GRAPHS * (sets + 1) if device.type == "cuda" else 3
     vendor_workspace = 2 * case.traffic_bytes
     # float64 weights, one slice unfolded over the filter's taps, and a few slice-sized temporaries
-    reference = 8 * (math.prod(case.layer.weight_shape) + (FILTER**2 + 5) * SLICE_ELEMENTS)
+    unfolded = (math.prod(case.layer.filter) + 5) * max(SLICE_ELEMENTS, image_elements(case.layer))
+    reference = 8 * (math.prod(case.layer.weight_shape) + unfolded)
     return sets * case.operand_bytes + outputs * case.output_bytes + vendor_workspace + reference
 
 

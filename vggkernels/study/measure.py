@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from vggkernels import runtime
+from vggkernels.planning.plans import DirectPlan
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study import checking, machine, peers
 from vggkernels.study.ceilings import measure_ceilings
 from vggkernels.study.errors import StudyError
 from vggkernels.study.flags import autotuning, computing_in
-from vggkernels.study.layers import Case, Layer, cases
+from vggkernels.study.layers import Case, Workload, cases, channels_last
 from vggkernels.study.operands import Operands, random_operands
 from vggkernels.study.peers import Contender
-from vggkernels.study.records import Error, Measurement, Report, Role, Timing
+from vggkernels.study.records import Ceilings, Error, Measurement, Report, Role, Timing
 from vggkernels.study.timing import GraphTimer, gpu_timer, race, wall_timer
 
 STUDY_ERROR_LIMIT = 1e-5  # one running fp32 sum over as many as 25,088 products
 EAGER_CALLS = 24
 LONG_HOST_CALL_US = 1e6  # start-up costs vanish in a call this long, so the checked call counts as a sample
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class Request:
     """What to measure. `thorough` adds eager times, batch 1 without overlapped launch, and the card's ceilings."""
 
-    layers: Sequence[Layer]
-    batches: Sequence[int]
+    workloads: Sequence[Workload]
     precisions: Sequence[str]
     layouts: Sequence[str]
     seed: int
@@ -45,53 +49,70 @@ class Request:
         return self.device.type == "cuda"
 
     def steps(self) -> list[tuple[Role, Case]]:
-        """The study's kernel once for each layer and batch, then, on a GPU, ours in each precision and layout."""
+        """The study's kernel where one takes the layer, then ours: on the host only where there is nothing else."""
         steps: list[tuple[Role, Case]] = []
-        for layer in self.layers:
-            for batch in self.batches:
-                steps += [("study", case) for case in cases(layer, batch, ["fp32"], ["NHWC"])]
-                if self.on_gpu:
-                    steps += [("ours", case) for case in cases(layer, batch, self.precisions, self.layouts)]
+        for layer, batch in self.workloads:
+            if layer.study_kernel or not self.on_gpu:
+                steps.append(("study" if layer.study_kernel else "ours", channels_last(layer, batch)))
+            if self.on_gpu:
+                steps += [("ours", case) for case in cases(layer, batch, self.precisions, self.layouts)]
         return steps
 
 
 def measure(request: Request, progress: Callable[[str], None]) -> Report:
-    steps = request.steps()
-    began = time.perf_counter()
     measurements: list[Measurement] = []
-    for number, (role, case) in enumerate(steps, start=1):
+    for position, (role, case) in counted(request.steps()):
         subject = "the study's kernel" if role == "study" else "ours and the vendor's"
-        progress(f"[{number}/{len(steps)}, {time.perf_counter() - began:.0f} s] {case}: {subject}")
-        try:
-            with computing_in(case.precision), autotuning(True):
-                measurements += _step(role, case, request, progress)
-        except torch.OutOfMemoryError as error:
-            raise StudyError(f"{case} is too large: the GPU ran out of memory") from error
+        progress(f"{position} {case}: {subject}")
+        with operands_of(case, request.seed, request.device) as sets:
+            measurements += _step(role, case, sets, request, progress)
 
     ceilings = None
     if request.thorough and request.on_gpu:
-        progress(f"[{time.perf_counter() - began:.0f} s] the card's ceilings")
+        progress("the card's ceilings")
         ceilings = measure_ceilings()
-    today = datetime.now(timezone.utc).date().isoformat()
-    return Report(today, machine.environment(request.device), request.seed, ceilings, measurements)
+    return report_of(measurements, request.seed, request.device, ceilings)
 
 
-def _step(role: Role, case: Case, request: Request, progress: Callable[[str], None]) -> list[Measurement]:
-    sets = random_operands(case, machine.operand_sets(case, request.device), request.seed, request.device)
-    if role == "ours":
+def counted(items: Collection[Item]) -> Iterator[tuple[str, Item]]:
+    """Each item, with how far the work has come."""
+    began = time.perf_counter()
+    for number, item in enumerate(items, start=1):
+        yield f"[{number}/{len(items)}, {time.perf_counter() - began:.0f} s]", item
+
+
+@contextmanager
+def operands_of(case: Case, seed: int, device: torch.device, count: int | None = None) -> Iterator[list[Operands]]:
+    """By default enough sets for a cold cache. PyTorch's switches are set for the case."""
+    try:
+        with computing_in(case.precision), autotuning(True):
+            yield random_operands(case, count or machine.operand_sets(case, device), seed, device)
+    except torch.OutOfMemoryError as error:
+        raise StudyError(f"{case} is too large: the GPU ran out of memory") from error
+
+
+def report_of(rows: list[Measurement], seed: int, device: torch.device, ceilings: Ceilings | None = None) -> Report:
+    return Report(datetime.now(timezone.utc).date().isoformat(), machine.environment(device), seed, ceilings, rows)
+
+
+def _step(
+    role: Role, case: Case, sets: list[Operands], request: Request, progress: Callable[[str], None]
+) -> list[Measurement]:
+    if role == "ours" and request.on_gpu:
         return _ours_and_vendor(case, sets, request.thorough, progress)
-    study = peers.study(case.layer, request.launch)
-    return _study_on_gpu(case, sets, study) if request.on_gpu else _study_on_host(case, sets, study)
+    who = peers.study(case.layer, request.launch) if role == "study" else peers.forced(case, DirectPlan())
+    return _study_on_gpu(case, sets, who) if request.on_gpu else _on_host(case, sets, who, role)
 
 
-def _record(case: Case, role: Role, kernel: str, timing: Timing, error: Error) -> Measurement:
-    limit = {"study": STUDY_ERROR_LIMIT, "ours": case.precision.error_limit, "vendor": None}[role]
-    problem = (case.layer.name, case.batch, case.precision.name, case.layout, case.flop, case.traffic_bytes)
-    return Measurement(*problem, role, kernel, timing, error, limit)
+def record(case: Case, role: Role, kernel: str, timing: Timing, error: Error) -> Measurement:
+    limit = None if role == "vendor" else case.precision.error_limit
+    if role in ("study", "trial"):
+        limit = max(case.precision.error_limit, STUDY_ERROR_LIMIT)
+    return Measurement(*case.key, case.flop, case.traffic_bytes, role, kernel, timing, error, limit, shape=case.layer)
 
 
-def _study_on_host(case: Case, sets: list[Operands], study: Contender) -> list[Measurement]:
-    roles: dict[Contender, Role] = {study: "study", peers.host_vendor(case.layer): "vendor"}
+def _on_host(case: Case, sets: list[Operands], entrant: Contender, role: Role) -> list[Measurement]:
+    roles: dict[Contender, Role] = {entrant: role, peers.host_vendor(case.layer): "vendor"}
     outputs: dict[Contender, Tensor] = {}
     taken: dict[Contender, float] = {}
     for who in roles:
@@ -102,13 +123,13 @@ def _study_on_host(case: Case, sets: list[Operands], study: Contender) -> list[M
     errors = checking.errors(case.layer, sets[0], outputs)
     outputs.clear()
     times = race({who: wall_timer(who.call, sets) for who in roles}, taken)
-    return [_record(case, role, who.name, times[who], errors[who]) for who, role in roles.items()]
+    return [record(case, role, who.name, times[who], errors[who]) for who, role in roles.items()]
 
 
 def _study_on_gpu(case: Case, sets: list[Operands], study: Contender) -> list[Measurement]:
     errors = checking.errors(case.layer, sets[-1], {study: study.call(*sets[-1])})
     times = race({study: gpu_timer(study.call, sets)})
-    return [_record(case, "study", study.name, times[study], errors[study])]
+    return [record(case, "study", study.name, times[study], errors[study])]
 
 
 def _ours_and_vendor(
@@ -117,7 +138,7 @@ def _ours_and_vendor(
     ours = peers.ours(case.layer)
     with runtime.recording() as plans:
         outputs = {ours: ours.call(*sets[0])}
-    outputs |= _vendor_outputs(case, sets[0], progress)
+    outputs |= vendor_outputs(case, sets[0], progress)
     errors = checking.errors(case.layer, sets[0], outputs)
     outputs.clear()
 
@@ -128,8 +149,8 @@ def _ours_and_vendor(
     times = race({who: GraphTimer(who.call, sets) for who in timed})
     vendor = min(vendors, key=lambda who: times[who].median_us)
 
-    our_result = _record(case, "ours", "; ".join(map(str, plans)), times[ours], errors[ours])
-    vendor_result = _record(case, "vendor", vendor.name, times[vendor], errors[vendor])
+    our_result = record(case, "ours", "; ".join(map(str, plans)), times[ours], errors[ours])
+    vendor_result = record(case, "vendor", vendor.name, times[vendor], errors[vendor])
     if not thorough:
         return [our_result, vendor_result]
     eager = race({who: wall_timer(who.call, sets, EAGER_CALLS) for who in entrants})
@@ -139,7 +160,7 @@ def _ours_and_vendor(
     ]
 
 
-def _vendor_outputs(case: Case, operands: Operands, progress: Callable[[str], None]) -> dict[Contender, Tensor]:
+def vendor_outputs(case: Case, operands: Operands, progress: Callable[[str], None]) -> dict[Contender, Tensor]:
     """Call each vendor once, which autotunes it. A fused call that the library lacks for this case is left out."""
     fused, bare = peers.gpu_vendors(case.layer)
     outputs = {bare: bare.call(*operands)}

@@ -24,10 +24,7 @@ def random_operands(case: Case, count: int, seed: int, device: torch.device) -> 
     def normal(shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
         values = torch.empty(math.prod(shape), dtype=case.precision.dtype, device=device)
         values.normal_(0.0, deviation, generator=generator)
-        if case.layout == "NHWC" and len(shape) == 4:
-            outer, channels, height, width = shape
-            return values.view(outer, height, width, channels).permute(0, 3, 1, 2)
-        return values.view(shape)
+        return values.as_strided(shape, case.strides(shape))
 
     weight_shape = case.layer.weight_shape
     deviation = 1 / math.sqrt(math.prod(weight_shape[1:]))

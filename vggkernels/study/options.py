@@ -1,15 +1,27 @@
-"""The flags that `run` and perf/compare.py share, and a parser whose errors take one line."""
+"""The flags that the commands share, and a parser whose errors take one line."""
 
 from __future__ import annotations
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
+from vggkernels.planning.study import StudyLaunch
 from vggkernels.study.errors import StudyError
-from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS
+from vggkernels.study.layer_file import read_layers
+from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, Workload
+from vggkernels.study.shapes import FIELDS, BadField, layer_from
 
 LARGEST_SEED = 2**64 - 1
+LAUNCH_FLAGS = {
+    "tn": "output channels in a register tile",
+    "ti": "input channels in a register tile",
+    "tx": "width of a pixel tile",
+    "ty": "height of a pixel tile",
+    "block": "threads in a block",
+    "grid": "blocks in the grid",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -21,19 +33,73 @@ class Parser(argparse.ArgumentParser):
         raise StudyError(message)
 
 
-def add_case_options(parser: argparse.ArgumentParser, *, batches: str, layouts: str) -> None:
-    def add_list(*flags: str, parse: Callable[[str], object], default: str, choices: str) -> None:
-        parser.add_argument(*flags, type=parse, default=default, help=f"{choices} (default: {default})")
+def _one_or_more(names: Iterable[str]) -> str:
+    return f"{', '.join(names)}, a comma list, or all"
 
-    def one_or_more(names: Iterable[str]) -> str:
-        return f"{', '.join(names)}, a comma list, or all"
 
-    layout_aliases = {"channels_last": "NHWC"}
-    add_list("-k", "--kernel", parse=_names("kernel", LAYERS), default="all", choices=one_or_more(LAYERS))
-    add_list("-b", "--batch", parse=_batches, default=batches, choices="a batch size, or a comma list")
-    add_list("--precision", parse=_names("precision", PRECISIONS), default="all", choices=one_or_more(PRECISIONS))
-    add_list("--layout", parse=_names("layout", LAYOUTS, layout_aliases), default=layouts, choices=one_or_more(LAYOUTS))
+def add_workload_options(parser: argparse.ArgumentParser, *, batches: str, own_layers: bool = False) -> None:
+    choices = f"{_one_or_more(LAYERS)} (default: all{', unless you give layers of your own' * own_layers})"
+    parser.add_argument("-k", "--kernel", type=_names("kernel", LAYERS), help=choices)
+    explanation = f"a batch size, or a comma list (default: {batches})"
+    parser.add_argument("-b", "--batch", type=_batches, default=batches, help=explanation)
+    parser.set_defaults(layers=None, **dict.fromkeys(FIELDS))
+    if own_layers:
+        group = parser.add_argument_group("your own layers", "A pair is one number, or height x width as in 1x7.")
+        group.add_argument("--layers", type=Path, metavar="FILE", help="a CSV file with the flags below as its columns")
+        for name, meaning in FIELDS.items():
+            group.add_argument(f"--{name}", help=meaning)
+
+
+def add_format_options(parser: argparse.ArgumentParser, *, precisions: str, layouts: str) -> None:
+    explanation = f"{_one_or_more(PRECISIONS)} (default: {precisions})"
+    parser.add_argument("--precision", type=_names("precision", PRECISIONS), default=precisions, help=explanation)
+    parse = _names("layout", LAYOUTS, {"channels_last": "NHWC"})
+    parser.add_argument("--layout", type=parse, default=layouts, help=f"{_one_or_more(LAYOUTS)} (default: {layouts})")
+
+
+def add_seed_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_seed, default=0, help="seed of the random operands (default: 0)")
+
+
+def add_case_options(parser: argparse.ArgumentParser, *, batches: str, layouts: str, own_layers: bool = False) -> None:
+    add_workload_options(parser, batches=batches, own_layers=own_layers)
+    add_format_options(parser, precisions="all", layouts=layouts)
+    add_seed_option(parser)
+
+
+def add_suite_options(parser: argparse.ArgumentParser, suites: Iterable[str], folder: Path) -> None:
+    explanation = f"{_one_or_more(suites)} (default: all)"
+    parser.add_argument("--suite", type=_names("suite", suites), default="all", help=explanation)
+    parser.add_argument("--folder", type=Path, default=folder, help=f"where to write (default: {folder.name}/)")
+
+
+def add_launch_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the study's kernel")
+    for name, meaning in LAUNCH_FLAGS.items():
+        default = getattr(StudyLaunch(), name)
+        explanation = f"{meaning} (default: {default or 'one thread for each work item'})"
+        group.add_argument(f"--{name}", type=whole_number, default=default, metavar="N", help=explanation)
+
+
+def launch_from(flags: argparse.Namespace) -> StudyLaunch:
+    try:
+        return StudyLaunch(**{name: getattr(flags, name) for name in LAUNCH_FLAGS})
+    except ValueError as error:
+        raise StudyError(str(error)) from error
+
+
+def workloads_from(flags: argparse.Namespace, notify: Callable[[str], None]) -> list[Workload]:
+    """The named layers, then the one from flags, then the file's. A row's own batch comes before `--batch`."""
+    own: list[tuple[Layer, int | None]] = []
+    if values := {name: getattr(flags, name) for name in FIELDS if getattr(flags, name) is not None}:
+        try:
+            own.append((layer_from(values, "layer"), None))
+        except BadField as error:
+            raise StudyError(f"--{error.field}: {error}") from error
+    if flags.layers:
+        own += read_layers(flags.layers, notify)
+    named = [(LAYERS[name], None) for name in flags.kernel or ([] if own else LAYERS)]
+    return [(layer, batch) for layer, fixed in (*named, *own) for batch in ([fixed] if fixed else flags.batch)]
 
 
 def whole_number(text: str) -> int:

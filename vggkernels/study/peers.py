@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,8 +12,10 @@ from torch.nn import functional
 
 import vggkernels as vk
 from vggkernels import runtime
+from vggkernels.planning.plans import Plan
+from vggkernels.planning.problem import Problem
 from vggkernels.planning.study import StudyLaunch
-from vggkernels.study.layers import PADDING, Layer
+from vggkernels.study.layers import Case, Layer
 
 Call = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -29,19 +31,34 @@ class Contender:
 
 def pytorch_operator(layer: Layer) -> Callable[..., Tensor]:
     """PyTorch's own operator for the layer, without the ReLU."""
-    return partial(functional.conv2d, padding=PADDING) if layer.is_conv else functional.linear
+    return partial(functional.conv2d, **layer.geometry) if layer.is_conv else functional.linear
 
 
 def study(layer: Layer, launch: StudyLaunch) -> Contender:
-    settings = ((field.name, getattr(launch, field.name)) for field in fields(launch))
-    name = " ".join(f"{setting}={value}" for setting, value in settings if value is not None)
-    return Contender(name, lambda x, weight, bias: runtime.study_kernel(layer.name, x, weight, bias, launch))
+    kernel = layer.study_kernel or ""
+    return Contender(str(launch), lambda x, weight, bias: runtime.study_kernel(kernel, x, weight, bias, launch))
 
 
 def ours(layer: Layer) -> Contender:
     if layer.is_conv:
-        return Contender("ours", partial(vk.conv2d, padding=PADDING, activation="relu"))
+        return Contender("ours", partial(vk.conv2d, **layer.geometry, activation="relu"))
     return Contender("ours", partial(vk.linear, activation="relu"))
+
+
+def forced(case: Case, plan: Plan) -> Contender:
+    """Our call, on this plan in place of the model's choice."""
+    call, planned = ours(case.layer).call, case.problem
+
+    def chooser(problem: Problem, _: object) -> Plan:
+        if problem != planned:
+            raise ValueError(f"the plan was made for {planned}, not for {problem}")
+        return plan
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        with runtime.choosing(chooser):
+            return call(x, weight, bias)
+
+    return Contender(str(plan), run)
 
 
 def without_overlap(call: Call) -> Call:
@@ -54,17 +71,15 @@ def without_overlap(call: Call) -> Call:
     return serialized
 
 
-def _cudnn_fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (PADDING, PADDING), (1, 1), 1)
-
-
 def _cublas_fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, weight.t())
 
 
 def gpu_vendors(layer: Layer) -> list[Contender]:
     """The library's fused call and its bare call. Either can be the faster, and the faster is the one to beat."""
-    library, fused = ("cuDNN", _cudnn_fused) if layer.is_conv else ("cuBLAS", _cublas_fused)
+    library, fused = "cuBLAS", _cublas_fused
+    if layer.is_conv:
+        library, fused = "cuDNN", partial(torch.cudnn_convolution_relu, **layer.geometry)
     operator = pytorch_operator(layer)
     return [
         Contender(f"{library} fused", fused),

@@ -2,64 +2,56 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
+from vggkernels.planning.machine import TITAN_V
 from vggkernels.study import published
 from vggkernels.study.errors import StudyError
-from vggkernels.study.files import write_atomically
-from vggkernels.study.labels import FONT_SIZE, Label, place_labels
-from vggkernels.study.layers import LAYERS, PRECISIONS
+from vggkernels.study.figures import (
+    INK,
+    LAYER_COLORS,
+    PRECISION_COLORS,
+    finish,
+    key,
+    log_axes,
+    marker,
+    new_figure,
+    roof,
+)
+from vggkernels.study.labels import Label, place_labels
 from vggkernels.study.records import Ceilings, Measurement, Report
 from vggkernels.study.table import describe_machine
 
-DPI = 130
-PALETTE = ("#0072B2", "#D55E00", "#009E73", "#A8508A")  # told apart with the common kinds of colour blindness
-INK = "#333333"
-LAYER_COLORS = dict(zip(LAYERS, PALETTE, strict=True))
-PRECISION_COLORS = dict(zip(PRECISIONS, PALETTE, strict=True))
-MARKERS = {"ours": "o", "vendor": "^", "study": "s"}
-PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,g}")
-
-
-def save(figure: Figure, path: Path) -> None:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=DPI)
-    write_atomically(path, image.getvalue())
-
 
 def titan_v_roofline() -> Figure:
-    figure = _figure(9, 6.4, "Titan V, batch 1, fp32: the published study")
+    figure = new_figure(9, 6.4, "Titan V, batch 1, fp32: the published study")
     axes = figure.subplots()
-    _roofline_axes(axes, "FLOP per byte read from DRAM", "GFLOP/s", (0.1, 1000), (0.1, 50_000))
-    peak = published.TITAN_V_GFLOPS
+    log_axes(axes, "FLOP per byte read from DRAM", "GFLOP/s", (0.1, 1000), (0.1, 50_000))
+    peak = TITAN_V.fp32_tflops * 1000
     legend = [
-        _roof(axes, gbs, peak, style, f"{level}: {gbs:,g} GB/s, up to {peak / 1000:g} TFLOP/s")
-        for level, gbs, style in (("DRAM", published.TITAN_V_DRAM_GBS, "-"), ("L2", published.TITAN_V_L2_GBS, "--"))
+        roof(axes, gbs, peak, style, f"{level}: {gbs:,g} GB/s, up to {peak / 1000:g} TFLOP/s")
+        for level, gbs, style in (("DRAM", TITAN_V.dram_gbs, "-"), ("L2", TITAN_V.l2_gbs, "--"))
     ]
     labels = []
     for row in published.PUBLISHED:
         if row.intensity is not None:
             color = LAYER_COLORS[row.layer]
-            axes.plot(row.intensity, row.gflops, **_marker(row.contender, color))
+            axes.plot(row.intensity, row.gflops, **marker(row.contender, color))
             name = row.layer if row.contender == "study" else f"{row.layer}, cuDNN"
             labels.append(Label(f"{name}: {row.milliseconds:g} ms", (row.intensity, row.gflops), color))
-    legend += [_key("study", "The study's kernel"), _key("vendor", "cuDNN")]
+    legend += [key("study", "The study's kernel"), key("vendor", "cuDNN")]
     note = (
         "Ceilings and times are quoted. The points are derived from the quoted times and DRAM read throughputs.\n"
         "cuDNN's Conv2 is absent, because its throughput was not published."
     )
-    _finish(figure, legend, note)
+    finish(figure, legend, note)
     place_labels(axes, labels)
     return figure
 
@@ -71,7 +63,7 @@ def measured_roofline(report: Report) -> Figure:
     precisions = list(dict.fromkeys(row.precision for row in report.measurements))
     columns = min(len(precisions), 2)
     rows = -(-len(precisions) // columns)
-    figure = _figure(12, 1.4 + 4.4 * rows, f"{report.environment.device}: measured roofline")
+    figure = new_figure(12, 1.4 + 4.4 * rows, f"{report.environment.device}: measured roofline")
     panels = {}
     for number, precision in enumerate(precisions, start=1):
         axes = figure.add_subplot(rows, columns, number)
@@ -83,8 +75,8 @@ def measured_roofline(report: Report) -> Figure:
         "Intensity counts unavoidable traffic: each operand read once and the output written once. "
         f"b is the batch.\n{describe_machine(report)}; {report.date}."
     )
-    keys = [_key("ours", "Ours"), _key("vendor", "cuDNN or cuBLAS"), _key("study", "The study's kernel")]
-    _finish(figure, [*roofs, *keys, _key("ours", "Hollow: NCHW", hollow=True)], note)
+    keys = [key("ours", "Ours"), key("vendor", "cuDNN or cuBLAS"), key("study", "The study's kernel")]
+    finish(figure, [*roofs, *keys, key("ours", "Hollow: NCHW", hollow=True)], note)
     for axes, labels in panels.items():
         place_labels(axes, labels)
     return figure
@@ -99,7 +91,7 @@ def speedup_chart(report: Report) -> Figure:
     batches = sorted({batch for _, batch, _, _ in ratios})
     precisions = list(dict.fromkeys(precision for _, _, precision, _ in ratios))
     title = f"Speed-up over the fastest cuDNN or cuBLAS call, {report.environment.device}"
-    figure = _figure(11, 1.2 + 2.6 * len(batches), title)
+    figure = new_figure(11, 1.2 + 2.6 * len(batches), title)
     width = 0.88 / len(precisions)
     lowest, highest = min(*ratios.values(), 1), max(*ratios.values(), 1.5)
     label_room = (highest / lowest) ** 0.12
@@ -118,7 +110,7 @@ def speedup_chart(report: Report) -> Figure:
                 x = place + (slot - (len(precisions) - 1) / 2) * width
                 _bar(axes, x, 0.92 * width, ratio, PRECISION_COLORS.get(precision, INK))
     note = f"GPU time with a cold cache, in the same precision and layout.\n{describe_machine(report)}."
-    _finish(figure, [Patch(color=PRECISION_COLORS.get(name, INK), label=name) for name in precisions], note)
+    finish(figure, [Patch(color=PRECISION_COLORS.get(name, INK), label=name) for name in precisions], note)
     return figure
 
 
@@ -135,10 +127,10 @@ def _measured_roofs(axes: Axes, ceilings: Ceilings, points: Sequence[Measurement
     intensities = [*(row.intensity for row in points), ceilings.fp16_tflops / terabytes]
     rates = [*(row.tflops for row in points), ceilings.fp16_tflops]
     spans = [(min(values) / 3, max(values) * 3) for values in (intensities, rates)]
-    _roofline_axes(axes, "FLOP per byte", "TFLOP/s", *spans)
+    log_axes(axes, "FLOP per byte", "TFLOP/s", *spans)
     peaks = (("fp16", ceilings.fp16_tflops, "-"), ("TF32", ceilings.tf32_tflops, "--"))
     return [
-        _roof(axes, terabytes, peak, style, f"{terabytes:.2f} TB/s, up to {peak:.0f} TFLOP/s in {name}")
+        roof(axes, terabytes, peak, style, f"{terabytes:.2f} TB/s, up to {peak:.0f} TFLOP/s in {name}")
         for name, peak, style in (*peaks, ("fp32", ceilings.fp32_tflops, ":"))
     ]
 
@@ -148,7 +140,7 @@ def _measured_points(axes: Axes, points: Sequence[Measurement]) -> list[Label]:
     clusters: dict[tuple[str, int, bool], list[Measurement]] = {}
     for row in points:
         color = LAYER_COLORS.get(row.layer, INK)
-        axes.plot(row.intensity, row.tflops, **_marker(row.contender, color, hollow=row.layout == "NCHW"))
+        axes.plot(row.intensity, row.tflops, **marker(row.contender, color, hollow=row.layout == "NCHW"))
         clusters.setdefault((row.layer, row.batch, row.contender == "study"), []).append(row)
     labels = []
     for (layer, batch, _), cluster in clusters.items():
@@ -156,46 +148,3 @@ def _measured_points(axes: Axes, points: Sequence[Measurement]) -> list[Label]:
         axes.plot([x, x], [min(rates), max(rates)], color=color, linewidth=0.7)
         labels.append(Label(f"{layer} b{batch}", (x, max(rates)), color))
     return labels
-
-
-def _figure(width: float, height: float, title: str) -> Figure:
-    figure = Figure((width, height), dpi=DPI, layout="constrained")
-    FigureCanvasAgg(figure)
-    figure.suptitle(title, fontweight="bold")
-    return figure
-
-
-def _finish(figure: Figure, legend: Sequence[Line2D | Patch], note: str) -> None:
-    """Stack the note, the legend and the plots from the bottom up, and fix the layout so that labels can be placed."""
-    footer = figure.text(0.5, 0.06 / figure.get_figheight(), note, ha="center", va="bottom", fontsize=FONT_SIZE)
-    anchor = (0.5, footer.get_window_extent().y1 / figure.bbox.height)
-    keys = figure.legend(handles=legend, loc="lower center", bbox_to_anchor=anchor, ncols=4, frameon=False, fontsize=9)
-    floor = keys.get_window_extent().y1 / figure.bbox.height
-    figure.set_layout_engine("constrained", rect=(0, floor, 1, 1 - floor), h_pad=0.07, w_pad=0.07)
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")
-
-
-def _roofline_axes(axes: Axes, x_name: str, y_name: str, *spans: tuple[float, float]) -> None:
-    axes.set(xscale="log", yscale="log", xlabel=x_name, ylabel=y_name, xlim=spans[0], ylim=spans[1])
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PLAIN_NUMBERS)
-    axes.grid(color="#ECECEC")
-    axes.set_axisbelow(True)
-
-
-def _roof(axes: Axes, bandwidth: float, peak: float, style: str, name: str) -> Line2D:
-    left, right = axes.get_xlim()
-    xs = [min(left, peak / bandwidth), peak / bandwidth, right]
-    (line,) = axes.plot(xs, [bandwidth * xs[0], peak, peak], linestyle=style, color=INK, linewidth=1.1, label=name)
-    return line
-
-
-def _marker(contender: str, color: str, hollow: bool = False) -> dict[str, Any]:
-    face = "white" if hollow else color
-    layer = 3 + (contender == "ours") + (not hollow) / 2
-    return {"marker": MARKERS[contender], "ms": 6, "color": color, "mfc": face, "linestyle": "none", "zorder": layer}
-
-
-def _key(contender: str, name: str, hollow: bool = False) -> Line2D:
-    return Line2D([], [], label=name, **_marker(contender, INK, hollow))

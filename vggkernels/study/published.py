@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from vggkernels.study.layers import LAYERS, cases
+from vggkernels.study.layers import LAYERS, channels_last
 
-TITAN_V_GFLOPS = 14_900.0
-TITAN_V_DRAM_GBS = 651.3
-TITAN_V_L2_GBS = 2_155.0
+# FLOP per byte that the study's own model gave for tiles sized to fit a cache. It names no formula and no tiles.
+MODELLED_INTENSITY = {("Conv1", "L1"): 14.05, ("Conv2", "L2"): 34.37}
 
 
 @dataclass(frozen=True)
@@ -22,8 +21,7 @@ class Published:
 
     @property
     def gflops(self) -> float:
-        (case,) = cases(LAYERS[self.layer], 1, ["fp32"], ["NHWC"])
-        return case.flop / self.milliseconds / 1e6
+        return channels_last(LAYERS[self.layer], 1).flop / self.milliseconds / 1e6
 
     @property
     def intensity(self) -> float | None:

@@ -1,14 +1,16 @@
-"""A report as text: one table for the terminal, and Markdown tables for documents."""
+"""A report as text: one table for the terminal, Markdown tables for documents, and rows for a spreadsheet."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 
+from vggkernels.study import text
+from vggkernels.study.layers import LAYERS, Layer
 from vggkernels.study.records import Measurement, Report, Timing
+from vggkernels.study.shapes import layer_cells
+from vggkernels.study.text import ABSENT
 
 KERNEL_WIDTH = 36
-ABSENT = "-"
 
 
 def describe_machine(report: Report) -> str:
@@ -24,8 +26,8 @@ def describe_machine(report: Report) -> str:
 
 
 def describe_failure(measurement: Measurement) -> str:
-    error = measurement.error
-    subject = f"{measurement.layer} batch {measurement.batch} {_variant(measurement)}, {measurement.contender}"
+    error, who = measurement.error, measurement.step or measurement.contender
+    subject = f"{measurement.layer} batch {measurement.batch} {_variant(measurement)}, {who}"
     if error.norm is None or error.worst is None:
         return f"{subject}: the output is not finite, or has the wrong shape"
     return f"{subject}: error {error.norm:.1e}, worst element {error.worst:.1e}, limit {measurement.error_limit:.0e}"
@@ -39,22 +41,22 @@ def terminal_table(report: Report) -> str:
             _kernel(row),
             _time(row.time),
             _spread(row.time),
-            _rate(row.tflops),
-            _rate(row.gbs),
-            _error(row),
-            _ratio(report.speedup(row)),
+            text.rate(row.tflops),
+            text.rate(row.gbs),
+            text.error(row.error.norm),
+            text.ratio(report.speedup(row), "x"),
             "" if row.error_limit is None else "ok" if row.passed else "FAIL",
         ]
         for row in report.measurements
     ]
-    head, *body = ("  ".join(cells).rstrip() for cells in _aligned([header, *rows], text_columns=2))
-    lines = [describe_machine(report), "", head, "-" * len(head)]
-    for (layer, batch), group in itertools.groupby(
-        zip(report.measurements, body, strict=True), lambda pair: pair[0].case[:2]
-    ):
-        lines += [f"{layer}, batch {batch}", *(line for _, line in group), ""]
-    lines.append("Ratio: the vendor's time over this row's. GB/s: unavoidable traffic. Error: relative, to float64.")
-    return "\n".join(lines)
+    headings = [heading(row.layer, row.shape, row.batch) for row in report.measurements]
+    note = "Ratio: the vendor's time over this row's. GB/s: unavoidable traffic. Error: relative, to float64."
+    return "\n\n".join([describe_machine(report), text.grouped(header, rows, headings, text_columns=2), note])
+
+
+def heading(name: str, layer: Layer | None, batch: int) -> str:
+    shape = "" if layer in (None, LAYERS.get(name)) else f" ({layer})"
+    return f"{name}{shape}, batch {batch}"
 
 
 def markdown_tables(report: Report) -> str:
@@ -65,7 +67,16 @@ def markdown_tables(report: Report) -> str:
         "Ours against the vendor's fastest call",
         ["Ours (µs)", "Vendor (µs)", "Speed-up", "TFLOP/s", "GB/s", "Our error", "Vendor's error"],
         [
-            (row, [*_duel(row.time, vendor.time), _rate(row.tflops), _rate(row.gbs), _error(row), _error(vendor)])
+            (
+                row,
+                [
+                    *_duel(row.time, vendor.time),
+                    text.rate(row.tflops),
+                    text.rate(row.gbs),
+                    text.error(row.error.norm),
+                    text.error(vendor.error.norm),
+                ],
+            )
             for row, vendor in ours
         ],
     )
@@ -73,7 +84,14 @@ def markdown_tables(report: Report) -> str:
         "The study's kernels",
         ["Study (µs)", "Vendor (µs)", "Ratio", "TFLOP/s", "Error"],
         [
-            (row, [*_duel(row.time, getattr(report.vendor_for(row), "time", None)), _rate(row.tflops), _error(row)])
+            (
+                row,
+                [
+                    *_duel(row.time, getattr(report.vendor_for(row), "time", None)),
+                    text.rate(row.tflops),
+                    text.error(row.error.norm),
+                ],
+            )
             for row in report.of("study")
         ],
     )
@@ -89,8 +107,9 @@ def markdown_tables(report: Report) -> str:
     )
     if ceilings := report.ceilings:
         sections.append(
-            f"Measured ceilings: {_rate(ceilings.copy_gbs)} GB/s for a copy; {_rate(ceilings.fp16_tflops)} TFLOP/s in "
-            f"fp16, {_rate(ceilings.tf32_tflops)} in TF32 and {_rate(ceilings.fp32_tflops)} in fp32."
+            f"Measured ceilings: {text.rate(ceilings.copy_gbs)} GB/s for a copy; "
+            f"{text.rate(ceilings.fp16_tflops)} TFLOP/s in fp16, {text.rate(ceilings.tf32_tflops)} in TF32 and "
+            f"{text.rate(ceilings.fp32_tflops)} in fp32."
         )
     return "\n\n".join(sections)
 
@@ -99,24 +118,35 @@ def _markdown(title: str, columns: list[str], rows: Sequence[tuple[Measurement, 
     if not rows:
         return []
     cells = [[row.layer, _variant(row), str(row.batch), *values] for row, values in rows]
-    head, *body = _aligned([["Layer", "Precision", "Batch", *columns], *cells], text_columns=2)
-    rule = ["-" * (len(name) - 1) + ("-" if column < 2 else ":") for column, name in enumerate(head)]
-    return [f"**{title}**", "\n".join(f"| {' | '.join(line)} |" for line in [head, rule, *body])]
+    return [f"**{title}**", text.markdown(["Layer", "Precision", "Batch", *columns], cells, text_columns=2)]
 
 
-def _aligned(rows: list[list[str]], text_columns: int) -> list[list[str]]:
-    """Pad every column to one width: the leading text columns to the left, and the figures to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def sheet_rows(report: Report) -> list[dict[str, object]]:
     return [
-        [cell.ljust(widths[at]) if at < text_columns else cell.rjust(widths[at]) for at, cell in enumerate(row)]
-        for row in rows
+        {
+            **layer_cells(row.shape or Layer(row.layer, 0, 0), row.batch),
+            "precision": row.precision,
+            "layout": row.layout,
+            "device": report.environment.device,
+            "contender": row.contender,
+            "step": row.step,
+            "kernel": row.kernel,
+            "time_us": row.time.median_us,
+            "spread": row.time.spread,
+            "tflops": row.tflops,
+            "gbs": row.gbs,
+            "error": row.error.norm,
+            "ratio": report.speedup(row),
+            "passed": row.passed,
+        }
+        for row in report.measurements
     ]
 
 
 def _duel(time: Timing, rival: Timing | None) -> list[str]:
     if rival is None:
         return [_time(time), ABSENT, ABSENT]
-    return [_time(time), _time(rival), _ratio(rival.median_us / time.median_us).replace("x", "×")]
+    return [_time(time), _time(rival), text.ratio(rival.median_us / time.median_us)]
 
 
 def _variant(row: Measurement) -> str:
@@ -124,25 +154,13 @@ def _variant(row: Measurement) -> str:
 
 
 def _kernel(row: Measurement) -> str:
-    name = {"study": "study", "ours": f"ours: {row.kernel}", "vendor": row.kernel}[row.contender]
+    name = {"study": "study", "ours": f"ours: {row.kernel}", "trial": row.step}.get(row.contender) or row.kernel
     return name if len(name) <= KERNEL_WIDTH else name[: KERNEL_WIDTH - 3] + "..."
 
 
 def _time(timing: Timing) -> str:
-    return f"{timing.median_us:,.{0 if timing.median_us >= 1000 else 1}f}"
+    return text.microseconds(timing.median_us)
 
 
 def _spread(timing: Timing) -> str:
     return ABSENT if timing.spread is None else f"{timing.spread:.1%}"
-
-
-def _rate(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}" if value >= 0.1 else f"{value:.4f}"
-
-
-def _error(row: Measurement) -> str:
-    return "invalid" if row.error.norm is None else f"{row.error.norm:.1e}"
-
-
-def _ratio(value: float | None) -> str:
-    return ABSENT if value is None else f"{value:.2f}x" if value >= 0.1 else f"{value:.4f}x"

@@ -45,7 +45,8 @@ class _Block(NamedTuple):
 
     resident: int  # blocks that a multiprocessor can hold
     busy_ns: Mapping[str, float]  # on each resource of its multiprocessor
-    alone_ns: float  # from start to end, with the multiprocessor to itself
+    loop_ns: float  # with the multiprocessor to itself
+    ends_ns: float  # before and after the loop. Other blocks hide them, but not the first start or the last end
     l1: Level
     l2_read: float
 
@@ -58,11 +59,11 @@ def _grid(block: _Block, blocks: int, channel_blocks: int, launches: int, proble
     l2_traffic = max(blocks * block.l2_read, dram_read) + outputs
     bounds = {name: queued * time for name, time in block.busy_ns.items()}
     bounds |= {L2: l2_nanoseconds(l2_traffic, queued / blocks, m), DRAM: (dram_read + outputs) / m.dram_gbs}
-    waves = ceil_div(queued, resident)
+    waves, alone = ceil_div(queued, resident), block.loop_ns + block.ends_ns
     launch = launches * m.launch_ns + (launches - 1) * 2 * weights / m.dram_gbs
     return Estimate(
-        launch + slowest(waves * block.alone_ns, *bounds.values()),
-        bounds | {LATENCY: waves * (block.alone_ns - max(block.busy_ns.values())), LAUNCH: launch},
+        launch + block.ends_ns + slowest(waves * alone - block.ends_ns, *bounds.values()),
+        bounds | {LATENCY: waves * (alone - max(block.busy_ns.values())), LAUNCH: launch},
         min(1, blocks / m.multiprocessors),
         Level(resident * block.l1.working_set, blocks * block.l1.traffic),
         Level(l2_set, l2_traffic),
@@ -110,9 +111,11 @@ def estimate_mma(plan: MmaPlan, problem: Problem, machine: Machine) -> Estimate:
         l2_read / machine.port_gbs,
     )
     waiting = copies / (VECTOR_BYTES // size) * machine.l2_latency_ns if plan.gather and size == 2 else 0
-    alone = 2 * machine.dram_latency_ns + (ends + loading) * instruction + waiting + main
+    ends_ns = 2 * machine.dram_latency_ns + ends * instruction
     resident = machine.resident_blocks(threads, shape.registers, plan.shared_bytes)
-    block = _Block(resident, busy, alone, Level(plan.shared_bytes, l1_bytes), l2_read)
+    block = _Block(
+        resident, busy, main + loading * instruction + waiting, ends_ns, Level(plan.shared_bytes, l1_bytes), l2_read
+    )
     return _grid(block, plan.blocks, plan.blocks // plan.tiles.volume, 1 + plan.pack_weight, problem, machine)
 
 
@@ -151,11 +154,11 @@ def estimate_product(plan: ProductPlan, problem: Problem, machine: Machine) -> E
     input_waits = steps * (1 if plan.zero_line else min(pixels, THREAD_PIXELS))
     misses = input_read / reuse[0].fetched
     weight_waits = steps / 6 if plan.shared_weights else steps  # the staging loop keeps six steps in flight
-    alone = instructions * CYCLES_PER_INSTRUCTION / machine.clock_ghz + machine.dram_latency_ns
+    alone = instructions * CYCLES_PER_INSTRUCTION / machine.clock_ghz
     alone += input_waits * (machine.l1_latency_ns + misses * _fetch_latency(channel_blocks, machine))
     alone += weight_waits * _fetch_latency(pixel_blocks, machine)
 
     l1 = Level(reuse[-1].working_set + shared_bytes, lines * LINE_BYTES)
     l2_read = input_read + steps * BLOCK_CHANNELS * LINE_BYTES
-    block = _Block(resident, busy, max(alone, *busy.values()), l1, l2_read)
+    block = _Block(resident, busy, max(alone, *busy.values()), machine.dram_latency_ns, l1, l2_read)
     return _grid(block, pixel_blocks * channel_blocks, channel_blocks, 1, problem, machine)

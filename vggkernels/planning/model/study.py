@@ -112,6 +112,10 @@ class _Walk:
         return fetched(capacity, rungs) * self.items / threads
 
 
+def work_items(kernel: str, launch: StudyLaunch, problem: Problem) -> int:
+    return _Walk(kernel, launch, problem).items
+
+
 def estimate_study(kernel: str, launch: StudyLaunch, problem: Problem, machine: Machine) -> Estimate:
     walk, threads = _Walk(kernel, launch, problem), round_up(launch.block, WARP)
     jobs = ceil_div(walk.items, launch.block)

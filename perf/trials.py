@@ -1,0 +1,37 @@
+"""Measure the report's suites of trials, and store each under reports/."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from vggkernels.study import command, machine
+from vggkernels.study.destination import suite_paths
+from vggkernels.study.machine_file import add_machine_option, find_machine
+from vggkernels.study.options import Parser, add_suite_options
+from vggkernels.study.suites import SUITES
+from vggkernels.study.table import terminal_table
+from vggkernels.study.trials import measure_trials
+
+REPORTS = Path(__file__).resolve().parent.parent / "reports"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(description=__doc__)
+    add_suite_options(parser, SUITES, REPORTS)
+    add_machine_option(parser, "the GPU at hand")
+    flags = parser.parse_args(arguments)
+    device = machine.require_gpu("measuring trials")
+    card = machine.card(device)
+    modelled = find_machine(flags.machine) if flags.machine else card
+    status = 0
+    for suite, path in suite_paths(flags.folder, machine.environment(device), flags.suite, ".json").items():
+        report = measure_trials(SUITES[suite](card), modelled, 0, device, command.say)
+        print(terminal_table(report), flush=True)
+        status = max(status, command.store(report, path))
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

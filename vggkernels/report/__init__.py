@@ -1,0 +1,1 @@
+"""The write-up: its tables, verdicts and pictures, all derived from the stored measurements."""

@@ -1,0 +1,78 @@
+"""One card's stored measurements."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vggkernels.study.counters import Counters, label, read_counters
+from vggkernels.study.records import Measurement, Report, read_report
+from vggkernels.study.suites import CHOSEN, RIVAL
+
+
+class NotMeasured(Exception):
+    """The message says what to run."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    folder: Path
+    card: str = "h100"
+    _reports: dict[str, Report] = field(default_factory=dict)
+    _counters: dict[str, dict[str, Counters]] = field(default_factory=dict)
+
+    def _path(self, suffix: str, command: str) -> Path:
+        path = self.folder / f"{self.card}{suffix}"
+        if not path.exists():
+            raise NotMeasured(f"Not measured: `python perf/{command}` on an {self.card.upper()} writes `{path.name}`.")
+        return path
+
+    def comparison(self) -> Report:
+        return read_report(self._path(".json", "compare.py"))
+
+    def trials(self, suite: str) -> Report:
+        if suite not in self._reports:
+            self._reports[suite] = read_report(self._path(f"-{suite}.json", f"trials.py --suite {suite}"))
+        return self._reports[suite]
+
+    def counters(self, suite: str, row: Measurement) -> Counters:
+        if suite not in self._counters:
+            self._counters[suite] = read_counters(self._path(f"-{suite}.csv", f"counters.py --suite {suite}"))
+        if (name := label(*row.case, row.step)) not in self._counters[suite]:
+            raise NotMeasured(f"Not measured: there are no counters for {name}.")
+        return self._counters[suite][name]
+
+    def rung(self, layer: str, step: str, batch: int = 1, precision: str | None = None) -> Measurement:
+        for row in self.trials("ladder").measurements:
+            if (row.layer, row.step, row.batch) == (layer, step, batch) and precision in (None, row.precision):
+                return row
+        raise NotMeasured(f"Not measured: the ladder has no step '{step}' for {layer} at batch {batch}.")
+
+    def predicted(self) -> list[Measurement]:
+        """The validation's trials, without the rivals: those serve only to judge the choice of plan."""
+        return [row for row in self.trials("validation").measurements if row.prediction and row.step != RIVAL]
+
+    def times(self) -> list[tuple[Measurement, float, float]]:
+        """Each with its measured and its predicted value."""
+        return [(row, row.time.median_us, row.prediction.time_us) for row in self.predicted() if row.prediction]
+
+    def dram_reads(self) -> list[tuple[Measurement, float, float]]:
+        return [
+            (row, self.counters("validation", row).dram_read, row.prediction.dram_read_bytes)
+            for row in self.predicted()
+            if row.prediction
+        ]
+
+    def regrets(self) -> list[float]:
+        """How much slower each chosen plan is than the fastest that was tried."""
+        rows = self.trials("validation").measurements
+        return [
+            chosen.time.median_us / min(row.time.median_us for row in rows if row.case == chosen.case) - 1
+            for chosen in rows
+            if chosen.step == CHOSEN
+        ]
+
+
+def median_error(points: list[tuple[Measurement, float, float]]) -> float:
+    return statistics.median(abs(predicted / measured - 1) for _, measured, predicted in points)

@@ -1,0 +1,87 @@
+"""The model's machine constants, each from a microbenchmark that keeps one resource busy."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from vggkernels import runtime
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.microbench import Microbench, MicrobenchPlan
+from vggkernels.planning.plans import WARP
+from vggkernels.planning.problem import VECTOR_BYTES
+from vggkernels.study.timing import GraphTimer, race
+
+THREADS = 1024
+IN_FLIGHT = 8  # as in csrc/microbench.cu
+LINE_WORDS = 32
+CHASE_ROUNDS = 2048
+MMA_FLOP = 2 * 16 * 8 * 16
+SPILL = 16  # times L2's size, for data that must come from DRAM
+# L1 with shared memory, by compute capability. No API reports it.
+L1_KIB = {70: 128, 75: 96, 80: 192, 86: 128, 87: 192, 89: 128, 120: 128}
+
+
+def calibrate(card: Machine, device: torch.device, source: str) -> Machine:
+    """`card` gives the sizes."""
+    bench = _Bench(device, card.multiprocessors)
+    everywhere, noise = card.multiprocessors, torch.randn(IN_FLIGHT * THREADS, device=device).half()
+    threads = everywhere * THREADS * IN_FLIGHT
+    fma = bench.round_ns(MicrobenchPlan(Microbench.fma, everywhere, THREADS, 4096), noise)
+    mma = bench.round_ns(MicrobenchPlan(Microbench.mma, everywhere, THREADS, 256), noise)
+    scatter = bench.round_ns(MicrobenchPlan(Microbench.scatter, everywhere, THREADS, 64), noise)
+    l1_latency, clock_ghz = bench.chase(8 * 1024)
+    measured = {
+        "clock_ghz": clock_ghz,
+        "fp32_tflops": 2 * threads / fma / 1e3,
+        "mma_tflops": MMA_FLOP * threads / WARP / mma / 1e3 if card.capability >= 75 else card.mma_tflops,
+        "dram_gbs": bench.read_gbs(everywhere, SPILL * card.l2_bytes, rounds=1),
+        "l2_gbs": bench.read_gbs(everywhere, card.l2_bytes // 4, rounds=32),
+        "port_gbs": bench.read_gbs(1, card.l2_bytes // 64, rounds=8),
+        "line_ns": scatter / (THREADS * IN_FLIGHT),
+        "l1_latency_ns": l1_latency,
+        "l2_latency_ns": bench.chase(card.l2_bytes // 32)[0],
+        "dram_latency_ns": bench.chase(SPILL * card.l2_bytes)[0],
+        "launch_ns": bench.nanoseconds(MicrobenchPlan(Microbench.fma, everywhere, WARP, 0), noise),
+    }
+    rounded = {name: float(f"{value:.4g}") for name, value in measured.items()}
+    return replace(card, source=source, l1_bytes=1024 * L1_KIB.get(card.capability, 256), **rounded)  # type: ignore[arg-type]
+
+
+class _Bench:
+    def __init__(self, device: torch.device, multiprocessors: int) -> None:
+        self._device = device
+        self._output = torch.zeros(multiprocessors * THREADS, dtype=torch.int32, device=device)
+
+    def nanoseconds(self, plan: MicrobenchPlan, input: Tensor) -> float:
+        timer = GraphTimer(partial(runtime.microbench, plan), [(input, self._output)])
+        return race({plan: timer})[plan].median_us * 1e3
+
+    def round_ns(self, plan: MicrobenchPlan, input: Tensor) -> float:
+        """From the difference between two lengths, in which the launch cancels."""
+        short = self.nanoseconds(plan, input)
+        return (self.nanoseconds(plan._replace(rounds=2 * plan.rounds), input) - short) / plan.rounds
+
+    def read_gbs(self, blocks: int, size: int, rounds: int) -> float:
+        threads = THREADS
+        while blocks * threads * IN_FLIGHT * VECTOR_BYTES > 2 * size and threads > WARP:
+            threads //= 2
+        grain = blocks * threads * IN_FLIGHT
+        vectors = grain * max(1, size // VECTOR_BYTES // grain)
+        data = torch.randn(vectors * VECTOR_BYTES // 4, device=self._device)
+        return data.nbytes / self.round_ns(MicrobenchPlan(Microbench.read, blocks, threads, rounds, vectors), data)
+
+    def chase(self, size: int) -> tuple[float, float]:
+        """The latency of a load on one random cycle through `size` bytes, and the clock."""
+        order = torch.randperm(size // (4 * LINE_WORDS), device=self._device, dtype=torch.int32) * LINE_WORDS
+        links = torch.zeros(len(order) * LINE_WORDS, dtype=torch.int32, device=self._device)
+        links[order] = order.roll(1)
+        self._output.zero_()
+        times, cycles = [], []
+        for rounds in (CHASE_ROUNDS, 2 * CHASE_ROUNDS):
+            times.append(self.nanoseconds(MicrobenchPlan(Microbench.chase, 1, 1, rounds), links))
+            cycles.append(int(self._output[1]))
+        return (times[1] - times[0]) / CHASE_ROUNDS, (cycles[1] - cycles[0]) / (times[1] - times[0])

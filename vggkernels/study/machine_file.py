@@ -1,0 +1,26 @@
+"""The machine that the model runs on: a built-in one, or the user's own file."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from vggkernels.planning.machine import MACHINES, Machine
+from vggkernels.study.documents import Format
+from vggkernels.study.errors import StudyError
+
+MACHINE_FILE = Format("vggkernels-machine", 1, "machine", Machine)
+
+
+def add_machine_option(parser: argparse.ArgumentParser, default: str) -> None:
+    explanation = f"the machine to model: {', '.join(MACHINES)}, or a machine file (default: {default})"
+    parser.add_argument("--machine", metavar="NAME|FILE", help=explanation)
+
+
+def find_machine(name: str) -> Machine:
+    for known, machine in MACHINES.items():
+        if "".join(filter(str.isalnum, name.lower())) == known.replace("-", ""):
+            return machine
+    if not Path(name).exists():
+        raise StudyError(f"unknown machine {name!r}: choose from {', '.join(MACHINES)}, or name a machine file")
+    return MACHINE_FILE.read(Path(name))

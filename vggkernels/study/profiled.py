@@ -1,0 +1,33 @@
+"""The program that Nsight Compute runs: each trial of a suite once, inside a range that names it."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from vggkernels.study import command, machine
+from vggkernels.study.counters import label
+from vggkernels.study.measure import counted, operands_of
+from vggkernels.study.suites import RIVAL, SUITES
+from vggkernels.study.trials import by_case
+
+
+def profile(suite: str) -> int:
+    device = machine.require_gpu("reading counters")
+    trials = (trial for trial in SUITES[suite](machine.card(device)) if trial.step != RIVAL)
+    for position, (case, group) in counted(by_case(trials).items()):
+        command.say(f"{position} {case}")
+        with operands_of(case, 0, device, count=1) as (operands,):
+            for trial in group:
+                call, name = trial.contender().call, label(*case.key, trial.step)
+                call(*operands)  # autotunes the vendor
+                torch.cuda.synchronize()
+                with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"trial[{name}]"):
+                    call(*operands)
+                    torch.cuda.synchronize()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(lambda: profile(sys.argv[1])))

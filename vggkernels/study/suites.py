@@ -1,0 +1,80 @@
+"""The suites of trials behind the report."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+
+from vggkernels.planning import cost
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.mma import mma_plans
+from vggkernels.planning.model.study import launches
+from vggkernels.planning.plans import Math, Plan, ProductPlan, TiledPlan
+from vggkernels.planning.problem import Pair
+from vggkernels.study.ladder import ladder
+from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
+from vggkernels.study.trials import VENDOR, Trial
+
+CHOSEN, RIVAL = "chosen plan", "rival"
+STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES, RIVALS = 12, 8, 10, 20, 9
+
+
+def ladders(machine: Machine) -> Iterator[Trial]:
+    for batch, layer in product((1, 16), LAYERS.values()):
+        yield from ladder(layer, batch, machine)
+
+
+def sweep(machine: Machine) -> Iterator[Trial]:
+    """One layer with each filter and stride, all on the mma.sync kernel so that nothing else changes."""
+    for taps, stride in product((1, 3, 5, 7), (1, 2, 3)):
+        geometry = (Pair(side, side) for side in (96, taps, stride, taps // 2))
+        case = channels_last(Layer(f"{taps}x{taps} stride {stride}", 128, 128, *geometry), 16, "fp16")  # type: ignore[arg-type]
+        if plans := list(mma_plans(case.problem, Math.fp16, machine)):
+            yield Trial(case, "mma.sync", cost.by_time(plans, case.problem, machine)[0])
+            yield Trial(case, VENDOR, None)
+
+
+def validation(machine: Machine) -> Iterator[Trial]:
+    """Seeded layers and tiles of every kernel. None took part in setting a constant of the model."""
+    rng = random.Random("validation")
+    for number in range(STUDY_TRIALS):
+        case = channels_last(_random_layer(rng, f"study {number + 1}", number % 3 == 2, scale=1), rng.choice((1, 2)))
+        yield Trial(case, "study", rng.choice([launch for launch in launches(case.problem) if launch.tn > 2]))
+    for number in range(PRODUCT_TRIALS):
+        case = channels_last(_random_layer(rng, f"products {number + 1}", number % 4 == 3, scale=2), rng.choice((2, 5)))
+        yield Trial(case, "matrix products", ProductPlan(*(rng.random() < 0.5 for _ in range(4))))
+    for number in range(MMA_TRIALS):
+        layer = _random_layer(rng, f"mma {number + 1}", number % 5 == 4, scale=2)
+        (case,) = cases(layer, rng.choice((3, 12)), [rng.choice(["fp16", "tf32"])], [rng.choice(LAYOUTS)])
+        if plans := list(mma_plans(case.problem, Math.of(case.problem), machine)):
+            yield Trial(case, "mma.sync", rng.choice(plans))
+    for number in range(CHOICES):
+        layer = _random_layer(rng, f"choice {number + 1}", number % 5 == 4, scale=3)
+        (case,) = cases(layer, rng.choice((1, 3, 12, 20)), [rng.choice(list(PRECISIONS))], [rng.choice(LAYOUTS)])
+        chosen, *others = cost.ranked(case.problem, machine)
+        if others:
+            yield Trial(case, CHOSEN, chosen)
+            yield from (Trial(case, RIVAL, plan) for plan in _rivals(others))
+
+
+def _random_layer(rng: random.Random, name: str, linear: bool, scale: int) -> Layer:
+    if linear:
+        return Layer(name, 64 * scale * rng.randint(11, 60), 8 * scale * rng.randint(40, 200))
+    inputs, outputs = (8 * scale * rng.randint(3, 14) for _ in range(2))
+    height, width = (2 * rng.randint(5, 14 + 12 * scale) for _ in range(2))
+    if rng.random() < 0.3:  # small and deep, like Conv2
+        inputs, outputs, height, width = 2 * inputs, 3 * outputs, rng.randint(6, 12), rng.randint(6, 12)
+    return Layer.vgg(name, inputs, outputs, height, width)
+
+
+def _rivals(ranked: Sequence[Plan]) -> list[Plan]:
+    """The next two in the model's order, then the best of each other way to feed, team and split the work."""
+    kinds: dict[object, Plan] = {}
+    for plan in ranked:
+        tiled = isinstance(plan, TiledPlan) and (plan.feed.loader, plan.feed.pack_input, plan.teaming, plan.ranks)
+        kinds.setdefault(tiled or plan, plan)
+    return list(dict.fromkeys([*ranked[:2], *kinds.values()]))[:RIVALS]
+
+
+SUITES: dict[str, Callable[[Machine], Iterator[Trial]]] = {"ladder": ladders, "sweep": sweep, "validation": validation}
