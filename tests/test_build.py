@@ -1,10 +1,13 @@
-"""A wheel built without nvcc, run outside the checkout."""
+"""The build's options: a wheel without nvcc, and the list of cards."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,3 +39,25 @@ def test_wheel_without_nvcc_says_so_and_runs_the_host_kernels(tmp_path):
     assert "nvcc was not found" in python(*install, CUDA_HOME=str(tmp_path))
     assert f"{site / 'vggkernels' / '__init__.py'} False True" in python("-c", PROGRAM, PYTHONPATH=str(site))
     assert "built without nvcc" in python("-m", "vggkernels", "run", "-k", "classifier2", PYTHONPATH=str(site))
+
+
+@pytest.fixture
+def units(monkeypatch):
+    """What setup.py would compile for a value of TORCH_CUDA_ARCH_LIST."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc")
+    monkeypatch.setattr("setuptools.setup", lambda **_: None)
+    setup = runpy.run_path(str(ROOT / "setup.py"))
+    return lambda wanted: monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", wanted) or setup["units"]("nvcc")
+
+
+def test_the_architecture_list_is_honoured(units):
+    assert all(f"code={target}" in units("")["mma_kernel"][1] for target in ("sm_75", "sm_80", "sm_90", "compute_90"))
+    assert units("8.6")["study"][1] == "-gencode=arch=compute_86,code=sm_86"
+    assert ["tiled" in units(wanted) for wanted in ("", "8.6 8.9+PTX", "Hopper", "9.0a")] == [True, False, True, True]
+
+
+@pytest.mark.parametrize(("wanted", "cause"), [("6.1", "need sm_70"), ("eight", "Unknown CUDA arch")])
+def test_a_card_that_cannot_be_built_for_is_named(units, wanted, cause):
+    with pytest.raises(SystemExit, match=f"TORCH_CUDA_ARCH_LIST={wanted}.*{cause}"):
+        units(wanted)

@@ -47,7 +47,7 @@ def _tiles(problem: Problem, most: int) -> set[Pixels]:
     size, grain = problem.output.size, problem.pool
     height, width = size.y * grain, size.x * grain
     tiles = set()
-    for room in (most, most // 2, most // 4):
+    for room in (most, most // 2, most // 4, grain**2):
         for widest in (room // grain, 64, 32, 28, 16, 14, 8, 4):
             x = even_share(width, min(widest, room // grain), grain)
             y = x and even_share(height, room // x, grain)
