@@ -14,7 +14,7 @@ from vggkernels.planning.candidates import candidates
 from vggkernels.planning.cost import choose, ranked
 from vggkernels.planning.describe import describe_conv2d
 from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES
-from vggkernels.planning.machine import H100
+from vggkernels.planning.machine import H100, H200
 from vggkernels.planning.plans import (
     ROW_BYTES,
     DirectPlan,
@@ -122,6 +122,8 @@ def test_a_large_input_is_never_copied(precision):
 def test_small_batches_stream_and_large_ones_tile():
     assert isinstance(planned((1, 4096), 1024)[1], MatvecPlan)
     assert isinstance(planned((8, 4096), 1024)[1], StreamPlan)
+    assert isinstance(planned((12, 20000), 4000)[1], StreamPlan)  # it keeps up with an H100's DRAM
+    assert isinstance(planned((12, 20000), 4000, machine=H200)[1], TiledPlan)  # but not with an H200's
     assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
 
 

@@ -62,8 +62,9 @@ def test_every_table_is_made_from_a_full_set(invented):
     assert "| all | 50 | 0.0% |" in made["dram_error"]
 
 
-def test_every_picture_is_readable(invented):
-    figures = dict(drawn(Evidence(invented)))
+@pytest.mark.parametrize("stored", [False, True])
+def test_every_picture_is_readable(invented, stored):
+    figures = dict(drawn(Evidence(ROOT / "reports" if stored else invented)))
     assert [path.name for path in figures] == list(PICTURES)
     assert sum(len(readable_labels(figure)) for figure in figures.values()) > 100
 
@@ -84,6 +85,15 @@ def test_a_changed_measurement_changes_the_text_and_the_verdict(invented, tmp_pa
     write_report(replace(report, measurements=slow), tmp_path / "h100-ladder.json")
     assert refreshed(document, Evidence(tmp_path)) != document.read_text()
     assert "branch. **Does not hold" in claims.verdicts(Evidence(tmp_path))
+
+
+def test_a_figure_of_a_plan_that_is_not_chosen_is_named(tmp_path):
+    report = read_report(ROOT / "reports" / "h100.json")
+    rows = [
+        replace(row, kernel="other") if row.case == ("Conv2", 1, "bf16", "NCHW") else row for row in report.measurements
+    ]
+    write_report(replace(report, measurements=rows), tmp_path / "h100.json")
+    assert "planner's choice: Conv2 at batch 1 in bf16" in TABLES["headline"](Evidence(tmp_path))
 
 
 def test_what_was_not_measured_is_said(tmp_path):

@@ -76,9 +76,11 @@ def _register_plans(problem: Problem, math: Math) -> Iterator[StreamPlan | Matve
     if not (problem.linear and problem.input.has_vectors(problem.dtype) and problem.weight.has_vectors(problem.dtype)):
         return
     rows, vectors = problem.input.size.x, problem.input.size.c * problem.dtype.bytes // VECTOR_BYTES
-    for outputs, warps in product((1, 2, 4), (2, 4, 8)):
-        if rows == 1 and vectors <= MAX_MATVEC_STEPS * warps * WARP:
-            yield MatvecPlan(outputs, warps)
+    if rows == 1:
+        for outputs, warps in product((1, 2, 4), (2, 4, 8)):
+            if vectors <= MAX_MATVEC_STEPS * warps * WARP:
+                yield MatvecPlan(outputs, warps)
+        return
     for outputs, warps in product((8, 16, 32), (8, 16)):
         blocks = ceil_div(rows, STREAM_ROWS) * ceil_div(problem.output.size.c, outputs)
         if vectors // 2 <= MAX_STEPS * warps and blocks <= MAX_COUNT:

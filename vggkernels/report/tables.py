@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from itertools import product
 
-from vggkernels.planning.machine import TITAN_V
+from vggkernels.planning import cost
+from vggkernels.planning.machine import MACHINES, TITAN_V
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.report.evidence import Evidence, median_error
 from vggkernels.study import modelling, text
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
-from vggkernels.study.layers import LAYERS, PRECISIONS, channels_last
+from vggkernels.study.layers import LAYERS, PRECISIONS, Case, channels_last
 from vggkernels.study.published import PUBLISHED
 from vggkernels.study.records import Measurement, Report
 from vggkernels.study.table import describe_machine, markdown_tables
@@ -21,6 +22,17 @@ CLOSE_ENOUGH = 0.05
 def _ours(report: Report, layer: str, batch: int, precision: str, layout: str) -> Measurement:
     wanted = (layer, batch, precision, layout if LAYERS[layer].is_conv else None)
     return next(row for row in report.of("ours") if row.case == wanted)
+
+
+def _replanned(report: Report, evidence: Evidence) -> str:
+    """Names the cases whose figure is of another plan than the one that a call takes."""
+    stale: dict[str, list[str]] = {}
+    for row in report.of("ours"):
+        case = row.shape and Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout)
+        if case and str(cost.choose(case.problem, MACHINES[evidence.card])) != row.kernel:
+            stale.setdefault(f"{row.layer} at batch {row.batch}", []).append(row.precision)
+    named = "; ".join(f"{case} in {', '.join(dict.fromkeys(precisions))}" for case, precisions in stale.items())
+    return f"\n\nMeasured on another plan than the planner's choice: {named}." * bool(stale)
 
 
 def headline(evidence: Evidence) -> str:
@@ -37,13 +49,13 @@ def headline(evidence: Evidence) -> str:
         for layer in LAYERS
     ]
     header = ["Layer", *(f"{' '.join(kind)}, batch {batch}" for kind, batch in product(formats, (1, 16)))]
-    return f"Speed-up over the fastest cuDNN or cuBLAS call, on an {report.environment.device}:\n\n" + text.markdown(
-        header, rows
-    )
+    caption = f"Speed-up over the fastest cuDNN or cuBLAS call, on an {report.environment.device}:"
+    return f"{caption}\n\n{text.markdown(header, rows)}{_replanned(report, evidence)}"
 
 
 def comparison(evidence: Evidence) -> str:
-    return markdown_tables(evidence.comparison())
+    report = evidence.comparison()
+    return markdown_tables(report) + _replanned(report, evidence)
 
 
 def errors(evidence: Evidence) -> str:
@@ -75,7 +87,9 @@ def reproduced(evidence: Evidence) -> str:
     report, rows = evidence.comparison(), []
     for study in (row for row in report.of("study") if row.batch == 1):
         ours = _ours(report, study.layer, 1, "fp32", "NHWC")
-        times = [f"{row.time.median_us / 1e3:.3g}" for row in (study, report.vendor_for(study), ours) if row]
+        times = [
+            f"{row.time.median_us / 1e3:#.3g}".rstrip(".") for row in (study, report.vendor_for(study), ours) if row
+        ]
         rows.append(
             [study.layer, *times, text.ratio(1 / (report.speedup(study) or 1)), text.ratio(report.speedup(ours))]
         )

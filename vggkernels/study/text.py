@@ -24,7 +24,7 @@ def rate(value: float) -> str:
 def ratio(value: float | None, sign: str = "×") -> str:
     if value is None:
         return ABSENT
-    return f"{value:,.{0 if value >= 100 else 2 if value >= 0.1 else 4}f}{sign}"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 else 4}f}{sign}"
 
 
 def error(value: float | None) -> str:

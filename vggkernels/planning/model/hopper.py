@@ -55,7 +55,8 @@ def estimate_hopper(plan: HopperPlan, problem: Problem, machine: Machine, rates:
         blocks = ceil_div(problem.input.size.x, rows) * ceil_div(problem.output.size.c, plan.outputs)
         l1_set, reads = plan.warps * WARP * LOADS_IN_FLIGHT * VECTOR_BYTES, blocks * (plan.outputs + rows) * row_bytes
         if isinstance(plan, StreamPlan):
-            bounds = {DRAM: bounds[DRAM] * rates.stream_dram, LATENCY: _stream(plan, problem, machine, rates)}
+            bounds[DRAM] = max(bounds[DRAM], traffic / rates.stream_dram_bytes)
+            bounds[LATENCY] = _stream(plan, problem, machine, rates)
         else:
             bounds[LATENCY], bounds[L2] = _matvec(plan, problem, machine, rates)
     return Estimate(

@@ -55,7 +55,7 @@ class Rates:
     register_launch: float = 3030
     round_trip: float = 975
     stream_bytes: float = 214  # per ns, into one multiprocessor's registers
-    stream_dram: float = 1.36  # the stream kernel takes this multiple of the time that DRAM needs
+    stream_dram_bytes: float = 3404  # per ns: the most that the stream kernel draws, however fast DRAM is
     split_byte: float = 0.0102  # splitting fp32 for the tensor cores
     matvec_block: float = 187
 
