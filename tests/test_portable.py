@@ -47,7 +47,7 @@ def on_mma(*operands, pick=lambda plans: plans[-2:][0], **options):
     """The plan that ran, and its result."""
 
     def chooser(problem, machine):
-        return pick(list(mma_plans(problem, Math.of(problem), machine or H100)))
+        return pick(list(mma_plans(problem, machine or H100)))
 
     with runtime.choosing(chooser), runtime.recording() as plans:
         result = ours(*operands, **options)

@@ -47,7 +47,7 @@ def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
         yield chain(
             _register_plans(problem, math), _first_layer_plans(problem, machine), tiled_plans(problem, math, machine)
         )
-    yield mma_plans(problem, math, machine)
+    yield mma_plans(problem, machine)
 
 
 def why_direct(problem: Problem, machine: Machine | None) -> str:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 
 from vggkernels.planning.candidates import families
 from vggkernels.planning.machine import Machine
+from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.model.estimate import Estimate
 from vggkernels.planning.model.hopper import estimate_hopper
 from vggkernels.planning.model.portable import estimate_mma, estimate_product
@@ -30,15 +30,16 @@ def nanoseconds(plan: Plan, problem: Problem, machine: Machine) -> float:
     return modelled.nanoseconds if modelled else math.inf
 
 
-def by_time(plans: Iterable[Plan], problem: Problem, machine: Machine) -> list[Plan]:
-    return sorted(plans, key=lambda plan: nanoseconds(plan, problem, machine))
+def fastest_mma(problem: Problem, machine: Machine) -> MmaPlan | None:
+    """What a card without the Hopper kernels would run."""
+    return min(mma_plans(problem, machine), key=lambda plan: nanoseconds(plan, problem, machine), default=None)
 
 
 def ranked(problem: Problem, machine: Machine) -> list[Plan]:
     """The plans of the best family of kernels that has any, fastest first."""
     for family in families(problem, machine):
         if plans := list(family):
-            return by_time(plans, problem, machine)
+            return sorted(plans, key=lambda plan: nanoseconds(plan, problem, machine))
     return [DirectPlan()]
 
 

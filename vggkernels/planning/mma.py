@@ -17,7 +17,8 @@ SLICE_BYTES = 32  # the depth of one mma
 LEAST_CAPABILITY = {Math.fp16: 75, Math.bf16: 80, Math.tf32: 80}
 
 
-def mma_plans(problem: Problem, math: Math, machine: Machine) -> Iterator[MmaPlan]:
+def mma_plans(problem: Problem, machine: Machine) -> Iterator[MmaPlan]:
+    math = Math.of(problem)
     if math not in LEAST_CAPABILITY or machine.capability < LEAST_CAPABILITY[math] or not _in_range(problem):
         return
     weight, size = problem.weight, problem.dtype.bytes

@@ -11,7 +11,7 @@ from vggkernels.report.evidence import Evidence, NotMeasured, median_error
 from vggkernels.study import modelling, text
 from vggkernels.study.ladder import FULL_GRID, PRODUCTS, STUDY, SWITCHES
 from vggkernels.study.layers import LAYERS, channels_last
-from vggkernels.study.published import MODELLED_INTENSITY, PUBLISHED
+from vggkernels.study.published import MODELLED_INTENSITY, published_by
 from vggkernels.study.trials import VENDOR
 
 Verdict = tuple[str, str]  # and its reason
@@ -53,7 +53,7 @@ def _reuse(evidence: Evidence) -> Verdict:
     counted = [evidence.counters("ladder", row) for row in rows]
     dram = [row.flop / each.dram_read for row, each in zip(rows, counted, strict=True)]
     l2 = [row.flop / each.l2_bytes for row, each in zip(rows, counted, strict=True)]
-    quoted = [row.intensity or 0 for row in PUBLISHED if row.contender == "study" and row.layer in CONVS]
+    quoted = [row.intensity or 0 for row in published_by("study") if row.layer in CONVS]
     reason = (
         f"The published figures give Conv2 {text.rate(quoted[1])} FLOP per byte read from DRAM, and Conv1 "
         f"{text.rate(quoted[0])}. Here they do {text.rate(dram[1])} and {text.rate(dram[0])}; per byte at L2, "

@@ -28,13 +28,16 @@ class Evidence:
             raise NotMeasured(f"Not measured: `python perf/{command}` on an {self.card.upper()} writes `{path.name}`.")
         return path
 
+    def _report(self, suffix: str, command: str) -> Report:
+        if suffix not in self._reports:
+            self._reports[suffix] = read_report(self._path(suffix, command))
+        return self._reports[suffix]
+
     def comparison(self) -> Report:
-        return read_report(self._path(".json", "compare.py"))
+        return self._report(".json", "compare.py")
 
     def trials(self, suite: str) -> Report:
-        if suite not in self._reports:
-            self._reports[suite] = read_report(self._path(f"-{suite}.json", f"trials.py --suite {suite}"))
-        return self._reports[suite]
+        return self._report(f"-{suite}.json", f"trials.py --suite {suite}")
 
     def counters(self, suite: str, row: Measurement) -> Counters:
         if suite not in self._counters:

@@ -11,7 +11,7 @@ from vggkernels.report.evidence import Evidence, median_error
 from vggkernels.study import modelling, text
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
 from vggkernels.study.layers import LAYERS, PRECISIONS, Case, channels_last
-from vggkernels.study.published import PUBLISHED
+from vggkernels.study.published import published_by
 from vggkernels.study.records import Measurement, Report
 from vggkernels.study.table import describe_machine, markdown_tables
 from vggkernels.study.trials import VENDOR
@@ -71,7 +71,7 @@ def errors(evidence: Evidence) -> str:
 
 def published(_: Evidence) -> str:
     rows = []
-    for study, vendor in zip(PUBLISHED[: len(LAYERS)], PUBLISHED[len(LAYERS) :], strict=True):
+    for study, vendor in zip(published_by("study"), published_by("vendor"), strict=True):
         cells = [
             f"{value:g}" if value else text.ABSENT
             for row in (study, vendor)
@@ -154,7 +154,7 @@ def sweep(evidence: Evidence) -> str:
 
 def titan_v(_: Evidence) -> str:
     rows = []
-    for quoted in PUBLISHED[: len(LAYERS)]:
+    for quoted in published_by("study"):
         modelled = modelling.estimate(StudyLaunch(), channels_last(LAYERS[quoted.layer], 1), TITAN_V)
         assert modelled
         assert quoted.dram_read_gbs

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from vggkernels.planning import cost
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.model.study import work_items
-from vggkernels.planning.plans import WARP, Math, ProductPlan, ceil_div
+from vggkernels.planning.plans import WARP, ProductPlan, ceil_div
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study import text
 from vggkernels.study.layers import Case, Layer, channels_last
@@ -42,8 +41,8 @@ def ladder(layer: Layer, batch: int, machine: Machine) -> Iterator[Trial]:
     yield Trial(case, VENDOR, None)
     for precision, step in TENSOR_CORES.items():
         case = channels_last(layer, batch, precision)
-        if plans := list(mma_plans(case.problem, Math[precision], machine)):
-            yield Trial(case, step, cost.by_time(plans, case.problem, machine)[0])
+        if mma := cost.fastest_mma(case.problem, machine):
+            yield Trial(case, step, mma)
             yield Trial(case, VENDOR, None)
     if machine.hopper:
         yield Trial(case, HOPPER, cost.choose(case.problem, machine))

@@ -132,7 +132,7 @@ class Case:
     @property
     def flop(self) -> int:
         """Two for each multiply-add of the direct method, whichever method a contender uses."""
-        return 2 * self.batch * math.prod(self.layer.output_pixels) * math.prod(self.layer.weight_shape)
+        return self.problem.flop
 
     @property
     def operand_bytes(self) -> int:

@@ -39,3 +39,7 @@ PUBLISHED = (
     Published("Classifier1", "vendor", 0.746, 542.32),
     Published("Classifier2", "vendor", 0.040, 416.23),
 )
+
+
+def published_by(contender: str) -> list[Published]:
+    return [row for row in PUBLISHED if row.contender == contender]

@@ -10,7 +10,7 @@ from vggkernels.planning import cost
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.model.study import launches
-from vggkernels.planning.plans import Math, Plan, ProductPlan, TiledPlan
+from vggkernels.planning.plans import Plan, ProductPlan, TiledPlan
 from vggkernels.planning.problem import Pair
 from vggkernels.study.ladder import ladder
 from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
@@ -30,8 +30,8 @@ def sweep(machine: Machine) -> Iterator[Trial]:
     for taps, stride in product((1, 3, 5, 7), (1, 2, 3)):
         geometry = (Pair(side, side) for side in (96, taps, stride, taps // 2))
         case = channels_last(Layer(f"{taps}x{taps} stride {stride}", 128, 128, *geometry), 16, "fp16")  # type: ignore[arg-type]
-        if plans := list(mma_plans(case.problem, Math.fp16, machine)):
-            yield Trial(case, "mma.sync", cost.by_time(plans, case.problem, machine)[0])
+        if plan := cost.fastest_mma(case.problem, machine):
+            yield Trial(case, "mma.sync", plan)
             yield Trial(case, VENDOR, None)
 
 
@@ -47,7 +47,7 @@ def validation(machine: Machine) -> Iterator[Trial]:
     for number in range(MMA_TRIALS):
         layer = _random_layer(rng, f"mma {number + 1}", number % 5 == 4, scale=2)
         (case,) = cases(layer, rng.choice((3, 12)), [rng.choice(["fp16", "tf32"])], [rng.choice(LAYOUTS)])
-        if plans := list(mma_plans(case.problem, Math.of(case.problem), machine)):
+        if plans := list(mma_plans(case.problem, machine)):
             yield Trial(case, "mma.sync", rng.choice(plans))
     for number in range(CHOICES):
         layer = _random_layer(rng, f"choice {number + 1}", number % 5 == 4, scale=3)

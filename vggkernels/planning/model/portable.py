@@ -34,7 +34,7 @@ from vggkernels.planning.problem import VECTOR_BYTES, Problem
 # As in csrc/portable/product.cu.
 BLOCK_PIXELS, BLOCK_CHANNELS, CHUNK, STAGED_STEPS = 64, 16, 32, 18
 WARP_PIXELS, WARP_CHANNELS, THREAD_PIXELS = 16, 8, 4
-# Counted in the machine code, for one warp.
+# Rough estimates for one warp, not exact counts.
 PRODUCT_REGISTERS, PRODUCT_STEP_INSTRUCTIONS, PRODUCT_END_INSTRUCTIONS = 128, 240, 600
 MMA_STEP_INSTRUCTIONS, MMA_START_INSTRUCTIONS, COPY_INSTRUCTIONS, STORE_INSTRUCTIONS = 110, 400, 14, 60
 CYCLES_PER_INSTRUCTION = 2  # for a warp with a scheduler to itself

@@ -33,7 +33,7 @@ from vggkernels.planning.study import StudyLaunch
 
 FLOAT = 4
 TAPS = 9
-# Counted in the machine code.
+# Estimated from the machine code.
 LOOP_INSTRUCTIONS, TILE_INSTRUCTIONS = 12, 16  # of one multiply-add, and around each run of Ti
 REGISTERS = 64
 CYCLES_PER_INSTRUCTION = 3  # for a warp on its own: every other one waits four cycles for a result
@@ -44,7 +44,7 @@ class Team(NamedTuple):
 
     rows: float  # separate rows of inputs or weights that they read in one trip of the innermost loop
     tile: Reuse  # that of the loop over the register tile
-    wider: list[Reuse]
+    whole: Reuse  # that of all its loops
 
 
 class _Walk:
@@ -87,7 +87,7 @@ class _Walk:
         patch = pixels * halo * self.inputs * FLOAT
         weights, passes = self.trips * FLOAT, ceil_div(self.outputs, self.tn)
         tile = Reuse((pixels + self.tn) * self._run_bytes(), pixels * weights / self.outputs * passes + weights)
-        return Team(pixels + 1, tile, [Reuse(patch + self.tn * self._run_bytes(), patch + weights)])
+        return Team(pixels + 1, tile, Reuse(patch + self.tn * self._run_bytes(), patch + weights))
 
     def _channel_team(self, threads: float) -> Team:
         """Loops, outermost first: the tile's rows, taps, runs of Ti inputs, the Tx pixels of a row."""
@@ -98,7 +98,7 @@ class _Walk:
         tile = Reuse((channels + tiles) * self._run_bytes(), stream * (channels / min(self.tx, 16) + tiles))
         patch = (self.tx + 2) * (self.ty + 2) if self.taps > 1 else 1
         whole = channels * self.taps * row + min(tiles * patch, self.pixels) * row
-        return Team(channels + tiles, tile, [Reuse(whole, whole)])
+        return Team(channels + tiles, tile, Reuse(whole, whole))
 
     def fetched(self, threads: float, capacity: float) -> float:
         """The bytes that all teams of this size draw through a cache."""
@@ -107,7 +107,7 @@ class _Walk:
             Reuse(0, team.rows * self.trips * SECTOR_BYTES),
             Reuse(team.rows * SECTOR_BYTES, team.rows * self.trips * FLOAT),
             team.tile,
-            *team.wider,
+            team.whole,
         ]
         return fetched(capacity, rungs) * self.items / threads
 
