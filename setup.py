@@ -24,9 +24,15 @@ ROOT = Path(__file__).resolve().parent
 KERNELS = ROOT / "build" / "kernels"  # a fixed place, so that a rebuild compiles only what changed
 CSRC = Path("../../csrc")  # as seen from there
 
-ANYWHERE = ["study.cu", "portable/direct.cu"]  # on the host too
-ANY_GPU = ["portable/mma_kernel.cu", "portable/product.cu", "microbench.cu", "card.cu"]
-HOPPER = ["hopper/tiled.cu", "hopper/pack.cu", "hopper/stream.cu", "hopper/matvec.cu", "hopper/first_layer.cu"]
+
+def sources(folder: str) -> list[str]:
+    return sorted(f"{folder}/{path.name}" for path in (ROOT / "csrc" / folder).glob("*.cu"))
+
+
+TILED = "hopper/tiled_kernel.cu"  # compiled once for each kind of math
+ANYWHERE = ["study.cu", *sources("direct")]  # on the host too
+ANY_GPU = [*sources("portable"), *sources("gather"), "microbench.cu", "card.cu"]
+HOPPER = [name for name in sources("hopper") if name != TILED]
 MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
 
 HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]
@@ -89,7 +95,7 @@ def units(nvcc: str | None) -> dict[str, tuple[str, str]]:
     portable = {Path(name).stem: (name, targets) for name in ANY_GPU + ANYWHERE}
     if "compute_90" not in targets:
         return portable
-    tiled = {f"tiled_{math}": ("hopper/tiled_kernel.cu", f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
+    tiled = {f"tiled_{math}": (TILED, f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
     return portable | tiled | {Path(name).stem: (name, HOPPER_TARGET) for name in HOPPER}
 
 

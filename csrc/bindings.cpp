@@ -1,17 +1,29 @@
 // The Python face of the kernels. It takes plans and raw pointers, and does not link against PyTorch.
+#include "direct/bindings.h"
+
 #include "card.h"
-#include "launcher.h"
-#include "portable/direct.h"
+#include "gather/bindings.h"
+#include "hopper/bindings.h"
+#include "microbench.h"
+#include "portable/bindings.h"
+#include "study.h"
 
 namespace vk {
+
+inline void read(py::handle from, StudyLaunch& to) {
+  VK_READ(tn), VK_READ(ti), VK_READ(tx), VK_READ(ty), VK_READ(block);
+  to.grid = from.attr("grid").is_none() ? 0 : from.attr("grid").cast<int64_t>();
+}
+
+inline void read(py::handle from, MicrobenchPlan& to) {
+  VK_READ(kind), VK_READ(blocks), VK_READ(threads), VK_READ(rounds), VK_READ(vectors);
+}
 
 PYBIND11_MODULE(_C, module) {
   module.attr("HOST") = kHost;
   module.attr("HAS_CUDA") = bool(VK_CUDA);
   module.attr("HAS_HOPPER") = bool(VK_HOPPER);
-  module.def("direct", [](py::handle problem, int device) {
-    return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
-  });
+  direct::bind(module);
   module.def("study", [](int kernel, py::handle launch, py::handle problem, int device) {
     return launcher([kernel, l = parse<StudyLaunch>(launch), p = parse<Problem>(problem)](
                         const Call& call) { run_study(static_cast<StudyKernel>(kernel), l, p, call); },
@@ -25,14 +37,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("microbench", [](py::handle plan, int device) {
     return launcher([p = parse<MicrobenchPlan>(plan)](const Call& call) { run_microbench(p, call); }, device);
   });
-  module.def("mma", planned_launcher<portable::MmaPlan, portable::run_mma>);
-  module.def("product", planned_launcher<portable::ProductPlan, portable::run_product>);
+  portable::bind(module);
+  gather::bind(module);
 #endif
 #if VK_HOPPER
-  module.def("tiled", planned_launcher<hopper::TiledPlan, hopper::run_tiled>);
-  module.def("stream", planned_launcher<hopper::StreamPlan, hopper::run_stream>);
-  module.def("matvec", planned_launcher<hopper::MatvecPlan, hopper::run_matvec>);
-  module.def("first_layer", planned_launcher<hopper::FirstLayerPlan, hopper::run_first_layer>);
+  hopper::bind(module);
 #endif
 }
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <functional>
+#include <optional>
+#include <tuple>
 
-#include "hopper/plans.h"
-#include "microbench.h"
-#include "portable/plans.h"
-#include "study.h"
+#include "problem.h"
 
 namespace vk {
 
@@ -27,60 +27,23 @@ inline void read(py::handle from, T& to) {
 }
 
 inline void read(py::handle from, Pair& to) { VK_READ(y), VK_READ(x); }
-inline void read(py::handle from, Dims& to) { VK_READ(n), VK_READ(c), VK_READ(y), VK_READ(x); }
+inline void read(py::handle from, Triple& to) { VK_READ(z), VK_READ(y), VK_READ(x); }
+inline void read(py::handle from, Pixels& to) { VK_READ(n), VK_READ(y), VK_READ(x); }
+inline void read(py::handle from, Dims& to) { VK_READ(n), VK_READ(c), VK_READ(z), VK_READ(y), VK_READ(x); }
 inline void read(py::handle from, Layout& to) { VK_READ(size), VK_READ(stride); }
 
+inline void read(py::handle from, Extras& to) {
+  VK_READ(scaled), VK_READ(wide), VK_READ(float_channels), VK_READ(keep), VK_READ(mask);
+  VK_READ(scale_stride), VK_READ(slope_stride);
+  to.has_residual = !from.attr("residual").is_none();
+  if (to.has_residual) VK_READ(residual);
+  if (to.keep != Keep::kNothing) VK_READ(kept);
+}
+
 inline void read(py::handle from, Problem& to) {
-  VK_READ(dtype), VK_READ(input), VK_READ(weight), VK_READ(output);
-  VK_READ(stride), VK_READ(padding), VK_READ(dilation), VK_READ(groups);
-  VK_READ(bias_stride), VK_READ(pool), VK_READ(relu);
-}
-
-inline void read(py::handle from, StudyLaunch& to) {
-  VK_READ(tn), VK_READ(ti), VK_READ(tx), VK_READ(ty), VK_READ(block);
-  to.grid = from.attr("grid").is_none() ? 0 : from.attr("grid").cast<int64_t>();
-}
-
-inline void read(py::handle from, Pixels& to) { VK_READ(n), VK_READ(y), VK_READ(x); }
-inline void read(py::handle from, hopper::RingPlan& to) { VK_READ(offset), VK_READ(slot_bytes), VK_READ(slots); }
-inline void read(py::handle from, hopper::StreamPlan& to) { VK_READ(math), VK_READ(outputs), VK_READ(warps); }
-inline void read(py::handle from, hopper::MatvecPlan& to) { VK_READ(outputs), VK_READ(warps); }
-inline void read(py::handle from, hopper::FirstLayerPlan& to) { VK_READ(blocks); }
-
-inline void read_feed(py::handle from, hopper::TiledPlan& to) {
-  VK_READ(loader), VK_READ(input_warps), VK_READ(chunks), VK_READ(half_last_chunk);
-  VK_READ(pack_input), VK_READ(pack_weight), VK_READ(packed_input_offset);
-}
-
-inline void read_tiling(py::handle from, hopper::TiledPlan& to) {
-  VK_READ(columns), VK_READ(tile), VK_READ(part), VK_READ(second_part), VK_READ(tiles), VK_READ(column_step);
-  VK_READ(box), VK_READ(row_step), VK_READ(octet_step), VK_READ(shifts), VK_READ(transposed);
-}
-
-inline void read_shared_memory(py::handle from, hopper::TiledPlan& to) {
-  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(slabs), VK_READ(slab_width);
-  VK_READ(resident), VK_READ(barrier_offset);
-  read(from.attr("bytes"), to.shared_bytes);
-}
-
-inline void read(py::handle from, hopper::TiledPlan& to) {
-  VK_READ(math), VK_READ(teaming), VK_READ(blocks), VK_READ(ranks);
-  read_feed(from.attr("feed"), to);
-  read_tiling(from.attr("tiling"), to);
-  read_shared_memory(from.attr("shared"), to);
-}
-
-inline void read(py::handle from, portable::MmaPlan& to) {
-  VK_READ(math), VK_READ(shape), VK_READ(tile), VK_READ(tiles), VK_READ(patch), VK_READ(sample), VK_READ(patch_slots);
-  VK_READ(gather), VK_READ(pack_weight), VK_READ(vector_output), VK_READ(table_offset), VK_READ(shared_bytes);
-}
-
-inline void read(py::handle from, portable::ProductPlan& to) {
-  VK_READ(vectors), VK_READ(shared_weights), VK_READ(taps_inside), VK_READ(zero_line);
-}
-
-inline void read(py::handle from, MicrobenchPlan& to) {
-  VK_READ(kind), VK_READ(blocks), VK_READ(threads), VK_READ(rounds), VK_READ(vectors);
+  VK_READ(dtype), VK_READ(form), VK_READ(input), VK_READ(weight), VK_READ(output);
+  VK_READ(stride), VK_READ(padding), VK_READ(dilation), VK_READ(groups), VK_READ(group_stride);
+  VK_READ(bias_stride), VK_READ(pool), VK_READ(activation), VK_READ(extras);
 }
 
 template <typename T>
@@ -92,14 +55,24 @@ T parse(py::handle from) {
 
 using Kernel = std::function<void(const Call&)>;
 
+inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+// The fields of ExtraOperands, in order.
+using ExtraTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, double, double, double>;
+
+inline ExtraOperands extra_operands(const ExtraTuple& values) {
+  const auto [scale, residual, slopes, kept, mask, alpha, beta, slope] = values;
+  return {pointer(scale), pointer(residual), pointer(slopes), pointer(kept), pointer(mask), alpha, beta, slope};
+}
+
 // Binds a kernel to its problem and device once, so that a call passes only what changes.
 inline py::cpp_function launcher(Kernel kernel, int device) {
   return py::cpp_function([kernel, device](uintptr_t input, uintptr_t weight, uintptr_t bias, uintptr_t output,
-                                           uintptr_t workspace, uintptr_t stream, bool overlap, int host_threads) {
-    const auto pointer = [](uintptr_t address) { return reinterpret_cast<void*>(address); };
+                                           uintptr_t workspace, uintptr_t stream, bool overlap, int host_threads,
+                                           std::optional<ExtraTuple> extras) {
     const py::gil_scoped_release unlocked;
     kernel({pointer(input), pointer(weight), pointer(bias), pointer(output), pointer(workspace), device,
-            pointer(stream), overlap, host_threads});
+            pointer(stream), overlap, host_threads, extras ? extra_operands(*extras) : ExtraOperands{}});
   });
 }
 

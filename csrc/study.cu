@@ -2,7 +2,7 @@
 //
 // They are kept as the study describes them, slow parts included. Each thread works alone, and its
 // neighbours in the warp read addresses a whole pixel or a whole row of weights apart.
-#include "portable/grid.h"
+#include "grid.h"
 #include "study.h"
 
 #ifdef __CUDA_ARCH__

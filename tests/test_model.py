@@ -160,8 +160,8 @@ def test_explain_shows_the_models_choice(monkeypatch):
     monkeypatch.setattr(runtime, "machine_of", lambda _: H100)
     monkeypatch.setattr(runtime, "_prepared", {})
     problem = channels_last(Layer.vgg("", 64, 64, 14, 14), 2, "fp16").problem
-    kinds = {type(plan) for plan in candidates(problem, H100)}
-    monkeypatch.setattr(runtime, "_KERNELS", dict.fromkeys(kinds, lambda *_: lambda *_: None))
+    for kernel in {plan.kernel for plan in candidates(problem, H100)}:
+        monkeypatch.setattr(runtime._C, kernel, lambda *_: lambda *_: None, raising=False)
     text = vk.explain(vk.conv2d, x, w, b, padding=1, activation="relu")
     first, second, *_ = cost.ranked(problem, H100)
     assert f"kernel: {first}, with ReLU fused" in text

@@ -14,7 +14,7 @@ from test_memory import VIEWS, among_nans, shifted
 from vggkernels import runtime
 from vggkernels.planning.machine import H100
 from vggkernels.planning.mma import LEAST_CAPABILITY, mma_plans
-from vggkernels.planning.plans import BLOCK_SHAPES, Math, MmaPlan, ProductPlan
+from vggkernels.planning.plans import BLOCK_SHAPES, Math, ProductPlan
 
 
 @pytest.fixture(scope="session")
@@ -29,8 +29,8 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         return "cuda"
     kernels = request.getfixturevalue("simulated_kernels")
-    monkeypatch.setitem(runtime._KERNELS, MmaPlan, kernels.mma)
-    monkeypatch.setitem(runtime._KERNELS, ProductPlan, kernels.product)
+    monkeypatch.setattr(runtime._C, "mma", kernels.mma, raising=False)
+    monkeypatch.setattr(runtime._C, "product", kernels.product, raising=False)
     return "cpu"
 
 

@@ -58,5 +58,8 @@ def _call(problem: Problem) -> str:
     dtype = "TF32" if problem.tf32 else problem.dtype.name
     if problem.linear:
         return f"linear, {dtype}, {problem.input.size.x} rows, {problem.input.size.c} → {problem.output.size.c}"
-    shapes = ["×".join(map(str, sides)) for sides in (problem.input.size, problem.output.size, problem.filter)]
+    shapes = [
+        "×".join(map(str, sides))
+        for sides in (*[s[:2] + s[3:] for s in (problem.input.size, problem.output.size)], problem.filter[1:])
+    ]
     return f"conv2d, {dtype}, {shapes[0]} → {shapes[1]}, {shapes[2]} filter"

@@ -18,16 +18,7 @@ from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
 from vggkernels.planning.machine import HOPPER, Machine, resembling
 from vggkernels.planning.microbench import MicrobenchPlan
-from vggkernels.planning.plans import (
-    DirectPlan,
-    FirstLayerPlan,
-    MatvecPlan,
-    MmaPlan,
-    Plan,
-    ProductPlan,
-    StreamPlan,
-    TiledPlan,
-)
+from vggkernels.planning.plans import DirectPlan, Plan
 from vggkernels.planning.problem import VECTOR_BYTES, Problem
 from vggkernels.planning.study import KERNELS, StudyLaunch
 
@@ -40,18 +31,10 @@ HAS_CUDA = _C.HAS_CUDA
 CACHED_CALLS = 4096
 _HOST = _C.HOST
 
-Launcher = Callable[[int, int, int, int, int, int, bool, int], None]
+Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
 Describe = Callable[..., Description]
 Chooser = Callable[[Problem, Machine | None], Plan]
 Observer = Callable[[Plan, Problem, Machine | None], None]
-
-_KERNELS: dict[type, Callable[[Any, Problem, int], Launcher]] = {
-    DirectPlan: lambda _, problem, device: _C.direct(problem, device)
-}
-if HAS_CUDA:
-    _KERNELS |= {MmaPlan: _C.mma, ProductPlan: _C.product}
-if _C.HAS_HOPPER:
-    _KERNELS |= {TiledPlan: _C.tiled, StreamPlan: _C.stream, MatvecPlan: _C.matvec, FirstLayerPlan: _C.first_layer}
 
 
 @dataclass
@@ -144,6 +127,7 @@ class _Prepared:
             0 if on_host else torch._C._cuda_getCurrentRawStream(self.device),
             _settings.overlap,
             torch.get_num_threads() if on_host else 0,
+            None,
         )
         return output
 
@@ -181,7 +165,7 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
 def _prepare(description: Description, device: torch.device, key: Hashable) -> _Prepared:
     problem, index = description.problem, _device_index(device)
     plan = (_settings.chooser or choose)(problem, machine_of(device))
-    prepared = _Prepared(description, index, plan, _KERNELS[type(plan)](plan, problem, index))
+    prepared = _Prepared(description, index, plan, getattr(_C, plan.kernel)(plan, problem, index))
     if not _settings.chooser:
         if len(_prepared) >= CACHED_CALLS:
             _prepared.clear()
@@ -220,4 +204,4 @@ def study_kernel(
 def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
     device = input.device.index
     stream = torch._C._cuda_getCurrentRawStream(device)
-    _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0)
+    _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)

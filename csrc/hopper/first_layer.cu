@@ -165,7 +165,7 @@ void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& c
                               .patches = Raster::of(patches),
                               .channel_blocks = Divisor::of(ceil_div(channels, kHalves * kHalfChannels)),
                               .warps = plan.blocks * kWarps,
-                              .relu = p.relu};
+                              .relu = p.relu()};
   const auto kernel =
       p.dtype == Dtype::kFloat16 ? kernel_for<Math::kFloat16>(p.pool == 2) : kernel_for<Math::kBfloat16>(p.pool == 2);
   launch(kernel, {int64_t{plan.blocks} * a.channel_blocks.value, kWarps * kWarp}, call, a);

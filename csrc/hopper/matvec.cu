@@ -88,7 +88,7 @@ void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
                           .bias_stride = p.bias_stride,
                           .outputs = int(p.weight.size.n),
                           .vectors = int(p.weight.size.c / kPerVector<T>),
-                          .relu = p.relu};
+                          .relu = p.relu()};
   const auto kernel = plan.outputs == 1 ? matvec<T, 1> : plan.outputs == 2 ? matvec<T, 2> : matvec<T, 4>;
   launch(kernel, {ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
 }

@@ -156,7 +156,7 @@ void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
   a.outputs = p.weight.size.n;
   a.vectors = p.input.size.c / kPerVector<T>;
   a.row_blocks = ceil_div(a.rows, kRows);
-  a.relu = p.relu;
+  a.relu = p.relu();
   const auto kernel = plan.outputs == kOctet       ? stream<kMath, 1>
                       : plan.outputs == 2 * kOctet ? stream<kMath, 2>
                                                    : stream<kMath, 4>;

@@ -29,7 +29,7 @@ TmaTensor in_place(void* data, const Layout& layout, Math math) {
 // Rows that run_pack wrote.
 TmaTensor packed(void* data, int64_t images, Pair image, const TiledPlan& plan) {
   const int64_t pixel = int64_t{plan.chunks} * kRowBytes / element_bytes(plan.math);
-  const Layout layout{{images, pixel, image.y, image.x}, {image.y * image.x * pixel, 1, image.x * pixel, pixel}};
+  const Layout layout{{images, pixel, 1, image.y, image.x}, {image.y * image.x * pixel, 1, 0, image.x * pixel, pixel}};
   return {data, layout, plain_bits(plan.math)};
 }
 
@@ -63,12 +63,12 @@ void describe_operands(TiledArguments& a, const Problem& p, const Call& call) {
   const TmaTensor input = plan.pack_input ? packed(static_cast<char*>(call.workspace) + plan.packed_input_offset,
                                                    p.input.size.n, {p.input.size.y, p.input.size.x}, plan)
                                           : in_place(call.input, p.input, plan.math);
-  encode(a.weight_map, weight, {a.job_channels, row, 1, 1}, kByRows, plan.math);
+  encode(a.weight_map, weight, {a.job_channels, row, 1, 1, 1}, kByRows, plan.math);
   if (plan.loader == Loader::kTma) {
-    const Dims box{plan.box.n, row, plan.box.y, plan.box.x};
+    const Dims box{plan.box.n, row, 1, plan.box.y, plan.box.x};
     encode(a.input_map, input, box, plan.transposed ? kByColumns : kByRows, plan.math);
   } else if (plan.loader == Loader::kTranspose) {
-    encode(a.input_map, input, {1, vector, plan.box.y, plan.slab_width}, kByPlanes, plan.math);
+    encode(a.input_map, input, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, plan.math);
   }
   a.input = source_of(call.input, p.input);
   a.box = Raster::of(plan.box);
@@ -104,7 +104,7 @@ Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& 
   out.size = {int(size.n), int(size.y), int(size.x)};
   out.part = Raster::of({plan.part.n, plan.part.y / p.pool, plan.part.x / p.pool});
   out.vectors = stride.c == 1 && size.c * element_bytes(plan.math) % kVectorBytes == 0;
-  out.relu = p.relu;
+  out.relu = p.relu();
   out.pool = p.pool == 2;
   out.bias = call.bias;
   out.bias_stride = p.bias_stride;

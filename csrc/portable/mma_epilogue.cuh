@@ -56,7 +56,7 @@ class Epilogue {
   }
 
   __device__ __forceinline__ T activate(float value) const {
-    return static_cast<T>(a_.problem.relu ? max_keeping_nan(value, 0.0f) : value);
+    return static_cast<T>(a_.problem.relu() ? max_keeping_nan(value, 0.0f) : value);
   }
 
   __device__ __forceinline__ Vector<T> pooled(Pixels at, int channel) const {

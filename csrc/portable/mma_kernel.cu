@@ -5,8 +5,8 @@
 // is only an offset on those rows, and a pixel is fetched once however many taps read it.
 #include <utility>
 
+#include "grid.h"
 #include "mma.cuh"
-#include "portable/grid.h"
 #include "portable/mma_epilogue.cuh"
 #include "portable/mma_loader.cuh"
 
@@ -164,7 +164,7 @@ void pack_weights(MmaArguments& a, const Call& call) {
   const PackWeights<T> body{layout, static_cast<const T*>(call.weight), static_cast<Vector<T>*>(call.workspace)};
   run_grid(body, {0, body.kMaxThreads}, call);
   const int64_t tap = body.vectors() * kPerVector<T>;
-  layout.stride = {layout.size.y * layout.size.x * tap, 1, layout.size.x * tap, tap};
+  layout.stride = {layout.size.y * layout.size.x * tap, 1, 0, layout.size.x * tap, tap};
   a.weight = call.workspace;
 }
 
@@ -174,7 +174,7 @@ MmaArguments arguments_of(const MmaPlan& plan, const Problem& problem, const Cal
   a.pooled_tile = Raster::of({plan.tile.n, plan.tile.y / problem.pool, plan.tile.x / problem.pool});
   a.tiles = Raster::of(plan.tiles);
   a.patch = Raster::of(plan.patch);
-  const auto rows = [&](Pair step) {
+  const auto rows = [&](Triple step) {
     return Pixels{plan.patch.y * plan.patch.x, int(step.y / plan.sample.y * plan.patch.x), int(step.x / plan.sample.x)};
   };
   a.pixel_rows = rows(problem.stride);

@@ -86,7 +86,7 @@ class Product {
       if (first_pixel_ + i >= a_.pixels.count || channel >= p_.output.size.c) continue;
       if (a_.bias != nullptr) value += a_.bias[channel * p_.bias_stride];
       const Pixels at = a_.pixels.pixel(first_pixel_ + i);
-      a_.output[p_.output.offset(at.n, channel, at.y, at.x)] = p_.relu ? max_keeping_nan(value, 0.0f) : value;
+      a_.output[p_.output.offset(at.n, channel, at.y, at.x)] = p_.relu() ? max_keeping_nan(value, 0.0f) : value;
     }
   }
 

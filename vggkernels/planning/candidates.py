@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import chain, product
 
+from vggkernels.planning.depthwise import depthwise_plans
 from vggkernels.planning.feeds import GATHER_CHANNELS
+from vggkernels.planning.gather import gather_plans
 from vggkernels.planning.limits import MAX_COUNT, MAX_MATVEC_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.mma import LEAST_CAPABILITY, mma_plans
@@ -47,7 +49,7 @@ def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
         yield chain(
             _register_plans(problem, math), _first_layer_plans(problem, machine), tiled_plans(problem, math, machine)
         )
-    yield mma_plans(problem, machine)
+    yield chain(depthwise_plans(problem, machine), gather_plans(problem, machine), mma_plans(problem, machine))
 
 
 def why_direct(problem: Problem, machine: Machine | None) -> str:
@@ -67,8 +69,8 @@ def why_direct(problem: Problem, machine: Machine | None) -> str:
 
 
 def _suits_hopper(problem: Problem) -> bool:
-    plain = (problem.stride, problem.dilation, problem.groups) == ((1, 1), (1, 1), 1)
-    return plain and (problem.linear or problem.filter == (3, 3)) and max(problem.padding) <= MAX_COUNT
+    plain = (problem.stride, problem.dilation, problem.groups) == ((1, 1, 1), (1, 1, 1), 1) and problem.plain
+    return plain and (problem.linear or problem.filter == (1, 3, 3)) and max(problem.padding) <= MAX_COUNT
 
 
 def _register_plans(problem: Problem, math: Math) -> Iterator[StreamPlan | MatvecPlan]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any, NamedTuple
 
-from vggkernels.planning.problem import Dtype, Layout, Pair, Problem
+from vggkernels.planning.problem import Activation, Dtype, Layout, Pair, Problem, Triple
 
 MAX_STEP = 2**31 - 1  # for strides, padding and dilation
 
@@ -61,13 +61,14 @@ def describe_conv2d(
         Layout.of(*input),
         Layout.of(*weight),
         Layout.of(shape, strides),
-        stride=stride,
-        padding=before,
-        dilation=dilation,
+        stride=Triple(1, *stride),
+        padding=Triple(0, *before),
+        dilation=Triple(1, *dilation),
         groups=groups,
+        group_stride=weight.shape[0] // groups * weight.strides[0] * (groups > 1),
         bias_stride=bias.strides[0] if bias else 0,
         pool=pool,
-        relu=_is_relu(activation),
+        activation=_activation(activation),
         tf32=tf32,
     )
     return Description(problem, shape[unbatched:], strides[unbatched:])
@@ -93,7 +94,7 @@ def describe_linear(
         Layout.of((outputs, inputs, 1, 1), (*weight_steps, 0, 0), weight.aligned),
         Layout.of((1, outputs, 1, rows), (0, 1, 0, outputs)),
         bias_stride=bias.strides[0] if bias and bias.shape == (outputs,) else 0,
-        relu=_is_relu(activation),
+        activation=_activation(activation),
         tf32=tf32,
         linear=True,
     )
@@ -118,10 +119,10 @@ def _pair(name: str, value: Any, least: int) -> Pair:
     return Pair(_integer(name, values[0], least), _integer(name, values[-1], least))
 
 
-def _is_relu(activation: Any) -> bool:
+def _activation(activation: Any) -> Activation:
     if activation not in (None, "relu"):
         raise ValueError(f"activation must be None or 'relu', but is {activation!r}")
-    return activation is not None
+    return Activation[activation or "none"]
 
 
 def _pool_side(pool: Any) -> int:

@@ -39,7 +39,7 @@ def _feed(problem: Problem, math: Math, loader: Loader, warps: int, pack_input: 
 
 
 def _all_feeds(problem: Problem, math: Math) -> Iterator[Feed]:
-    if problem.input.size.c <= GATHER_CHANNELS and problem.filter == (3, 3):
+    if problem.input.size.c <= GATHER_CHANNELS and problem.filter == (1, 3, 3):
         yield _feed(problem, math, Loader.gather, MANY_WARPS)
     elif _tma_reads(problem.input, problem, math):
         yield _feed(problem, math, Loader.tma, FEW_WARPS)

@@ -35,7 +35,7 @@ def mma_plans(problem: Problem, machine: Machine) -> Iterator[MmaPlan]:
 
 def _in_range(problem: Problem) -> bool:
     slices = problem.filter.y * problem.filter.x * ceil_div(problem.input.size.c * problem.dtype.bytes, SLICE_BYTES)
-    return problem.groups == 1 and slices <= MAX_STEPS
+    return problem.plain and problem.groups == 1 and slices <= MAX_STEPS
 
 
 def _ragged_rows(plan: MmaPlan, problem: Problem) -> int:
@@ -59,7 +59,9 @@ def _tiles(problem: Problem, most: int) -> set[Pixels]:
 
 def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int) -> MmaPlan:
     shape, size, pool = BLOCK_SHAPES[index], problem.output.size, problem.pool
-    sample, sides = zip(*map(_reach, tile[1:], problem.filter, problem.stride, problem.dilation), strict=True)
+    sample, sides = zip(
+        *map(_reach, tile[1:], problem.filter[1:], problem.stride[1:], problem.dilation[1:]), strict=True
+    )
     patch = Pixels(tile.n, *sides)
     tiles = Pixels(*map(ceil_div, (size.n, size.y * pool, size.x * pool), tile))
     chunks = ceil_div(problem.input.size.c, math.chunk_channels)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vggkernels.planning.problem import Dtype, Pair, Problem
 
@@ -130,6 +130,10 @@ class TiledPlan(NamedTuple):
     ranks: int
 
     @property
+    def kernel(self) -> str:
+        return "tiled"
+
+    @property
     def workspace_bytes(self) -> int:
         return self.feed.workspace_bytes
 
@@ -152,6 +156,7 @@ class StreamPlan:
     math: Math
     outputs: int
     warps: int
+    kernel = "stream"
     workspace_bytes = 0
 
     def __str__(self) -> str:
@@ -162,6 +167,7 @@ class StreamPlan:
 class MatvecPlan:
     outputs: int
     warps: int
+    kernel = "matvec"
     workspace_bytes = 0
 
     def __str__(self) -> str:
@@ -171,6 +177,7 @@ class MatvecPlan:
 @dataclass(frozen=True)
 class FirstLayerPlan:
     blocks: int
+    kernel = "first_layer"
     workspace_bytes = 0
 
     def __str__(self) -> str:
@@ -227,6 +234,10 @@ class MmaPlan(NamedTuple):
     workspace_bytes: int
 
     @property
+    def kernel(self) -> str:
+        return "mma"
+
+    @property
     def pack_weight(self) -> bool:
         return self.workspace_bytes > 0
 
@@ -248,6 +259,7 @@ class ProductPlan:
     shared_weights: bool = False
     taps_inside: bool = False
     zero_line: bool = False
+    kernel = "product"
     workspace_bytes = 0
 
     def __str__(self) -> str:
@@ -257,6 +269,7 @@ class ProductPlan:
 
 @dataclass(frozen=True)
 class DirectPlan:
+    kernel = "direct"
     workspace_bytes = 0
 
     def __str__(self) -> str:
@@ -264,4 +277,14 @@ class DirectPlan:
 
 
 HopperPlan = TiledPlan | StreamPlan | MatvecPlan | FirstLayerPlan
-Plan = HopperPlan | MmaPlan | ProductPlan | DirectPlan
+
+
+class Plan(Protocol):
+    """A kernel with its settings. Plans are immutable, and compare by value."""
+
+    @property
+    def kernel(self) -> str:
+        """The extension's function that makes a launcher of (plan, problem, device)."""
+
+    @property
+    def workspace_bytes(self) -> int: ...

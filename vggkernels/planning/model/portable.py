@@ -121,8 +121,8 @@ def estimate_mma(plan: MmaPlan, problem: Problem, machine: Machine) -> Estimate:
 
 def _product_reuse(plan: ProductPlan, problem: Problem, pixels: int) -> list[Reuse]:
     """A block's input. Taps meet in L1 only if it holds all that the inner loop reads between them."""
-    (_, channels, height, width), across = problem.input.size, problem.output.size.x
-    (taps_y, taps_x), (stride_y, stride_x) = problem.filter, problem.stride
+    (_, channels, _, height, width), across = problem.input.size, problem.output.size.x
+    (_, taps_y, taps_x), (_, stride_y, stride_x) = problem.filter, problem.stride
     rows, columns = max(1, pixels / across), min(pixels, across)
     patch = min((rows - 1) * min(stride_y, taps_y) + taps_y, height * problem.input.size.n)
     patch *= min((columns - 1) * min(stride_x, taps_x) + taps_x, width)

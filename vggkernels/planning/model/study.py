@@ -51,7 +51,7 @@ class _Walk:
     """How one kernel's threads divide a problem."""
 
     def __init__(self, kernel: str, launch: StudyLaunch, problem: Problem) -> None:
-        self.batch, self.inputs, self.height, self.width = problem.input.size
+        self.batch, self.inputs, _, self.height, self.width = problem.input.size
         self.outputs = problem.output.size.c
         self.by_pixel, self.launch = kernel == "Conv1", launch
         self.tn, self.ti = min(launch.tn, self.outputs), min(launch.ti, self.inputs)

@@ -1,8 +1,8 @@
 // Each thread computes a few channels of one output pixel straight from the definition.
 #include <type_traits>
 
-#include "portable/direct.h"
-#include "portable/grid.h"
+#include "direct/direct.h"
+#include "grid.h"
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
@@ -109,7 +109,7 @@ struct Direct {
       if (i >= item.channels) continue;
       double value = best[i];
       if (bias != nullptr) value += static_cast<Real>(bias[(item.channel + i) * p.bias_stride]);
-      if (p.relu) value = max_keeping_nan(value, 0.0);
+      if (p.relu()) value = max_keeping_nan(value, 0.0);
       output[p.output.offset(item.n, item.channel + i, item.y, item.x)] = static_cast<T>(static_cast<Real>(value));
     }
   }

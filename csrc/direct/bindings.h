@@ -1,0 +1,15 @@
+// The direct kernels' launchers, and how their plans are read from Python.
+#pragma once
+
+#include "direct/direct.h"
+#include "launcher.h"
+
+namespace vk::direct {
+
+inline void bind(py::module_& module) {
+  module.def("direct", [](py::handle, py::handle problem, int device) {
+    return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
+  });
+}
+
+}  // namespace vk::direct
