@@ -11,6 +11,29 @@ class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const MmaArguments& a, const Job& job) : a_(a), job_(job) {}
 
+  // Adds the second team's sums to the first's. They pass through the memory behind the stage.
+  __device__ __forceinline__ void unite(Sums<Shape>& sums) const {
+    static_assert(Shape::kTeams == 2);
+    constexpr int kAcross = Shape::kWarpChannels / 8, kTiles = Shape::kWarpPixels / kSide * kAcross;
+    float4* passed = reinterpret_cast<float4*>(staged(Shape::kWarpPixels * Shape::kPixelWarps, 0)) +
+                     threadIdx.x % Shape::kTeamThreads;
+    if (Shape::team() == 1) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) {
+        const float* own = sums[tile / kAcross][tile % kAcross];
+        passed[tile * Shape::kTeamThreads] = {own[0], own[1], own[2], own[3]};
+      }
+    }
+    __syncthreads();
+    if (Shape::team() == 1) return;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) {
+      float* own = sums[tile / kAcross][tile % kAcross];
+      const float4 other = passed[tile * Shape::kTeamThreads];
+      own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+    }
+  }
+
   // Adds the bias, applies the ReLU and rounds. None of them changes which value of a window is the largest.
   __device__ __forceinline__ void stage(const Sums<Shape>& sums) const {
     const int lane = threadIdx.x % kWarp;
@@ -63,6 +86,7 @@ class Epilogue {
     const int pool = a_.problem.pool, width = a_.plan.tile.x;
     const int first = (at.n * a_.plan.tile.y + at.y * pool) * width + at.x * pool;
     Vector<T> best = *reinterpret_cast<Vector<T>*>(staged(first, channel));
+#pragma unroll 1
     for (int corner = 1; corner < pool * pool; ++corner) {
       const Vector<T> other = *reinterpret_cast<Vector<T>*>(staged(first + corner / 2 * width + corner % 2, channel));
 #pragma unroll

@@ -14,7 +14,9 @@ namespace vk::portable {
 namespace {
 
 constexpr int kSliceBytes = 32;  // the depth of one mma
-constexpr int kSlices = kChunkBytes / kSliceBytes;
+
+template <typename Shape>
+constexpr int kSlices = kChunkBytes / kSliceBytes / Shape::kTeams;  // of one warp in each step
 
 // Tensor cores truncate fp32 to TF32, so adding half of TF32's last place rounds it. A NaN comes out quiet, and
 // so survives the truncation.
@@ -51,12 +53,12 @@ template <Math kMath, typename Shape>
 class Reader {
  public:
   __device__ __forceinline__ explicit Reader(const MmaArguments& a) : a_(a) {
-    const int lane = threadIdx.x % kWarp;
-    weight_ = (Shape::first_channel() + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * kVectorBytes;
+    const int lane = threadIdx.x % kWarp, start = Shape::team() * kSlices<Shape> * kSliceBytes;
+    weight_ = start + (Shape::first_channel() + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * kVectorBytes;
 #pragma unroll
     for (int i = 0; i < Shape::kWarpPixels / kSide; ++i) {
       const int pixel = lesser(Shape::first_pixel() + i * kSide + lane % kSide, a.tile.count - 1);
-      pixels_[i] = dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch + lane / kSide * kVectorBytes;
+      pixels_[i] = start + dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch + lane / kSide * kVectorBytes;
     }
   }
 
@@ -107,12 +109,12 @@ __device__ __forceinline__ void accumulate(const MmaArguments& a, const Job& job
   while (now.chunk < a.chunks) {
     loader.fetch_patch(ahead);
 #pragma unroll
-    for (int slice = 1; slice <= kSlices; ++slice) {
-      if (slice == kSlices) {
+    for (int slice = 1; slice <= kSlices<Shape>; ++slice) {
+      if (slice == kSlices<Shape>) {
         await_next_step();
         now.advance(a);
       }
-      const Fragments<kMath, Shape> next = reader.read(now, slice % kSlices);
+      const Fragments<kMath, Shape> next = reader.read(now, slice % kSlices<Shape>);
       if (slice == 1) fetch_weights();
       fragments.multiply_into(sums);
       fragments = next;
@@ -130,7 +132,8 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     accumulate<kMath, Shape>(a, job, sums);
     const Epilogue<Element<kMath>, Shape> epilogue(a, job);
     __syncthreads();  // the stage takes the place of the rings
-    epilogue.stage(sums);
+    if constexpr (Shape::kTeams > 1) epilogue.unite(sums);
+    if (Shape::team() == 0) epilogue.stage(sums);
     __syncthreads();
     epilogue.drain();
   } else {

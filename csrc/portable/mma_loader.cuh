@@ -44,6 +44,7 @@ class Loader {
   __device__ __forceinline__ Loader(const MmaArguments& a, const Job& job)
       : a_(a), inputs_(a.problem.input.size.c), output_(job.channel + threadIdx.x / kChunkVectors) {
     const Problem& p = a.problem;
+#pragma unroll 1
     for (int row = threadIdx.x; row < a.patch.count; row += Shape::kThreads) {
       const Pixels at = a.patch.pixel(row);
       const int64_t n = job.corner.n + at.n;
@@ -61,10 +62,17 @@ class Loader {
     const int channel = own_channel(step);
     const T* from = static_cast<const T*>(a_.input) + channel;
     char* to = step.patch(a_) + own_vector() * kVectorBytes;
-#pragma unroll 4
-    for (int row = threadIdx.x / kChunkVectors; row < a_.patch.count; row += kRowsAtOnce) {
-      const int64_t offset = table()[row];
-      copy_async<uint4>(to + row * kPitch, from + offset, offset != kOutside && channel < inputs_);
+#pragma unroll 1
+    for (int first = threadIdx.x / kChunkVectors; first < a_.patch.count; first += kBatch * kRowsAtOnce) {
+      int64_t offsets[kBatch];  // read together, as the compiler moves no read of shared memory past a copy
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) offsets[i] = table()[lesser(first + i * kRowsAtOnce, a_.patch.count - 1)];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * kRowsAtOnce;
+        const bool real = offsets[i] != kOutside && channel < inputs_;
+        if (row < a_.patch.count) copy_async<uint4>(to + row * kPitch, from + offsets[i], real);
+      }
     }
   }
 
@@ -83,6 +91,7 @@ class Loader {
  private:
   static constexpr int64_t kOutside = -kPerVector<T>;  // aligned, as even a copy that reads nothing must be
   static constexpr int kRowsAtOnce = Shape::kThreads / kChunkVectors;
+  static constexpr int kBatch = 4;
   static constexpr int kChunkChannels = kChunkBytes / sizeof(T);
 
   // Where each row of the patch starts in the input.

@@ -14,22 +14,27 @@ constexpr int kChunkVectors = kChunkBytes / kVectorBytes;
 constexpr int kPitch = kChunkBytes + kVectorBytes;  // so that eight adjacent rows lie in different banks
 constexpr int kSide = 16;                           // pixels or output channels in one load of fragments
 
-template <int kWarpPixels_, int kWarpChannels_, int kPixelWarps_, int kChannelWarps, int kStages_, int kResidentBlocks_>
+// A team of warps covers the block's outputs. Two teams divide each chunk between them: a block that has a
+// multiprocessor to itself then gives each scheduler a second warp to turn to, and reads no more shared memory.
+template <int kWarpPixels_, int kWarpChannels_, int kPixelWarps_, int kChannelWarps, int kTeams_, int kStages_,
+          int kResidentBlocks_>
 struct BlockShape {
   static constexpr int kWarpPixels = kWarpPixels_, kWarpChannels = kWarpChannels_, kPixelWarps = kPixelWarps_;
   static constexpr int kStages = kStages_;                  // slots in the ring of weights
   static constexpr int kResidentBlocks = kResidentBlocks_;  // that registers must leave room for
   static constexpr int kChannels = kWarpChannels * kChannelWarps;
-  static constexpr int kThreads = kPixelWarps * kChannelWarps * kWarp;
+  static constexpr int kTeams = kTeams_, kTeamThreads = kPixelWarps * kChannelWarps * kWarp;
+  static constexpr int kThreads = kTeams * kTeamThreads;
 
+  __device__ static int team() { return kTeams == 1 ? 0 : threadIdx.x / kTeamThreads; }
   __device__ static int first_pixel() { return threadIdx.x / kWarp % kPixelWarps * kWarpPixels; }
-  __device__ static int first_channel() { return threadIdx.x / kWarp / kPixelWarps * kWarpChannels; }
+  __device__ static int first_channel() { return threadIdx.x / kWarp / kPixelWarps % kChannelWarps * kWarpChannels; }
 };
 
 // As in vggkernels/planning/plans.py.
 using BlockShapes =
-    std::tuple<BlockShape<64, 64, 4, 1, 4, 2>, BlockShape<64, 64, 2, 2, 3, 2>, BlockShape<112, 32, 2, 2, 4, 2>,
-               BlockShape<64, 32, 2, 2, 3, 3>, BlockShape<32, 16, 2, 2, 6, 4>, BlockShape<16, 16, 1, 2, 8, 8>>;
+    std::tuple<BlockShape<64, 64, 4, 1, 1, 4, 2>, BlockShape<64, 64, 2, 2, 1, 3, 2>, BlockShape<112, 32, 2, 2, 2, 4, 1>,
+               BlockShape<64, 32, 2, 2, 1, 3, 3>, BlockShape<32, 16, 2, 2, 1, 6, 4>, BlockShape<16, 16, 1, 2, 1, 8, 8>>;
 
 struct MmaArguments {
   MmaPlan plan;

@@ -9,10 +9,10 @@ from vggkernels.planning.limits import MAX_COUNT, MAX_STEPS, packed_weight_limit
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import BLOCK_SHAPES, ROW_BYTES, Math, MmaPlan, Pixels, ceil_div, round_up
 from vggkernels.planning.problem import VECTOR_BYTES, Pair, Problem
-from vggkernels.planning.tiles import even_share
+from vggkernels.planning.tiles import OCTET, even_share
 
 PITCH = ROW_BYTES + VECTOR_BYTES
-TABLE_ENTRY_BYTES = 8
+TABLE_ENTRY_BYTES, SUM_BYTES = 8, 4
 SLICE_BYTES = 32  # the depth of one mma
 LEAST_CAPABILITY = {Math.fp16: 75, Math.bf16: 80, Math.tf32: 80}
 
@@ -30,7 +30,7 @@ def mma_plans(problem: Problem, machine: Machine) -> Iterator[MmaPlan]:
         plans = (_plan(problem, math, shape, tile, workspace) for tile in _tiles(problem, BLOCK_SHAPES[shape].pixels))
         fitting = [plan for plan in plans if plan.shared_bytes <= machine.shared_bytes and plan.blocks <= MAX_COUNT]
         if fitting:
-            yield min(fitting, key=lambda plan: (plan.blocks, plan.patch.volume + _ragged_rows(plan, problem)))
+            yield min(fitting, key=lambda plan: (plan.blocks, _rows_moved(plan, problem)))
 
 
 def _in_range(problem: Problem) -> bool:
@@ -38,9 +38,19 @@ def _in_range(problem: Problem) -> bool:
     return problem.plain and problem.groups == 1 and slices <= MAX_STEPS
 
 
-def _ragged_rows(plan: MmaPlan, problem: Problem) -> int:
-    """In NCHW each row of a patch drags in about a line's worth of pixels that it does not need."""
-    return (problem.input.stride.x == 1) * plan.patch.n * plan.patch.y * ROW_BYTES // problem.dtype.bytes // 2
+def bank_conflicts(plan: MmaPlan, problem: Problem) -> float:
+    """The passes that ldmatrix needs for eight neighbouring pixels: rows a multiple of eight apart share banks."""
+    width, across = plan.tile.x, max(problem.stride.x // plan.sample.x, 1)
+    down = problem.stride.y // plan.sample.y * plan.patch.x
+    broken = plan.tile.y > 1 and (down - width * across) % OCTET != 0
+    return gcd(across, OCTET) + broken * min(1, (OCTET - gcd(width, OCTET)) / width)
+
+
+def _rows_moved(plan: MmaPlan, problem: Problem) -> float:
+    """For one chunk. In NCHW each line of a patch drags in about half a cache line that it does not need."""
+    ragged = (problem.input.stride.x == 1) * plan.patch.n * plan.patch.y * ROW_BYTES // problem.dtype.bytes // 2
+    read = problem.filter.volume * BLOCK_SHAPES[plan.shape].pixels * bank_conflicts(plan, problem)
+    return plan.patch.volume + ragged + read
 
 
 def _tiles(problem: Problem, most: int) -> set[Pixels]:
@@ -50,10 +60,10 @@ def _tiles(problem: Problem, most: int) -> set[Pixels]:
     tiles = set()
     for room in (most, most // 2, most // 4, grain**2):
         for widest in (room // grain, 64, 32, 28, 16, 14, 8, 4):
-            x = even_share(width, min(widest, room // grain), grain)
-            y = x and even_share(height, room // x, grain)
-            if y:
-                tiles.add(Pixels(even_share(size.n, room // (y * x), 1), y, x))
+            for multiple in (grain, OCTET):  # idle columns can cost less than bank conflicts
+                x = even_share(width, min(widest, room // grain), multiple)
+                if y := x and even_share(height, room // x, grain):
+                    tiles.add(Pixels(even_share(size.n, room // (y * x), 1), y, x))
     return tiles
 
 
@@ -69,6 +79,7 @@ def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int
     slots = min(chunks, 1 + ceil_div(shape.stages - 1, problem.filter.y * problem.filter.x))
     rings = (shape.stages * shape.channels + slots * patch.volume) * PITCH
     stage = shape.pixels * (shape.channels * problem.dtype.bytes + VECTOR_BYTES)
+    stage += (shape.teams - 1) * shape.pixels * shape.channels * SUM_BYTES
     return MmaPlan(
         math,
         index,

@@ -191,6 +191,7 @@ class BlockShape(NamedTuple):
     warp_channels: int
     pixel_warps: int
     channel_warps: int
+    teams: int
     stages: int
     registers: int
 
@@ -204,17 +205,17 @@ class BlockShape(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return self.pixel_warps * self.channel_warps
+        return self.pixel_warps * self.channel_warps * self.teams
 
 
 # As in csrc/portable/mma_plan.cuh.
 BLOCK_SHAPES = (
-    BlockShape(64, 64, 4, 1, 4, registers=255),
-    BlockShape(64, 64, 2, 2, 3, registers=255),
-    BlockShape(112, 32, 2, 2, 4, registers=255),
-    BlockShape(64, 32, 2, 2, 3, registers=168),
-    BlockShape(32, 16, 2, 2, 6, registers=128),
-    BlockShape(16, 16, 1, 2, 8, registers=128),
+    BlockShape(64, 64, 4, 1, 1, 4, registers=255),
+    BlockShape(64, 64, 2, 2, 1, 3, registers=255),
+    BlockShape(112, 32, 2, 2, 2, 4, registers=255),
+    BlockShape(64, 32, 2, 2, 1, 3, registers=168),
+    BlockShape(32, 16, 2, 2, 1, 6, registers=128),
+    BlockShape(16, 16, 1, 2, 1, 8, registers=128),
 )
 
 
