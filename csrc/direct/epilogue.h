@@ -6,6 +6,12 @@
 
 #include "problem.h"
 
+#ifdef __CUDA_ARCH__
+#define VK_UNROLL _Pragma("unroll")
+#else
+#define VK_UNROLL
+#endif
+
 namespace vk {
 
 // The type in which operands of type T are summed and finished.

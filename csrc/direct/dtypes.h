@@ -1,0 +1,41 @@
+// The element type of each dtype, with nvcc and without.
+#pragma once
+
+#include <type_traits>
+
+#include "problem.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#else
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Half.h>
+#endif
+
+namespace vk::direct {
+
+#ifdef __CUDACC__
+using Float16 = __half;
+using Bfloat16 = __nv_bfloat16;
+#else
+using Float16 = c10::Half;
+using Bfloat16 = c10::BFloat16;
+#endif
+
+// Calls `action.template operator()<T>()` with the dtype's element type.
+template <typename Action>
+void with_dtype(Dtype dtype, Action action) {
+  switch (dtype) {
+    case Dtype::kFloat16:
+      return action.template operator()<Float16>();
+    case Dtype::kBfloat16:
+      return action.template operator()<Bfloat16>();
+    case Dtype::kFloat32:
+      return action.template operator()<float>();
+    case Dtype::kFloat64:
+      return action.template operator()<double>();
+  }
+}
+
+}  // namespace vk::direct
