@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.operands import Operands
-from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
+from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands
+from vggkernels.planning.describe import Description, describe_forward
 
 _CONV_FLAGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _MATMUL_FLAGS: Any = torch.backends.cuda.matmul
@@ -50,9 +50,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     return runtime.call(_linear, (activation, tf32), input, weight, bias)
 
 
-def _conv2d(operands: Operands, device: torch.device, *options: Any) -> Description:
-    return describe_conv2d(*operands, *options, on_gpu=device.type == "cuda")
+def _conv2d(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:
+    return describe_forward(
+        operands, extra, on_gpu, Layer(2, False, *options[:4], 0, options[6]), Epilogue(*options[4:6])
+    )
 
 
-def _linear(operands: Operands, device: torch.device, *options: Any) -> Description:
-    return describe_linear(*operands, *options)
+def _linear(operands: Operands, extra: ExtraOperands, on_gpu: bool, activation: Any, tf32: bool) -> Description:
+    return describe_forward(operands, extra, on_gpu, Layer(0, tf32=tf32), Epilogue(activation))

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from vggkernels.operands import operands
+from vggkernels.operands import operands, read
+from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer
 from vggkernels.planning.cost import choose
-from vggkernels.planning.describe import Description, describe_conv2d, describe_linear
+from vggkernels.planning.describe import Description, describe_forward, in_two_passes
+from vggkernels.planning.finish import finish_plan
 from vggkernels.planning.machine import HOPPER, Machine, resembling
 from vggkernels.planning.microbench import MicrobenchPlan
 from vggkernels.planning.plans import DirectPlan, Plan
-from vggkernels.planning.problem import VECTOR_BYTES, Problem
+from vggkernels.planning.problem import VECTOR_BYTES, Form, Problem
 from vggkernels.planning.study import KERNELS, StudyLaunch
 
 try:
@@ -32,6 +33,8 @@ CACHED_CALLS = 4096
 _HOST = _C.HOST
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
+Numbers = tuple[float, float, float]  # alpha, beta and the slope of leaky ReLU
+Results = tuple[Any, Any, Any]  # the output, the kept tensor or the channels' sums, and the mask; or None
 Describe = Callable[..., Description]
 Chooser = Callable[[Problem, Machine | None], Plan]
 Observer = Callable[[Plan, Problem, Machine | None], None]
@@ -100,52 +103,126 @@ def machine_of(device: torch.device) -> Machine | None:
     return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 
-def _device_index(device: torch.device) -> int:
-    return _HOST if device.type == "cpu" else device.index
+class _Launch:
+    """A kernel bound to its problem. It holds no tensor, and nothing derived from a tensor's values."""
 
+    __slots__ = ("device", "launcher", "plan", "problem", "workspace_bytes")
 
-class _Prepared:
-    """A checked and planned call. It holds no tensor, and nothing derived from a tensor's values."""
+    def __init__(self, plan: Plan, problem: Problem, device: torch.device) -> None:
+        self.plan, self.problem, self.workspace_bytes = plan, problem, plan.workspace_bytes
+        self.device = _HOST if device.type == "cpu" else device.index
+        self.launcher: Launcher = getattr(_C, plan.kernel)(plan, problem, self.device)
 
-    __slots__ = ("device", "launcher", "plan", "problem", "shape", "strides", "workspace_bytes")
-
-    def __init__(self, description: Description, device: int, plan: Plan, launcher: Launcher) -> None:
-        self.problem, self.shape, self.strides = description
-        self.device, self.plan, self.launcher, self.workspace_bytes = device, plan, launcher, plan.workspace_bytes
-
-    def run(self, input: Tensor, input_address: int, weight_address: int, bias_address: int) -> Tensor:
-        output = input.new_empty_strided(self.shape, self.strides)
+    def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
+        if _settings.observer:
+            _settings.observer(self.plan, self.problem, machine_of(like.device))
         # The workspace is this call's own. PyTorch's allocator hands it on only in stream order.
-        workspace = input.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else None
+        workspace = like.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else None
         on_host = self.device == _HOST
         self.launcher(
-            input_address,
-            weight_address,
-            bias_address,
-            output.data_ptr(),
+            input,
+            weight,
+            bias,
+            output,
             0 if workspace is None else workspace.data_ptr(),
             0 if on_host else torch._C._cuda_getCurrentRawStream(self.device),
             _settings.overlap,
             torch.get_num_threads() if on_host else 0,
-            None,
+            extras,
         )
-        return output
 
 
-_prepared: dict[Hashable, _Prepared] = {}
+class _TwoLaunches(NamedTuple):
+    """For an epilogue that no fast kernel has: one kernel stores the sums, and another finishes them."""
+
+    sums: _Launch
+    finish: _Launch
+
+    def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
+        sums = like.new_empty(self.sums.problem.output.elements, dtype=torch.float32)
+        self.sums.start(like, input, weight, 0, sums.data_ptr())
+        self.finish.start(like, sums.data_ptr(), 0, bias, output, extras)
+
+
+class Prepared:
+    """A checked and planned call."""
+
+    __slots__ = ("dtype", "kept", "mask", "shape", "start", "strides", "sums", "writes_weight")
+
+    def __init__(self, description: Description, device: torch.device) -> None:
+        problem = description.problem
+        self.shape, self.strides = description.output[:2] if description.output else (None, ())
+        self.kept, self.mask = description.kept and description.kept[:2], description.mask
+        self.dtype = getattr(torch, problem.output_dtype.name)
+        sums_dtype = torch.float32 if problem.extras.float_channels else self.dtype
+        self.sums = (problem.output.size.c, sums_dtype) if description.channel_sums else None
+        self.writes_weight = problem.form is Form.weight_gradient
+        self.start = _launches(description, device).start
+
+    def run(self, input: Tensor, addresses: list[int], numbers: Numbers) -> Results:
+        """`addresses` come in the order of `operands.NAMES`, aligned as they were when the call was planned."""
+        x, weight, bias, scale, residual, slopes, mask_address = addresses
+        output = kept = mask = None
+        output_address = kept_address = 0
+        if self.shape is not None:
+            output = input.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+            output_address = output.data_ptr()
+        if self.writes_weight:
+            weight, output_address = output_address, weight
+        if self.kept:
+            kept = input.new_empty_strided(*self.kept, dtype=self.dtype)
+            kept_address = kept.data_ptr()
+        if self.mask:
+            mask = input.new_empty(self.mask, dtype=torch.uint8)
+            mask_address = mask.data_ptr()
+        if self.sums:
+            kept = input.new_empty(self.sums[0], dtype=self.sums[1])
+            bias = kept.data_ptr()
+        extras = (scale, residual, slopes, kept_address, mask_address, *numbers)
+        self.start(input, x, weight, bias, output_address, extras)
+        return output, kept, mask
+
+
+def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches:
+    problem, machine = description.problem, machine_of(device)
+    if description.elementwise:
+        plan = finish_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
+        return _Launch(plan, problem, device)
+    if _settings.chooser:
+        return _Launch(_settings.chooser(problem, machine), problem, device)
+    plan = choose(problem, machine)
+    if machine and isinstance(plan, DirectPlan) and problem.form is not Form.weight_gradient:
+        sums, rest = in_two_passes(problem)
+        if not isinstance(first := choose(sums, machine), DirectPlan):
+            second = finish_plan(rest, machine, float_input=sums.extras.wide, channel_sums=False)
+            return _TwoLaunches(_Launch(first, sums, device), _Launch(second, rest, device))
+    return _Launch(plan, problem, device)
+
+
+_prepared: dict[Hashable, Prepared] = {}
+
+
+def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], key: Hashable) -> Prepared:
+    checked = read(tensors)
+    device = tensors[0].device
+    prepared = Prepared(describe(*checked, device.type == "cuda", *options), device)
+    if not _settings.chooser:
+        if len(_prepared) >= CACHED_CALLS:
+            _prepared.clear()
+        _prepared[key] = prepared
+    return prepared
 
 
 def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Run `describe(operands, device, *options)`. A small layer takes less time than this function, so it is flat."""
+    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat."""
     try:
         x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
         # fmt: off
         key = (
-            options, torch.is_grad_enabled(), describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
-            input.shape, input.stride(), input.dtype, input.device, input.requires_grad, input.is_neg(), not x,
-            weight.shape, weight.stride(), weight.dtype, weight.device, weight.requires_grad, weight.is_neg(), not w,
-            bias is None or
-            (bias.shape, bias.stride(), bias.dtype, bias.device, bias.requires_grad, bias.is_neg(), not b),
+            options, describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
+            input.shape, input.stride(), input.dtype, input.device, input.is_neg(), not x,
+            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(), not w,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), not b),
         )
         # fmt: on
         prepared = _prepared.get(key)
@@ -153,24 +230,49 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
         frozen = tuple(tuple(option) if isinstance(option, list) else option for option in options)
         if any(map(operator.is_not, frozen, options)):
             return call(describe, frozen, input, weight, bias)
-        describe(operands(input, weight, bias), input.device, *options)  # names the argument at fault
+        describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser or forward_ad._current_level >= 0:
-        prepared = _prepare(describe(operands(input, weight, bias), input.device, *options), input.device, key)
-    if observer := _settings.observer:
-        observer(prepared.plan, prepared.problem, machine_of(input.device))
-    return prepared.run(input, x, w, b)
+    if prepared is None or _settings.chooser:
+        prepared = _prepare(describe, options, (input, weight, bias), key)
+    output = input.new_empty_strided(prepared.shape, prepared.strides)  # type: ignore[arg-type]
+    prepared.start(input, x, w, b, output.data_ptr())
+    return output
 
 
-def _prepare(description: Description, device: torch.device, key: Hashable) -> _Prepared:
-    problem, index = description.problem, _device_index(device)
-    plan = (_settings.chooser or choose)(problem, machine_of(device))
-    prepared = _Prepared(description, index, plan, getattr(_C, plan.kernel)(plan, problem, index))
-    if not _settings.chooser:
-        if len(_prepared) >= CACHED_CALLS:
-            _prepared.clear()
-        _prepared[key] = prepared
-    return prepared
+class Site:
+    """A promise that every call made with it has tensors of the same shapes, strides, dtypes and device."""
+
+    __slots__ = ("last",)
+
+    def __init__(self) -> None:
+        self.last: tuple[tuple[Any, ...], Prepared] | None = None
+
+
+def run(
+    describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers, site: Site | None = None
+) -> Results:
+    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` holds all of `operands.NAMES`."""
+    try:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if site and (addresses[0] | addresses[1] | addresses[4] | addresses[6]) % VECTOR_BYTES:
+            site = None
+        if site and (last := site.last) and last[0] == options and not _settings.chooser:
+            return last[1].run(tensors[0], addresses, numbers)
+        parts: list[Any] = [describe, options]
+        for t, address in zip(tensors, addresses, strict=True):
+            if t is None:
+                parts.append(None)
+            else:
+                parts += t.shape, t.stride(), t.dtype, t.device, t.is_neg(), address % VECTOR_BYTES, not address
+        prepared = _prepared.get(key := tuple(parts))
+    except (AttributeError, RuntimeError, TypeError):
+        describe(*read(tensors), False, *options)  # names the argument at fault
+        raise
+    if prepared is None or _settings.chooser:
+        prepared = _prepare(describe, options, tensors, key)
+    if site and not _settings.chooser:
+        site.last = options, prepared
+    return prepared.run(tensors[0], addresses, numbers)
 
 
 def study_kernel(
@@ -189,16 +291,16 @@ def study_kernel(
         raise ValueError(f"weight must be a 3×3 filter, but has shape {tuple(weight.shape)}")
     if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_contiguous()):
         raise ValueError(f"bias must be contiguous and have shape ({len(weight)},)")
-    if convolves:
-        layer = describe_conv2d(*checked, padding=1)
-        _, channels, height, width = layer.shape
-        layer = layer._replace(strides=(height * width * channels, 1, width * channels, channels))
-    else:
-        layer = describe_linear(*checked)
-    device = _device_index(input.device)
-    launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), layer.problem, device)
-    addresses = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias))
-    return _Prepared(layer, device, DirectPlan(), launcher).run(input, *addresses)  # it too needs no workspace
+    layer = Layer(2, padding=1) if convolves else Layer(0)
+    problem, result, *_ = describe_forward(checked, ExtraOperands(), True, layer, Epilogue(channels_last=True))
+    assert result
+    output = input.new_empty_strided(result.shape, result.strides)
+    device = input.device.index if input.is_cuda else _HOST
+    launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), problem, device)
+    x, w, b, y = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias, output))
+    stream = torch._C._cuda_getCurrentRawStream(device) if input.is_cuda else 0
+    launcher(x, w, b, y, 0, stream, _settings.overlap, torch.get_num_threads(), None)
+    return output
 
 
 def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:

@@ -1,27 +1,126 @@
-"""Check a call's arguments as torch.nn.functional does, and describe it as a problem and an output tensor."""
+"""Describe a layer, or one of its gradients, as a problem and the tensors that it fills."""
 
 from __future__ import annotations
 
-from numbers import Real
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from vggkernels.planning.problem import Activation, Dtype, Layout, Pair, Problem, Triple
+from vggkernels.planning.arguments import (
+    Epilogue,
+    ExtraOperands,
+    Layer,
+    Operand,
+    Operands,
+    Shape,
+    batched,
+    broadcast,
+    dense,
+    dense_strides,
+    mask_shape,
+    outputs_of,
+    steps_of,
+)
+from vggkernels.planning.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Problem, Triple
 
-MAX_STEP = 2**31 - 1  # for strides, padding and dilation
-
-
-class Operand(NamedTuple):
-    """All that planning needs to know of a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    aligned: bool = True
+__all__ = ["Operand", "dense_strides"]
 
 
 class Description(NamedTuple):
     problem: Problem
-    shape: tuple[int, ...]  # of the tensor that the caller gets
-    strides: tuple[int, ...]
+    output: Operand | None  # the weight's gradient, if that is the problem
+    kept: Operand | None = None
+    mask: Shape | None = None  # of a mask to write
+    plan: str | None = None  # the caller's wish
+    elementwise: bool = False  # the input already holds the sums
+    channel_sums: bool = False
+
+
+def describe_forward(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, epilogue: Epilogue, scaled: bool = False
+) -> Description:
+    """A linear layer's input has one dimension or two: the caller folds any others into the rows."""
+    output, unpooled = outputs_of(operands, extra, on_gpu, layer, epilogue)
+    rank, keep = layer.rank, Keep[epilogue.keep or "nothing"]
+    if epilogue.mask and epilogue.pool and not epilogue.keep and any(side % 2 for side in unpooled.shape[-2:]):
+        keep = Keep.after  # so that the mask covers the pixels that pooling drops
+    kept = None if keep is Keep.nothing else unpooled
+    residual = extra.residual and broadcast("residual", extra.residual, unpooled.shape)
+
+    def layout(result: Operand) -> Layout:
+        if rank or len(operands.weight.shape) == 2:
+            return _layout(result, rank)
+        return _layout(result._replace(shape=(*result.shape, 1), strides=(*result.strides, 0)), rank)
+
+    problem = replace(
+        _problem(operands, layout(output), layer, layer.transposed),
+        bias_stride=_step(operands.bias),
+        pool=2 if epilogue.pool else 1,
+        activation=Activation[epilogue.activation or "none"],
+        extras=Extras(
+            scaled=scaled or extra.scale is not None,
+            wide=epilogue.wide,
+            float_channels=any(vector and vector.wide for vector in (operands.bias, extra.scale, extra.slopes)),
+            keep=keep,
+            mask=Mask.write if epilogue.mask else Mask.none,
+            residual=residual and layout(residual),
+            kept=kept and layout(kept),
+            scale_stride=_step(extra.scale),
+            slope_stride=_step(extra.slopes),
+        ),
+    )
+    return Description(problem, output, kept, mask_shape(unpooled.shape) if epilogue.mask else None, layer.plan)
+
+
+def describe_input_gradient(
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    layer: Layer,
+    input_shape: Shape,
+    channels_last: bool,
+    scaled: bool = False,
+) -> Description:
+    """`operands.input` is the output's gradient. A mask of twice the input's height and width un-pools."""
+    output, extras = _gated(tuple(input_shape), extra, channels_last, scaled)
+    problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
+    return Description(replace(problem, extras=extras), output, plan=layer.plan)
+
+
+def describe_weight_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, weight_shape: Shape, channels_last: bool
+) -> Description:
+    """`operands.input` is the fine activation, and `operands.weight` the coarse one."""
+    weight = dense(tuple(weight_shape), layer.rank, channels_last)
+    problem = _problem(operands._replace(weight=weight), _layout(operands.weight, layer.rank), layer, False)
+    return Description(replace(problem, form=Form.weight_gradient), weight, plan=layer.plan)
+
+
+def describe_gate(
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    channels_last: bool,
+    scaled: bool,
+    values: bool,
+    channel_sums: bool,
+    float_sums: bool,
+) -> Description:
+    output, extras = _gated(operands.input.shape, extra, channels_last, scaled)
+    rank = len(output.shape) - 2
+    if float_sums and operands.dtype.bytes == 2:
+        extras = extras._replace(float_channels=True)
+    if extra.scale and extra.scale.wide != extras.float_channels:
+        raise TypeError("scale must have the dtype of the sums")
+    problem = Problem(
+        operands.dtype,
+        _layout(operands.input, rank),
+        Layout.of((output.shape[1], 1), (0, 0)),
+        _layout(output, rank),
+        bias_stride=int(channel_sums),
+        extras=extras,
+        linear=not rank,
+    )
+    return Description(problem, output if values else None, elementwise=True, channel_sums=channel_sums)
 
 
 def describe_conv2d(
@@ -29,162 +128,93 @@ def describe_conv2d(
     input: Operand,
     weight: Operand,
     bias: Operand | None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: Any = 1,
-    activation: Any = None,
-    pool: Any = None,
-    tf32: bool = False,
-    *,
-    on_gpu: bool = True,
+    activation: str | None = None,
+    pool: int | None = None,
+    **layer: Any,
 ) -> Description:
-    if len(input.shape) not in (3, 4):
-        raise ValueError(f"input must have 4 dimensions, or 3 without a batch, but has shape {input.shape}")
-    if len(weight.shape) != 4:
-        raise ValueError(f"weight must have 4 dimensions, but has shape {weight.shape}")
-    unbatched = len(input.shape) == 3
-    if unbatched:
-        input = Operand((1, *input.shape), (input.shape[0] * input.strides[0], *input.strides), input.aligned)
-    stride, dilation = _pair("stride", stride, least=1), _pair("dilation", dilation, least=1)
-    groups, pool = _integer("groups", groups, least=1), _pool_side(pool)
-    _check_channels(input, weight, bias, groups)
-
-    span = Pair(*((taps - 1) * step + 1 for taps, step in zip(weight.shape[2:], dilation, strict=True)))
-    before, total = _padding(padding, span, stride)
-    shape = (input.shape[0], weight.shape[0], *_output_image(input, total, span, stride, pool))
-    # PyTorch answers in channels_last if either operand has it, except that cuDNN has none for float64.
-    channels_last = (_is_channels_last(input) or _is_channels_last(weight)) and not (on_gpu and dtype is Dtype.float64)
-    strides = dense_strides(shape, (1, 3, 2, 0) if channels_last else (3, 2, 1, 0))
-    problem = Problem(
-        dtype,
-        Layout.of(*input),
-        Layout.of(*weight),
-        Layout.of(shape, strides),
-        stride=Triple(1, *stride),
-        padding=Triple(0, *before),
-        dilation=Triple(1, *dilation),
-        groups=groups,
-        group_stride=weight.shape[0] // groups * weight.strides[0] * (groups > 1),
-        bias_stride=bias.strides[0] if bias else 0,
-        pool=pool,
-        activation=_activation(activation),
-        tf32=tf32,
-    )
-    return Description(problem, shape[unbatched:], strides[unbatched:])
+    operands = Operands(dtype, input, weight, bias)
+    return describe_forward(operands, ExtraOperands(), True, Layer(2, **layer), Epilogue(activation, pool))
 
 
 def describe_linear(
     dtype: Dtype, input: Operand, weight: Operand, bias: Operand | None, activation: Any = None, tf32: bool = False
 ) -> Description:
-    """`input` has one dimension or two: the caller folds any others into the rows."""
-    if not input.shape:
-        raise ValueError("input must have at least 1 dimension, but is a scalar")
-    if len(weight.shape) not in (1, 2):
-        raise ValueError(f"weight must have 1 or 2 dimensions, but has shape {weight.shape}")
-    (rows, features), (row_step, feature_step) = (1, *input.shape)[-2:], (0, *input.strides)[-2:]
-    (outputs, inputs), weight_steps = (1, *weight.shape)[-2:], (0, *weight.strides)[-2:]
-    if features != inputs:
-        raise ValueError(f"input has {features} features, but weight of shape {weight.shape} takes {inputs}")
-    if bias and bias.shape not in ((outputs,), (1,), ()):
-        raise ValueError(f"bias must have shape ({outputs},) or be a scalar, but has shape {bias.shape}")
+    operands = Operands(dtype, input, weight, bias)
+    return describe_forward(operands, ExtraOperands(), True, Layer(0, tf32=tf32), Epilogue(activation))
+
+
+def in_two_passes(problem: Problem) -> tuple[Problem, Problem]:
+    """A problem that stores its sums unrounded, and an elementwise one that applies the epilogue to them."""
+    size = (*problem.output.size[:2], *problem.pixels)
+    sums = dense(size, len(problem.pixels), channels_last=problem.output.stride.c == 1)
+    layout, extras = Layout.of(sums.shape, sums.strides), Extras(wide=problem.dtype.bytes == 2)
+    first = replace(problem, output=layout, bias_stride=0, pool=1, activation=Activation.none, extras=extras)
+    return first, replace(problem, input=layout)
+
+
+def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool) -> Problem:
+    """With `transposed`, the weight's first dimension holds the input channels."""
+    weight = batched(operands.weight, layer.rank)
+    steps = steps_of(layer, weight.shape) if layer.rank else None
+    groups = steps.groups if steps else 1
+    (first, second, *taps), (first_step, second_step, *tap_steps) = weight.shape, weight.strides
+    group_stride = first // groups * first_step * (groups > 1)
+    if transposed:
+        first, second = second * groups, first // groups
+        first_step, second_step = group_stride if first == groups else second_step, first_step
     problem = Problem(
-        dtype,
-        Layout.of((1, inputs, 1, rows), (0, feature_step, 0, row_step), input.aligned),
-        Layout.of((outputs, inputs, 1, 1), (*weight_steps, 0, 0), weight.aligned),
-        Layout.of((1, outputs, 1, rows), (0, 1, 0, outputs)),
-        bias_stride=bias.strides[0] if bias and bias.shape == (outputs,) else 0,
-        activation=_activation(activation),
-        tf32=tf32,
-        linear=True,
+        operands.dtype,
+        _layout(operands.input, layer.rank),
+        Layout.of((first, second, *taps), (first_step, second_step, *tap_steps), weight.aligned),
+        output,
+        form=Form.transposed if transposed else Form.forward,
+        groups=groups,
+        group_stride=group_stride,
+        tf32=bool(layer.tf32) and operands.dtype is Dtype.float32,
+        linear=not layer.rank,
     )
-    shape = (*input.shape[:-1], *weight.shape[:-1])
-    return Description(problem, shape, dense_strides(shape, tuple(reversed(range(len(shape))))))
+    if not steps:
+        return problem
+    return replace(
+        problem, stride=_triple(steps.stride, 1), padding=_triple(steps.padding, 0), dilation=_triple(steps.dilation, 1)
+    )
 
 
-def _integer(name: str, value: Any, least: int) -> int:
-    """Equal options share a cached plan, so 2.0 counts as 2."""
-    if not isinstance(value, Real) or value % 1:
-        raise TypeError(f"{name} takes integers, not {value!r}")
-    number = int(float(value))
-    if not least <= number <= MAX_STEP:
-        raise ValueError(f"{name} must be between {least} and {MAX_STEP}, but is {number}")
-    return number
+def gated_shape(shape: Shape, mask: Shape | None) -> Shape:
+    """What a gradient becomes behind a mask, which un-pools it if it is the larger."""
+    if mask is None or mask == mask_shape(shape):
+        return shape
+    unpooled = (*shape[:2], *mask[1:-1])
+    if len(shape) != 4 or mask != mask_shape(unpooled) or shape[2:] != tuple(side // 2 for side in unpooled[2:]):
+        raise ValueError(f"mask has shape {mask}, which does not belong to a gradient of shape {shape}")
+    return unpooled
 
 
-def _pair(name: str, value: Any, least: int) -> Pair:
-    values = value if isinstance(value, tuple) else (value,)
-    if len(values) not in (1, 2):
-        raise ValueError(f"{name} must be one integer or two, but is {value!r}")
-    return Pair(_integer(name, values[0], least), _integer(name, values[-1], least))
+def _gated(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: bool) -> tuple[Operand, Extras]:
+    rank = len(shape) - 2
+    output = dense(gated_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
+    if extra.residual and extra.residual.wide:
+        raise TypeError("residual must have the gradient's dtype")
+    return output, Extras(
+        scaled=scaled or extra.scale is not None,
+        float_channels=bool(extra.scale and extra.scale.wide),
+        mask=Mask.none if not extra.mask else Mask.apply if output.shape == shape else Mask.unpool,
+        residual=extra.residual and _layout(broadcast("residual", extra.residual, output.shape), rank),
+        scale_stride=_step(extra.scale),
+    )
 
 
-def _activation(activation: Any) -> Activation:
-    if activation not in (None, "relu"):
-        raise ValueError(f"activation must be None or 'relu', but is {activation!r}")
-    return Activation[activation or "none"]
+def _layout(activation: Operand, rank: int) -> Layout:
+    """The rows of a linear layer become one row of pixels."""
+    shape, strides, aligned, _ = batched(activation, rank)
+    if not rank:
+        shape, strides = (1, *reversed(shape)), (0, *reversed(strides))
+    return Layout.of(shape, strides, aligned)
 
 
-def _pool_side(pool: Any) -> int:
-    if pool not in (None, 2):
-        raise ValueError(f"pool must be None or 2, but is {pool!r}")
-    return 1 if pool is None else 2
+def _triple(values: Shape, missing: int) -> Triple:
+    return Triple(*(missing, missing, *values)[-3:])
 
 
-def _check_channels(input: Operand, weight: Operand, bias: Operand | None, groups: int) -> None:
-    outputs, inputs = weight.shape[0], weight.shape[1] * groups
-    if 0 in weight.shape:
-        raise ValueError(f"weight must not be empty, but has shape {weight.shape}")
-    if outputs % groups:
-        raise ValueError(f"groups={groups} does not divide weight's {outputs} output channels")
-    if input.shape[1] != inputs:
-        raise ValueError(
-            f"input has {input.shape[1]} channels, but weight {weight.shape} with groups={groups} takes {inputs}"
-        )
-    if bias and bias.shape != (outputs,):
-        raise ValueError(f"bias must have shape ({outputs},), but has shape {bias.shape}")
-
-
-def _padding(padding: Any, span: Pair, stride: Pair) -> tuple[Pair, Pair]:
-    """The padding before the image, and that on both sides together."""
-    if padding == "same":
-        if stride != (1, 1):
-            raise ValueError(f"padding='same' needs stride 1, but stride is {tuple(stride)}")
-        return Pair((span.y - 1) // 2, (span.x - 1) // 2), Pair(span.y - 1, span.x - 1)
-    if isinstance(padding, str) and padding != "valid":
-        raise ValueError(f"padding must be 'same', 'valid' or integers, but is {padding!r}")
-    before = _pair("padding", 0 if padding == "valid" else padding, least=0)
-    return before, Pair(2 * before.y, 2 * before.x)
-
-
-def _output_image(input: Operand, padding: Pair, span: Pair, stride: Pair, pool: int) -> Pair:
-    batch, _, height, width = input.shape
-    if batch and not height * width:
-        raise ValueError(f"input must have at least one pixel, but is {height}×{width}")
-    padded = Pair(height + padding.y, width + padding.x)
-    if padded.y < span.y or padded.x < span.x:
-        raise ValueError(f"input is {padded.y}×{padded.x} with padding, smaller than weight's {span.y}×{span.x} filter")
-    image = Pair((padded.y - span.y) // stride.y + 1, (padded.x - span.x) // stride.x + 1)
-    if min(image) < pool:
-        raise ValueError(f"pool={pool} does not fit the convolution's {image.y}×{image.x} output")
-    return Pair(image.y // pool, image.x // pool)
-
-
-def _is_channels_last(tensor: Operand) -> bool:
-    """PyTorch's reading of strides: they grow from channels to batch. Where both layouts fit, it says NCHW."""
-    shape, strides, _ = tensor
-    if strides[1] == 0 or 0 in shape:
-        return False
-    reach = 0
-    for dim in (1, 3, 2):
-        if strides[dim] < reach:
-            return False
-        reach = strides[dim] * shape[dim]
-    return strides[1] != reach <= strides[0]
-
-
-def dense_strides(shape: tuple[int, ...], innermost_first: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for dim in innermost_first:
-        strides[dim], step = step, step * max(shape[dim], 1)
-    return tuple(strides)
+def _step(vector: Operand | None) -> int:
+    return vector.strides[0] if vector and vector.shape not in ((), (1,)) else 0

@@ -1,0 +1,124 @@
+"""The raw operations. They know nothing of autograd, autocast or the dispatcher, and take real tensors.
+
+Except in `forward`, activations are batched, and a linear layer's are matrices. Results are fresh dense tensors.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vggkernels.planning.arguments import Epilogue, Layer, Shape
+from vggkernels.planning.describe import (
+    describe_forward,
+    describe_gate,
+    describe_input_gradient,
+    describe_weight_gradient,
+)
+from vggkernels.runtime import Site, run
+
+__all__ = ["Epilogue", "Layer", "Site"]
+
+DEFAULT_SLOPE = 0.01
+NO_EPILOGUE = Epilogue()
+_NO_NUMBERS = (1.0, 1.0, 0.0)
+_CONV_FLAGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+_MATMUL_FLAGS: Any = torch.backends.cuda.matmul
+
+
+def allows_tf32(rank: int) -> bool:
+    """What PyTorch's flags say now."""
+    return bool((_CONV_FLAGS if rank else _MATMUL_FLAGS).fp32_precision == "tf32")
+
+
+def channels_innermost(tensor: Tensor) -> bool:
+    return bool(tensor.stride(1) == 1)
+
+
+def forward(
+    layer: Layer,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = NO_EPILOGUE,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
+    slopes: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    slope: float = DEFAULT_SLOPE,
+    site: Site | None = None,
+) -> tuple[Tensor, Any, Any]:
+    """The output, then the kept tensor and the mask, or None for each. A mask covers every unpooled pixel."""
+    tensors = (input, weight, bias, scale, residual, slopes, None)
+    output, kept, mask = run(describe_forward, (layer, epilogue, alpha != 1), tensors, (alpha, beta, slope), site)
+    return output, kept if epilogue.keep else None, mask
+
+
+def input_gradient(
+    layer: Layer,
+    gradient: Tensor,
+    weight: Tensor,
+    input_shape: Shape,
+    channels_last: bool,
+    mask: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    site: Site | None = None,
+) -> Tensor:
+    """The gradient of the layer's input, passed through `gate` with the mask of the layer that made that input."""
+    if mask is not None and layer.rank == 2 and _unpools_to_odd_size(mask.shape, input_shape):
+        pooled = input_gradient(
+            layer, gradient, weight, input_shape, channels_last, None, None, scale, alpha, site=site
+        )
+        return gate(pooled, channels_last, mask, residual, beta=beta)[0]
+    tensors = (gradient, weight, None, scale, residual, None, mask)
+    options = (layer, input_shape, channels_last, alpha != 1)
+    result: Tensor = run(describe_input_gradient, options, tensors, (alpha, beta, 0.0), site)[0]
+    return result
+
+
+def _unpools_to_odd_size(mask: Shape, input: Shape) -> bool:
+    """Which no convolution kernel does."""
+    return mask[1] != input[2] and bool((mask[1] | mask[2]) % 2)
+
+
+def weight_gradient(
+    layer: Layer, input: Tensor, gradient: Tensor, weight_shape: Shape, channels_last: bool, site: Site | None = None
+) -> Tensor:
+    """`channels_last` is the result's layout: `channels_innermost(weight)` gives the weight's own."""
+    fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
+    tensors = (fine, coarse, None, None, None, None, None)
+    result: Tensor = run(describe_weight_gradient, (layer, weight_shape, channels_last), tensors, _NO_NUMBERS, site)[0]
+    return result
+
+
+def gate(
+    gradient: Tensor,
+    channels_last: bool,
+    mask: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    sums: torch.dtype | None = None,
+    site: Site | None = None,
+) -> tuple[Tensor, Any]:
+    """`alpha * scale * gradient`, un-pooled if the mask is larger, plus `beta * residual`, and 0 where ReLU cut.
+
+    The second result is its sum for each channel in the dtype `sums`, the gradient's or float32; or None.
+    """
+    tensors = (gradient, gradient, None, scale, residual, None, mask)
+    options = (channels_last, alpha != 1, True, sums is not None, sums is torch.float32)
+    return run(describe_gate, options, tensors, (alpha, beta, 0.0), site)[:2]
+
+
+def bias_gradient(gradient: Tensor, dtype: torch.dtype, site: Site | None = None) -> Tensor:
+    """The sum for each channel, in the gradient's dtype or float32."""
+    options = (channels_innermost(gradient), False, False, True, dtype is torch.float32)
+    sums: Tensor = run(describe_gate, options, (gradient, gradient, None, None, None, None, None), _NO_NUMBERS, site)[1]
+    return sums
