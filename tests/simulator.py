@@ -1,29 +1,33 @@
-"""Builds tests/simt, which runs the mma.sync and matrix-product kernels' own source on the CPU."""
+"""Builds tests/simt, which runs the block kernels' own source on the CPU."""
 
 import importlib.util
+import os
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
 
 ROOT = Path(__file__).parents[1]
 SIMT = ROOT / "tests" / "simt"
-SOURCES = [SIMT / "module.cpp", ROOT / "csrc/portable/mma_kernel.cu", ROOT / "csrc/portable/product.cu"]
 
 
-def build(folder):
-    """nvcc only finds the CUDA headers here: the host's compiler does the work."""
+def build(folder, family="portable"):
+    """The kernels of one folder of csrc. nvcc only finds the CUDA headers here: the host's compiler does the work."""
     includes = [f"-I{path}" for path in (SIMT, ROOT / "csrc", pybind11.get_include(), sysconfig.get_path("include"))]
     flags = ["-x", "c++", "-std=c++20", "-O1", "-include", "simt.h", "-Xcompiler=-fPIC,-fno-strict-aliasing,-w"]
-    objects = [folder / f"{source.stem}.o" for source in SOURCES]
-    compilers = [
-        subprocess.Popen(["nvcc", *flags, *includes, "-c", source, "-o", target])
-        for source, target in zip(SOURCES, objects, strict=True)
-    ]
-    assert [compiler.wait() for compiler in compilers] == [0] * len(SOURCES)
-    subprocess.run(["c++", "-shared", *objects, "-o", folder / "simulated_kernels.so"], check=True)
-    spec = importlib.util.spec_from_file_location("simulated_kernels", folder / "simulated_kernels.so")
+    flags += ["-Xcompiler=-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
+
+    def compiled(source):
+        subprocess.run(["nvcc", *flags, *includes, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compiled, [SIMT / f"{family}.cpp", *(ROOT / "csrc" / family).glob("*.cu")]))
+    library = folder / f"simulated_{family}.so"
+    subprocess.run(["c++", "-shared", *objects, "-o", library], check=True)
+    spec = importlib.util.spec_from_file_location(library.stem, library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

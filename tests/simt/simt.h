@@ -10,6 +10,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <csetjmp>
 #include <cstring>
 #include <deque>
 #include <functional>
@@ -42,11 +43,12 @@ struct Barrier {
 };
 
 struct Thread {
-  ucontext_t context;
+  ucontext_t start;
+  jmp_buf context;  // a jump, unlike swapcontext, makes no system call
   std::vector<char> stack = std::vector<char>(1 << 16);
   const Barrier* awaited = nullptr;
   int generation = 0, exchanges = 0;
-  bool finished = false;
+  bool started = false, finished = false;
   std::deque<std::vector<Copy>> groups{1};  // the last is still open
 
   bool ready() const { return !finished && (awaited == nullptr || awaited->generation != generation); }
@@ -57,7 +59,7 @@ struct Warp {
   alignas(16) char mail[2][kWarp * 32];
 };
 
-inline ucontext_t scheduler;
+inline jmp_buf scheduler;
 inline std::vector<Thread> threads;
 inline std::vector<Warp> warps;
 inline std::vector<char> shared;
@@ -72,7 +74,7 @@ inline void await(Barrier& barrier, int count) {
   self().awaited = &barrier;
   self().generation = barrier.generation;
   if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
-  swapcontext(&self().context, &scheduler);
+  if (_setjmp(self().context) == 0) _longjmp(scheduler, 1);
 }
 
 // Every lane's value.
@@ -90,13 +92,28 @@ inline void require_shared(const char* address, size_t bytes) {
   if (offset % bytes != 0 || offset > shared.size() - bytes) fault = "a bad address in shared memory";
 }
 
+[[gnu::noinline]] inline void resume(Thread& thread) {
+  if (_setjmp(scheduler) != 0) return;
+  if (thread.started) _longjmp(thread.context, 1);
+  thread.started = true;
+  setcontext(&thread.start);
+}
+
+[[noreturn]] inline void run_thread() {
+  for (;;) {
+    kernel();
+    self().finished = true;
+    if (_setjmp(self().context) == 0) _longjmp(scheduler, 1);  // until the next block
+  }
+}
+
 inline bool run_warp(int warp) {
   bool moved = false;
   for (bool again = true; again;) {
     again = false;
     for (threadIdx.x = warp * kWarp; threadIdx.x < (warp + 1u) * kWarp; ++threadIdx.x) {
       if (!self().ready()) continue;
-      swapcontext(&scheduler, &self().context);
+      resume(self());
       moved = again = true;
     }
   }
@@ -106,10 +123,10 @@ inline bool run_warp(int warp) {
 inline void run_block(bool backwards) {
   for (Thread& thread : threads) {
     thread.awaited = nullptr, thread.finished = false, thread.groups = {{}};
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, [] { kernel(), self().finished = true; }, 0);
+    if (thread.started) continue;
+    getcontext(&thread.start);
+    thread.start.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+    makecontext(&thread.start, run_thread, 0);
   }
   for (bool moved = true; moved;) {
     moved = false;
@@ -123,7 +140,7 @@ inline void run_block(bool backwards) {
 inline void run_grid(int64_t blocks, int thread_count, int shared_bytes, std::function<void()> body) {
   threads.resize(thread_count);
   warps.assign(thread_count / kWarp, {});
-  for (Thread& thread : threads) thread.exchanges = 0;
+  for (Thread& thread : threads) thread.exchanges = 0, thread.started = false;
   kernel = body, block_barrier = {}, fault = nullptr;
   for (blockIdx.x = 0; blockIdx.x < blocks && fault == nullptr; ++blockIdx.x) {
     shared = std::vector<char>(shared_bytes, char(0xff));

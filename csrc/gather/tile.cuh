@@ -1,0 +1,142 @@
+// One operand's tile for one step: how a block fills it from global memory, and how a warp reads fragments from it.
+#pragma once
+
+#include "gather/block.cuh"
+#include "gather/geometry.cuh"
+#include "gather/plans.h"
+#include "gather/products.cuh"
+
+namespace vk::gather {
+
+constexpr int kThreads = 256;
+
+struct Operand {
+  const void* data;
+  Steps steps;
+  uint32_t guards;
+  Feed feed;
+};
+
+// kLines lines of kPlaces adjacent elements. Each line and each place has a site.
+template <typename T, int kLines, int kPlaces, int kPadding>
+struct Lines {
+  static constexpr int kPitch = kPlaces * sizeof(T) + kPadding, kBytes = kLines * kPitch;
+
+  // A thread fills the same vector of every kAtOnce-th line.
+  __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* lines,
+                                              const Site* places) {
+    const bool down = operand.feed == Feed::kDown;
+    const int vector = down ? threadIdx.x / kAtOnce : threadIdx.x % kVectors;
+    const int line = down ? threadIdx.x % kAtOnce : threadIdx.x / kVectors;
+    if (kLines < kAtOnce && line >= kLines) return;
+    char* to = tile + line * kPitch + vector * kVectorBytes;
+    if (operand.feed <= Feed::kPacked) {
+      copy_vectors(to, operand, lines + line, places[vector * kPerVector<T>]);
+    } else {
+      copy_elements(to, operand, lines + line, places + vector * kPerVector<T>);
+    }
+  }
+
+ private:
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  static constexpr int kVectors = kPlaces / kPerVector<T>, kAtOnce = kThreads / kVectors;
+
+  __device__ __forceinline__ static const Bits* address(const Operand& operand, Site line, Site place) {
+    return static_cast<const Bits*>(operand.data) + int(line.offset + place.offset);
+  }
+
+  __device__ __forceinline__ static bool exists(const Operand& operand, Site line, Site place) {
+    return (~(line.bounds + place.bounds) & operand.guards) == 0;
+  }
+
+  __device__ __forceinline__ static void copy_vectors(char* to, const Operand& operand, const Site* lines, Site place) {
+#pragma unroll
+    for (int i = 0; i < kLines; i += kAtOnce) {
+      const Site line = lines[i];
+      portable::copy_async<uint4>(to + i * kPitch, address(operand, line, place), exists(operand, line, place));
+    }
+  }
+
+  // Sixteen bits are too few for an asynchronous copy. Two lines' loads are in flight before the first is stored.
+  __device__ __forceinline__ static void copy_elements(char* to, const Operand& operand, const Site* lines,
+                                                       const Site* places) {
+    constexpr int kTogether = sizeof(T) == 2 && kLines > kAtOnce ? 2 : 1;
+    const auto own = *reinterpret_cast<const Vector<Site, kPerVector<T>>*>(places);
+#pragma unroll 1
+    for (int i = 0; i < kLines; i += kTogether * kAtOnce) {
+      Vector<Bits> loaded[kTogether];
+#pragma unroll
+      for (int j = 0; j < kTogether; ++j) {
+        const Site line = lines[i + j * kAtOnce];
+#pragma unroll
+        for (int k = 0; k < kPerVector<T>; ++k) {
+          const Bits* from = address(operand, line, own.at[k]);
+          if constexpr (sizeof(T) == 2) {
+            loaded[j].at[k] = exists(operand, line, own.at[k]) ? *from : 0;
+          } else {
+            portable::copy_async<Bits>(to + i * kPitch + k * sizeof(T), from, exists(operand, line, own.at[k]));
+          }
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < kTogether * (sizeof(T) == 2); ++j) {
+        *reinterpret_cast<Vector<Bits>*>(to + (i + j * kAtOnce) * kPitch) = loaded[j];
+      }
+    }
+  }
+};
+
+// mma takes the words of its two operands in different orders.
+enum class Side { kRows, kColumns };
+
+// The 8 x 16-byte matrix that this lane names to ldmatrix: which half of sixteen outer indices, and of a slice.
+template <Side kSideOf>
+struct Quarter {
+  int outer = threadIdx.x >> (kSideOf == Side::kRows ? 3 : 4) & 1;
+  int deep = threadIdx.x >> (kSideOf == Side::kRows ? 4 : 3) & 1;
+};
+
+// A tile whose lines run along the sum, as in a convolution: one line is one pixel's terms, or one output's.
+template <typename T, Side kSideOf, int kOuter, int kDepth>
+struct TileAlongSum : Lines<T, kOuter, kDepth, kVectorBytes> {
+  using Base = Lines<T, kOuter, kDepth, kVectorBytes>;
+  static constexpr bool kInterleaved = false;
+
+  __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* outer, const Site* deep) {
+    Base::fill(tile, operand, outer, deep);
+  }
+
+  __device__ __forceinline__ static uint4 fragment(const char* tile, int first, int slice) {
+    const Quarter<kSideOf> quarter;
+    const int own = (quarter.outer * 8 + threadIdx.x % 8) * Base::kPitch + quarter.deep * kVectorBytes;
+    return portable::load_matrices(tile + own + first * Base::kPitch + slice * kSliceBytes);
+  }
+};
+
+// A tile whose lines run across the sum, as in a weight gradient: one line is one of the pixels that are summed.
+template <typename T, Side kSideOf, int kOuter, int kDepth>
+struct TileAcrossSum : Lines<T, kDepth, kOuter, 8 * sizeof(T)> {
+  using Base = Lines<T, kDepth, kOuter, 8 * sizeof(T)>;
+  // ldmatrix cannot transpose 32-bit words. A lane reads two neighbours instead, which take the places i and i + 8.
+  static constexpr bool kInterleaved = sizeof(T) == 4;
+
+  __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* outer, const Site* deep) {
+    Base::fill(tile, operand, deep, outer);
+  }
+
+  __device__ __forceinline__ static uint4 fragment(const char* tile, int first, int slice) {
+    tile += slice * kSliceBytes / sizeof(T) * Base::kPitch + first * sizeof(T);
+    if constexpr (kInterleaved) {
+      tile += threadIdx.x % 4 * Base::kPitch + threadIdx.x % kWarp / 4 * sizeof(uint2);
+      const uint2 near = *reinterpret_cast<const uint2*>(tile);
+      const uint2 far = *reinterpret_cast<const uint2*>(tile + 4 * Base::kPitch);
+      return kSideOf == Side::kRows ? uint4{near.x, near.y, far.x, far.y} : uint4{near.x, far.x, near.y, far.y};
+    } else {
+      const Quarter<kSideOf> quarter;
+      return load_transposed_matrices(tile + (quarter.deep * 8 + threadIdx.x % 8) * Base::kPitch +
+                                      quarter.outer * kVectorBytes);
+    }
+  }
+};
+
+}  // namespace vk::gather

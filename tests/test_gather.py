@@ -1,0 +1,148 @@
+"""The gathering kernels: on a GPU, and from the same source on the CPU."""
+
+import math
+import random
+import shutil
+from dataclasses import replace
+
+import pytest
+import simulator
+import torch
+from oracle import ERROR_LIMITS, PRECISIONS, error
+from raw_calls import LAYOUTS, Epilogue, Layer, small
+
+from vggkernels import runtime
+from vggkernels.planning.gather import gather_plans
+from vggkernels.planning.gather.gemm import gemm_plan
+from vggkernels.planning.gather.product import Feed, operands_of, strides_of
+from vggkernels.planning.gather.shapes import MOST_STAGES, SHAPES
+from vggkernels.planning.machine import H100
+from vggkernels.planning.problem import Form
+
+PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
+forms = pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
+
+
+@pytest.fixture(scope="session")
+def simulated_gather(tmp_path_factory):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs the CUDA headers that come with nvcc")
+    return simulator.build(tmp_path_factory.mktemp("simt"), "gather")
+
+
+class Bench:
+    """A device and a precision."""
+
+    def __init__(self, device, precision):
+        self.device, self.precision, self.dtype = device, precision, PRECISIONS[precision]
+        self.machine = runtime.machine_of(torch.device(device, 0)) or H100
+
+    def call(self, layer, form, layouts, epilogue=None, make=small):
+        call = layer.call(form, self.dtype, self.device, layouts, epilogue, make)
+        call.problem = replace(call.problem, tf32=self.precision == "tf32")
+        return call
+
+    def plans(self, call):
+        """The fastest of each kernel, and the one that splits its sums most."""
+        plans = list(gather_plans(call.problem, self.machine))
+        plans.sort(key=lambda plan: plan.estimate(call.problem, self.machine).nanoseconds)
+        fastest = {plan.kernel: plan for plan in reversed(plans)}
+        return {*fastest.values(), max(plans, key=lambda plan: getattr(plan, "splits", 0))}
+
+    def cases(self, count):
+        return range(count if self.device == "cpu" else 4 * count)
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def bench(request, monkeypatch, precision):
+    if request.param == "simulated":
+        for name, kernel in vars(request.getfixturevalue("simulated_gather")).items():
+            if name.startswith("gather"):
+                monkeypatch.setattr(runtime._C, name, kernel, raising=False)
+    bench = Bench("cpu" if request.param == "simulated" else "cuda", precision)
+    if bench.machine.capability < (75 if precision == "fp16" else 80):
+        pytest.skip(f"this card has no tensor cores for {precision}")
+    return bench
+
+
+def random_gemm(rng, problem, machine, index):
+    """Any plan that the kernel must be able to run, sensible or not."""
+    feeds = [
+        Feed.vectors if operand.has_vectors and rng.random() < 0.7 else rng.choice(list(Feed)[1:])
+        for operand in operands_of(problem)
+    ]
+    stride = rng.choice(sorted(strides_of(problem)))
+    plan = gemm_plan(problem, machine, index, tuple(feeds), rng.choice((1, 1, 2, 3)), stride)
+    stages = rng.randint(2, MOST_STAGES)
+    shared_bytes = SHAPES[index].shared_bytes(stages, problem.form is Form.weight_gradient)
+    if rng.random() < 0.5 and shared_bytes <= machine.shared_bytes:
+        return replace(plan, stages=stages, shared_bytes=shared_bytes)
+    return plan
+
+
+@forms
+def test_any_geometry_on_every_block_shape(bench, form):
+    rng, ran = random.Random(f"{bench.precision} {form}"), []
+    shapes = range(bench.precision == "fp32", len(SHAPES))
+    for case in bench.cases(20):
+        vectors = case % 3 == 0
+        widths = [rng.choice((8, 8, 16, 40) if vectors else (1, 3, 4, 8, 21, 70)) for _ in range(2)]
+        layer = Layer.draw(
+            rng, rng.choice((1, 1, 1, 2, 3)), widths, taps=(1, 2, 3, 3, 4) if max(widths) < 40 else (1, 2)
+        )
+        layouts = PIXELS if vectors else [rng.choice(LAYOUTS) for _ in range(5)]
+        call = bench.call(layer, form, layouts, Epilogue.draw(rng, bench.dtype, windows=False))
+        plan = random_gemm(rng, call.problem, bench.machine, shapes[case % len(shapes)])
+        if plan.shared_bytes <= bench.machine.shared_bytes:
+            call.check(plan)
+            ran.append(plan)
+    assert {plan.input.feed for plan in ran} | {plan.other.feed for plan in ran} == set(Feed)
+    assert {plan.splits > 1 for plan in ran} == {True, False}
+
+
+LAYERS = {
+    "stem": Layer(1, 1, 3, 16, (1, 23, 27), (1, 7, 7), (1, 2, 2), (0, 3, 3)),
+    "groups": Layer(2, 3, 8, 8, (1, 6, 7), (1, 3, 3), padding=(0, 1, 1)),
+    "one coarse pixel": Layer(3, 1, 24, 10, (1, 4, 4), (1, 4, 4)),
+    "long filter": Layer(1, 1, 1, 2, (1, 1, 700), (1, 1, 300), (1, 1, 40), (0, 0, 20)),
+    "many pixels": Layer(1, 1, 8, 8, (1, 1, 1300), (1, 1, 1)),
+}
+
+
+@forms
+@pytest.mark.parametrize("precision", ["fp16", "fp32"], indirect=True)
+@pytest.mark.parametrize("name", LAYERS)
+def test_planned_layers(bench, form, name):
+    call = bench.call(LAYERS[name], form, PIXELS if bench.precision == "fp16" else PLANES)
+    for plan in bench.plans(call):
+        call.check(plan)
+
+
+@forms
+@pytest.mark.parametrize("name", ["stem", "groups"])
+def test_special_values_reach_exactly_the_results_that_read_them(bench, form, name):
+    layer = replace(LAYERS[name], padding=(0, 0, 0))
+
+    def make(*shape):
+        values = small(*shape)
+        if shape[2:] != layer.filter:
+            values[0, 0, 0, 0, 0], values[-1, -1, 0, -1, -1], values[0, 1, 0, -1, 2] = math.nan, math.inf, -math.inf
+        return values
+
+    call = bench.call(layer, form, PIXELS, make=make)
+    for plan in bench.plans(call):
+        call.check(plan)
+
+
+@forms
+@pytest.mark.parametrize("name", ["stem", "groups"])
+def test_error_is_small_and_unbiased_at_any_scale(bench, form, name):
+    scale = 1 if bench.precision == "fp16" else 2.0**-50
+    call = bench.call(
+        LAYERS[name], form, PIXELS, make=lambda *shape: torch.rand(shape).to(bench.dtype).double() * scale
+    )
+    ((got, want),) = call.expected
+    for plan in bench.plans(call):
+        call.launcher(plan)()
+        assert error(got, want) <= ERROR_LIMITS[bench.precision], plan
+        assert abs(got.cpu().double().sum() / want.sum() - 1) <= ERROR_LIMITS[bench.precision] / 2, plan

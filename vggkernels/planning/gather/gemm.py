@@ -1,0 +1,133 @@
+"""The plans of the gathered product: block shapes, feeds and splits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vggkernels.planning.gather.gemm_model import estimate_gemm
+from vggkernels.planning.gather.limits import MAX_OFFSET, workspace_limit
+from vggkernels.planning.gather.product import Feed, Operand, Product, operands_of, product_of, strides_of
+from vggkernels.planning.gather.shapes import MOST_STAGES, SHAPES, THREADS, Shape
+from vggkernels.planning.limits import MAX_COUNT, MAX_STEPS
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.model.estimate import Estimate
+from vggkernels.planning.plans import Math, ceil_div, round_up
+from vggkernels.planning.problem import VECTOR_BYTES, Form, Problem, Triple
+
+BOUNDS_BITS = 30
+MAX_RUNS = 256  # that one block adds up in full fp32
+WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tightest are not worth a plan
+
+
+class Source(NamedTuple):
+    feed: Feed
+    offset: int
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    kernel: str
+    math: Math
+    shape: int
+    stages: int
+    splits: int
+    channels: int
+    stride: Triple
+    input: Source
+    other: Source
+    shared_bytes: int
+    workspace_bytes: int
+    product: Product
+
+    def estimate(self, problem: Problem, machine: Machine) -> Estimate:
+        return estimate_gemm(self, problem, machine)
+
+    def __str__(self) -> str:
+        shape, other = SHAPES[self.shape], "weights" if self.kernel == "gather_convolution" else "gradient"
+        notes = [
+            f"{shape.rows}×{shape.columns}",
+            f"{self.stages} stages",
+            f"input {self.input.feed.name}",
+            f"{other} {self.other.feed.name}",
+            *[f"{self.product.matrices} matrices"] * (self.product.matrices > 1),
+            *[f"split-K {self.splits}"] * (self.splits > 1),
+        ]
+        return f"{self.kernel.replace('_', ' ')} {self.math.name} ({', '.join(notes)})"
+
+
+def gemm_plans(problem: Problem, machine: Machine) -> Iterator[GemmPlan]:
+    operands, limit = operands_of(problem), workspace_limit(problem)
+    for stride in sorted(strides_of(problem)):
+        for feeds in _feeds(*operands):
+            product = product_of(problem, stride, _channels(problem, operands, feeds))
+            if product.bounds_bits > BOUNDS_BITS or max(product.rows, product.length) > MAX_COUNT:
+                continue
+            for shape in _shapes(product, Math.of(problem)):
+                for splits in _splits(problem, product, SHAPES[shape], machine):
+                    plan = gemm_plan(problem, machine, shape, feeds, splits, stride)
+                    blocks = SHAPES[shape].tiles(product) * splits
+                    if plan.shared_bytes <= machine.shared_bytes and plan.workspace_bytes <= limit:
+                        yield from [plan] * (blocks <= MAX_COUNT)
+
+
+def gemm_plan(
+    problem: Problem, machine: Machine, index: int, feeds: tuple[Feed, Feed], splits: int, stride: Triple
+) -> GemmPlan:
+    shape, math, operands = SHAPES[index], Math.of(problem), operands_of(problem)
+    gradient, channels = problem.form is Form.weight_gradient, _channels(problem, operands, feeds)
+    product = product_of(problem, stride, channels)
+    steps = ceil_div(shape.steps(product.length, problem.dtype.bytes), splits)
+
+    def shared_bytes(stages: int) -> int:
+        return shape.shared_bytes(min(stages, steps), gradient)
+
+    def resident(stages: int) -> int:
+        return machine.resident_blocks(THREADS, shape.registers(math), shared_bytes(stages))
+
+    # As many as cost no resident block that there is work for.
+    wanted = min(resident(2), ceil_div(shape.tiles(product) * splits, machine.multiprocessors))
+    roomy = [n for n in range(3, MOST_STAGES + 1) if shared_bytes(n) <= machine.shared_bytes and resident(n) >= wanted]
+    stages = min(max(roomy, default=2), steps + 1)
+
+    results = (problem.weight if gradient else problem.output).elements
+    end, sources = round_up(4 * results * splits, VECTOR_BYTES) * (splits > 1), []
+    for operand, feed in zip(operands, feeds, strict=True):
+        sources.append(Source(feed, end))
+        end += operand.packed_bytes * (feed is Feed.packed)
+    kernel = "gather_weight_gradient" if gradient else "gather_convolution"
+    input, other = sources
+    return GemmPlan(
+        kernel, math, index, stages, splits, channels, stride, input, other, shared_bytes(stages), end, product
+    )
+
+
+def _channels(problem: Problem, operands: tuple[Operand, Operand], feeds: tuple[Feed, Feed]) -> int:
+    with_terms = feeds[: 1 if problem.form is Form.weight_gradient else 2]
+    return operands[0].padded_channels if Feed.packed in with_terms else operands[0].channels
+
+
+def _feeds(input: Operand, other: Operand) -> list[tuple[Feed, Feed]]:
+    def choices(operand: Operand) -> list[Feed]:
+        if operand.has_vectors:
+            return [Feed.vectors]
+        packs = operand.padded_channels < 3 * operand.channels and operand.packed_bytes <= MAX_OFFSET
+        return [operand.element_feed, *[Feed.packed] * packs]
+
+    return [(first, second) for first in choices(input) for second in choices(other)]
+
+
+def _shapes(product: Product, math: Math) -> list[int]:
+    built = range(math is Math.fp32, len(SHAPES))
+    areas = {index: SHAPES[index].tiles(product) * SHAPES[index].rows * SHAPES[index].columns for index in built}
+    return [index for index in built if areas[index] <= WIDEST_WASTE * min(areas.values())]
+
+
+def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) -> list[int]:
+    """The fewest that keep the error down, and those that put one block, two or a full load on each multiprocessor."""
+    steps = shape.steps(product.length, problem.dtype.bytes)
+    least = ceil_div(steps, MAX_RUNS if Math.of(problem) is Math.fp32 else MAX_STEPS // shape.slices)
+    filling = [machine.multiprocessors * each // shape.tiles(product) for each in (1, 2, shape.resident_blocks)]
+    counts = {least, *(max(least, min(count, steps // 2)) for count in filling)}
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})

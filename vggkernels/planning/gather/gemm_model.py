@@ -1,0 +1,70 @@
+"""The time of a gathered product. Instruction counts are read from the machine code."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from vggkernels.planning.gather.product import Feed, Operand, operands_of
+from vggkernels.planning.gather.shapes import SHAPES, SIDE, SLICE_BYTES, THREADS, WARPS
+from vggkernels.planning.gather.timing import Work, instructions_per_fragment, launch_estimate, products_per_mma
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.model.estimate import LINE_BYTES, SECTOR_BYTES, Estimate
+from vggkernels.planning.plans import WARP, ceil_div
+from vggkernels.planning.problem import VECTOR_BYTES, Form, Problem
+
+if TYPE_CHECKING:
+    from vggkernels.planning.gather.gemm import GemmPlan
+
+# Instructions of one warp.
+BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 300, 80, 50
+VECTOR_INSTRUCTIONS, ELEMENT_INSTRUCTIONS = 8, 7
+BLOCK_NS, STEP_NS = 900, 100  # of chains of dependent instructions and barriers
+PASS_NS = 1500  # that one more kernel costs, however small
+
+
+def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimate:
+    shape, product, size = SHAPES[plan.shape], plan.product, problem.dtype.bytes
+    steps = ceil_div(shape.steps(round(product.mean_length), size), plan.splits)
+    operands, feeds = operands_of(problem), (plan.input.feed, plan.other.feed)
+    used = (min(shape.rows, product.rows), min(shape.columns, product.columns))
+    fills = [
+        _fill(operand, feed, lines * shape.slices * SLICE_BYTES, real / lines, machine)
+        for operand, feed, lines, real in zip(operands, feeds, shape[:2], used, strict=True)
+    ]
+    fill = Work(*map(sum, zip(*fills, strict=True)))
+    fragments = shape.slices * (shape.rows * WARPS // shape.row_warps + shape.columns * shape.row_warps) / SIDE
+    products = shape.slices * shape.rows * shape.columns / (SIDE * 8) * products_per_mma(plan.math)
+    instructions = WARPS * STEP_INSTRUCTIONS + fragments * instructions_per_fragment(plan.math) + products
+    quads = shape.rows * shape.columns / (4 * WARP)
+    latency = machine.dram_latency_ns + machine.l2_latency_ns
+    work = Work(
+        WARPS * BLOCK_INSTRUCTIONS + quads * QUAD_INSTRUCTIONS + steps * (instructions + fill.instructions),
+        steps * products,
+        quads * 20 + steps * (4 * fragments + fill.wavefronts),
+        steps * fill.l2_bytes + used[0] * used[1] * (size if plan.splits == 1 else 4),
+        BLOCK_NS + latency + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (plan.stages - 1))),
+    )
+    moved = [2 * operand.packed_bytes for operand, feed in zip(operands, feeds, strict=True) if feed is Feed.packed]
+    passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)
+    if plan.splits > 1:
+        results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
+        passes += PASS_NS + 4 * results * (plan.splits + 3) / machine.dram_gbs
+    resident = machine.resident_blocks(THREADS, shape.registers(plan.math), plan.shared_bytes)
+    blocks = shape.tiles(product) * plan.splits
+    return launch_estimate(work, blocks, resident, plan.shared_bytes, passes, problem, machine)
+
+
+def _fill(operand: Operand, feed: Feed, tile_bytes: int, real_share: float, machine: Machine) -> Work:
+    """Of one operand's tile."""
+    size, real_bytes = operand.element_bytes, tile_bytes * real_share
+    vectors = tile_bytes / VECTOR_BYTES / WARP
+    if not feed.by_element:
+        run = min(LINE_BYTES, operand.padded_channels * size)
+        lines = real_bytes / run + tile_bytes / LINE_BYTES
+        return Work(vectors * VECTOR_INSTRUCTIONS, 0, lines, real_bytes * max(1, SECTOR_BYTES / run), 0)
+    loads = tile_bytes / size / WARP
+    step = operand.line_step if feed is Feed.down else abs(operand.layout.stride.c) * VECTOR_BYTES // size
+    lines_per_load = min(2 + WARP * step * size / LINE_BYTES, 8 if step * size <= LINE_BYTES else WARP)
+    waits = ceil_div(tile_bytes, 2 * THREADS * VECTOR_BYTES) * (size == 2)
+    wavefronts = loads * (real_share * lines_per_load + 4 * (size == 4)) + tile_bytes / LINE_BYTES
+    return Work(loads * ELEMENT_INSTRUCTIONS, 0, wavefronts, real_bytes, waits * machine.dram_latency_ns)

@@ -1,0 +1,36 @@
+"""What none of the gathering kernels can take."""
+
+from __future__ import annotations
+
+from vggkernels.planning.limits import MAX_COUNT
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.model.estimate import operand_bytes
+from vggkernels.planning.plans import Math
+from vggkernels.planning.problem import Dtype, Keep, Layout, Mask, Problem
+
+MAX_OFFSET = 2**31 - 1  # in elements
+SPARE_WORKSPACE_BYTES = 8 * 2**20
+
+
+def in_reach(problem: Problem, machine: Machine) -> bool:
+    extras = problem.extras
+    if problem.dtype is Dtype.float64 or machine.capability < (75 if Math.of(problem) is Math.fp16 else 80):
+        return False
+    if problem.pool > 1 or extras.keep is not Keep.nothing or extras.mask is not Mask.none:
+        return False
+    weight = problem.weight._replace(size=problem.weight.size._replace(n=problem.output.size.c // problem.groups))
+    spans = [_span(layout) for layout in (problem.input, problem.output, extras.residual) if layout]
+    spans.append(_span(weight) + (problem.groups - 1) * abs(problem.group_stride))
+    counts = [layout.elements for layout in (problem.input, problem.weight, problem.output)]
+    sides = map(max, problem.input.size.pixels, problem.output.size.pixels)
+    axes = zip(sides, problem.stride, problem.padding, problem.filter, problem.dilation, strict=True)
+    reach = max(side + stride + 2 * abs(padding) + taps * dilation for side, stride, padding, taps, dilation in axes)
+    return min(counts) > 0 and max(*spans, *counts) <= MAX_OFFSET and reach <= MAX_COUNT // 2
+
+
+def workspace_limit(problem: Problem) -> int:
+    return 2 * sum(operand_bytes(problem)) + SPARE_WORKSPACE_BYTES
+
+
+def _span(layout: Layout) -> int:
+    return sum((count - 1) * abs(step) for count, step in zip(layout.size, layout.stride, strict=True))

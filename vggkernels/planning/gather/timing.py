@@ -1,0 +1,61 @@
+"""What the gathering kernels' models share: from the work of one block to the time of a launch."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
+from vggkernels.planning.model import estimate
+from vggkernels.planning.model.estimate import Estimate, Level, l2_nanoseconds, operand_bytes, slowest
+from vggkernels.planning.plans import Math, ceil_div
+from vggkernels.planning.problem import Problem
+
+MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16. One in TF32 takes as long
+ISSUE_SHARE, DRAM_SHARE = 0.75, 0.87  # of the peaks, that these kernels reach
+
+
+class Work(NamedTuple):
+    """Of one block."""
+
+    instructions: float  # of all its warps
+    products: float  # mma instructions
+    wavefronts: float  # through L1 and shared memory, of up to 128 bytes each
+    l2_bytes: float
+    waiting_ns: float  # for memory and barriers, if it had its multiprocessor to itself
+
+
+def products_per_mma(math: Math) -> int:
+    return 3 if math is Math.fp32 else 1
+
+
+def instructions_per_fragment(math: Math) -> int:
+    """To load sixteen rows of a slice, and to round or split them."""
+    return {Math.tf32: 9, Math.fp32: 37}.get(math, 1)
+
+
+def launch_estimate(
+    work: Work, blocks: int, resident: int, shared_bytes: int, passes_ns: float, problem: Problem, machine: Machine
+) -> Estimate:
+    """`passes_ns` is the time of the kernels that run before and after this one."""
+    busiest, sms = ceil_div(blocks, machine.multiprocessors), machine.multiprocessors
+    own = {
+        estimate.ISSUE: work.instructions / WARP_SCHEDULERS / ISSUE_SHARE / machine.clock_ghz,
+        estimate.TENSOR_CORES: work.products * MMA_FLOP * sms / machine.mma_tflops / 1e3,
+        estimate.SHARED: work.wavefronts * machine.line_ns,
+    }
+    bounds = {name: busiest * time for name, time in own.items()}
+    moved, traffic = sum(operand_bytes(problem)), blocks * work.l2_bytes
+    bounds[estimate.L2] = l2_nanoseconds(traffic, busiest / blocks, machine)
+    bounds[estimate.DRAM] = moved / machine.dram_gbs / DRAM_SHARE
+    bounds[estimate.LATENCY] = ceil_div(busiest, resident) * (work.waiting_ns + slowest(*own.values()))
+    busy = sum(time**3 for time in bounds.values()) ** (1 / 3)
+    bounds[estimate.LAUNCH] = machine.launch_ns / 2 + passes_ns
+    return Estimate(
+        bounds[estimate.LAUNCH] + busy,
+        bounds,
+        blocks / (busiest * sms),
+        Level(min(busiest, resident) * shared_bytes, blocks * work.wavefronts * estimate.LINE_BYTES),
+        Level(moved, traffic),
+        Level(moved, moved),
+        sum(operand_bytes(problem)[:2]),
+    )
