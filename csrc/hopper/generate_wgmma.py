@@ -7,6 +7,11 @@ OPERANDS = {  # tag: (depth and types, trailing transpose flags)
     "Float16": ("k16.f32.f16.f16", ", 0, 0"),
     "Bfloat16": ("k16.f32.bf16.bf16", ", 0, 0"),
     "Tf32": ("k8.f32.tf32.tf32", ""),
+    # "Across": the rows in shared memory run along M or N, not along K.
+    "Float16WeightsAcross": ("k16.f32.f16.f16", ", 1, 0"),
+    "Bfloat16WeightsAcross": ("k16.f32.bf16.bf16", ", 1, 0"),
+    "Float16BothAcross": ("k16.f32.f16.f16", ", 1, 1"),
+    "Bfloat16BothAcross": ("k16.f32.bf16.bf16", ", 1, 1"),
 }
 
 WRAPPER = """

@@ -8,25 +8,74 @@ namespace vk::hopper {
 template <Math kMath>
 constexpr int kRowElements = kRowBytes / sizeof(Element<kMath>);
 
-// One thread streams the weights: a slot is one tap and one chunk, for all the job's output channels.
+// Calls action(chunk, tap, offsets) for each load of a job that Loader::kIm2col feeds. The one load of a phase
+// without taps names a tap past the filter's last.
+template <typename Action>
+__device__ __forceinline__ void walk_unfolded(const Schedule& s, int phase, Action action) {
+  const Unfolding& u = s.a.unfolding;
+  if (u.taps(phase) == 0) return action(0, u.filter_taps(), Pixels{});
+  for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
+    u.walk(phase, [&](int tap, Pixels offsets) { action(chunk, tap, offsets); });
+  }
+}
+
+// A slot of weights is one tap and one chunk, for all the job's output channels.
+template <Math kMath>
+__device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Ring& ring, int channel, int chunk, int tap) {
+  ring.await_vacant();
+  mbarrier_expect(ring.full(), a.plan.weights.slot_bytes);
+  if (sizeof(Element<kMath>) == 2 && a.plan.weights_across) {
+#pragma unroll 1
+    for (int first = 0; first < a.job_channels; first += kGroupChannels) {
+      const int4 at{channel + first, tap, 0, chunk * kRowElements<kMath>};
+      tma_load(ring.data() + first * kRowBytes, a.weight_map, ring.full(), at);
+    }
+  } else {
+    tma_load(ring.data(), a.weight_map, ring.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
+  }
+  ring.advance();
+}
+
+// One thread streams the weights.
 template <Math kMath>
 __device__ __forceinline__ void copy_weights(const Schedule& s, Ring ring) {
   const TiledArguments& a = s.a;
   prefetch_tensor_map(a.weight_map);
-  int channel = s.job(0).channel;
+  Job job = s.job(0);
   await_previous_kernel();
-  for (int job = 0; job < (a.plan.resident ? 1 : s.jobs); channel = s.job(++job).channel) {
+  for (int index = 0; index < (a.plan.resident ? 1 : s.jobs); job = s.job(++index)) {
+    const auto copy = [&](int chunk, int tap, Pixels = {}) {
+      copy_weight_slot<kMath>(a, ring, job.channel, chunk, tap);
+    };
+    if (a.plan.loader == Loader::kIm2col) {
+      walk_unfolded(s, job.origin.y, copy);
+      continue;
+    }
     for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
       for (int shift = 0; shift < a.plan.shifts; ++shift) {
 #pragma unroll 1
-        for (int tap = 0; tap < a.taps; ++tap, ring.advance()) {
-          ring.await_vacant();
-          mbarrier_expect(ring.full(), a.plan.weights.slot_bytes);
-          const int4 at{chunk * kRowElements<kMath>, a.tap[tap].x + shift, a.tap[tap].y, channel};
-          tma_load(ring.data(), a.weight_map, ring.full(), at);
-        }
+        for (int tap = 0; tap < a.taps; ++tap) copy(chunk, a.tap[tap].index + shift * a.shift_taps);
       }
     }
+  }
+}
+
+// One thread streams a run of channels-last pixels for each tap.
+template <Math kMath>
+__device__ __forceinline__ void copy_unfolded(const Schedule& s, Ring ring) {
+  const TiledArguments& a = s.a;
+  const Unfolding& u = a.unfolding;
+  prefetch_tensor_map(a.input_map);
+  Job job = s.job(0);
+  await_previous_kernel();
+  for (int index = 0; index < s.jobs; job = s.job(++index)) {
+    const Voxel corner = u.input_corner(u.taps(job.origin.y) > 0 ? job.origin.x : u.pixels());
+    walk_unfolded(s, job.origin.y, [&](int chunk, int, Pixels offsets) {
+      ring.await_vacant();
+      mbarrier_expect(ring.full(), a.box.count * kRowBytes);
+      u.load(ring.data(), a.input_map, ring.full(), chunk * kRowElements<kMath>, corner, offsets);
+      ring.advance();
+    });
   }
 }
 
@@ -71,11 +120,10 @@ __device__ __forceinline__ void convert_inputs(const Schedule& s, Ring ring, int
         const uint32_t address = ring.data() + dot(pixel, a.plan.row_step) * kRowBytes;
         Row<kMath> row;
         row.template load<kLoader>(a.input, corner + pixel, chunk);
-        ring.await_vacant();
+        ring.await_writable();
         if (bundle * kWarp + lane_index() < a.box.count) row.store(address, Role::kInput);
         fence_async_proxy();
-        __syncwarp();
-        if (lane_index() == 0) mbarrier_arrive(ring.full());
+        mbarrier_arrive(ring.full());
       }
     }
   }

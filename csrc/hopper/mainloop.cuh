@@ -7,7 +7,7 @@
 
 namespace vk::hopper {
 
-constexpr int kHalfRow = kRowBytes / 2;  // takes two wgmmas
+constexpr int kHalfRow = 2 * kStepBytes;
 
 // Lets the two warpgroups use the tensor cores strictly in turn. `name` and `name + 1` are its named barriers.
 struct Turn {
@@ -26,15 +26,16 @@ struct Turn {
 template <Math kMath>
 class TapWalk {
  public:
-  __device__ __forceinline__ TapWalk(const Schedule& s, int job, int group, Ring inputs, Ring weights)
-      : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.taps_per_job()) {
+  __device__ __forceinline__ TapWalk(const Schedule& s, int job, uint32_t first_load, int group, Ring inputs,
+                                     Ring weights)
+      : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.loads(job) * s.a.taps) {
     const TiledPlan& plan = a_.plan;
-    inputs_.seek(job * s.loads_per_job(), a_.input_slots);
-    weights_.seek(plan.resident ? 0 : job * s.taps_per_job(), a_.weight_slots);
+    inputs_.seek(first_load, a_.input_slots);
+    weights_.seek(plan.resident ? 0 : first_load * a_.taps, a_.weight_slots);
     const uint32_t block_bits = inputs.data() & ~Matrix::kAddressMask;
     input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes - block_bits;
     weight_offset_ = (plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0) - block_bits;
-    half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? plan.shifts * a_.taps : 0;
+    half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? s.loads_per_chunk(job) * a_.taps : 0;
   }
 
   __device__ __forceinline__ bool done() const { return remaining_ == 0; }
@@ -86,6 +87,14 @@ class TapWalk {
       wgmma_fence();
       half_row(AsBfloat16{}, d, weight, input, kHalfRow, accumulate);
       half_row(Main{}, d, weight, input, 0, true);
+      wgmma_commit();
+    } else if (kMath != Math::kTf32 && a_.plan.weights_across) {
+      using Across = std::conditional_t<kMath == Math::kFloat16, AsFloat16WeightsAcross, AsBfloat16WeightsAcross>;
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < kRowBytes / kStepBytes; ++k) {
+        wgmma(Across{}, d, weight.descriptor(k * kStepRows * kRowBytes), input.descriptor(k * kStepBytes), true);
+      }
       wgmma_commit();
     } else if (remaining_ > half_empty_taps_) {
       wgmma_fence();

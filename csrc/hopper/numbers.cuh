@@ -18,6 +18,40 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return word;
 }
 
+template <typename T>
+__device__ __forceinline__ float2 unpack_pair(uint32_t word) {
+  if constexpr (std::is_same_v<T, __half>) return __half22float2(reinterpret_cast<const __half2&>(word));
+  return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+}
+
+// Between a vector of T and as many floats.
+template <typename T>
+__device__ __forceinline__ void unpack_vector(uint4 vector, float* values) {
+  const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      const float2 pair = unpack_pair<T>(words[i]);
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ uint4 pack_vector(const float* values) {
+  const auto word = [&](int i) {
+    return sizeof(T) == 4 ? __float_as_uint(values[i]) : pack_pair<T>(values[2 * i], values[2 * i + 1]);
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+__device__ __forceinline__ float leak(float value, float slope) { return value > 0 ? value : value * slope; }
+
+// The quick division gives 0 where the divisor is beyond 2^126, and the true result there is under 2^-119.
+__device__ __forceinline__ float silu(float value) { return __fdividef(value, 1 + expf(-value)); }
+
 // The maximum of each element in a 32-bit word. NaN wins.
 template <typename T>
 __device__ __forceinline__ uint32_t word_max(uint32_t a, uint32_t b) {

@@ -60,8 +60,11 @@ __global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant_
   if (own_task < operand.tasks) pack_rows<kMath>(operand, role, own_task, a.chunks, shared_address(rows[warp]));
 }
 
-Operand operand_of(const void* data, const Layout& layout, Pair image, char* packed, int chunks) {
-  const Raster pixels = Raster::of({int(layout.size.n), int(image.y), int(image.x)});
+// z is folded into y. The planner has checked that the strides allow it.
+Operand operand_of(const void* data, Layout layout, Dims packed_size, char* packed, int chunks) {
+  if (layout.size.y == 1) layout.stride.y = layout.stride.z;
+  layout.size.y *= layout.size.z;
+  const Raster pixels = Raster::of({int(packed_size.n), int(packed_size.z * packed_size.y), int(packed_size.x)});
   return {source_of(data, layout), packed, pixels, unsigned(ceil_div(pixels.count, kWarp) * chunks), false};
 }
 
@@ -73,11 +76,11 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   arguments.chunks = Divisor::of(plan.chunks);
   Operand &input = arguments.operands[int(Role::kInput)], &weight = arguments.operands[int(Role::kWeight)];
   if (plan.pack_input) {
-    const Pair image{problem.input.size.y, problem.input.size.x};
-    input = operand_of(call.input, problem.input, image, workspace + plan.packed_input_offset, plan.chunks);
+    input =
+        operand_of(call.input, problem.input, problem.input.size, workspace + plan.packed_input_offset, plan.chunks);
   }
   if (plan.pack_weight) {
-    weight = operand_of(call.weight, problem.weight, taps_of(plan, problem), workspace, plan.chunks);
+    weight = operand_of(call.weight, problem.weight, packed_filter(plan, problem), workspace, plan.chunks);
     weight.gather = plan.loader == Loader::kGather;
   }
   const LaunchShape shape{ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps), kPackWarps * kWarp};

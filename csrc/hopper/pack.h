@@ -5,12 +5,13 @@
 
 namespace vk::hopper {
 
-// Writes each operand that the plan packs as [image][y][x][chunk][128 bytes].
+// Writes each operand that the plan packs as [image][z][y][x][chunk][128 bytes].
 void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call);
 
-// The taps that the main loop walks. A gathered filter has become a single one.
-inline Pair taps_of(const TiledPlan& plan, const Problem& problem) {
-  return plan.loader == Loader::kGather ? Pair{1, 1} : Pair{problem.weight.size.y, problem.weight.size.x};
+// The filter that the main loop walks. A gathered one has become a single tap.
+inline Dims packed_filter(const TiledPlan& plan, const Problem& problem) {
+  const Dims size = problem.weight.size;
+  return plan.loader == Loader::kGather ? Dims{size.n, size.c, 1, 1, 1} : size;
 }
 
 }  // namespace vk::hopper

@@ -12,6 +12,7 @@ enum class Loader {
   kQuads,      // warps that read four adjacent channels at a time
   kGather,     // warps that lay all nine taps of up to four channels side by side
   kTranspose,  // warps that transpose what the copy engine has fetched from NCHW memory
+  kIm2col,     // the copy engine, once for each tap of any filter
 };
 
 // How a block's two multiplying warpgroups divide the work.
@@ -33,7 +34,9 @@ struct TiledPlan {
   Teaming teaming;
   int input_warps;
   bool pack_input, pack_weight;  // convert into the workspace first
-  int64_t packed_input_offset;   // in the workspace, after the weights
+  bool weights_across;           // their rows run along the output channels, as those of an input gradient do
+  bool general_drain, float_stage;
+  int64_t packed_input_offset;  // in the workspace, after the weights
 
   int columns;         // wgmma's N
   Pixels tile;         // output pixels of one job, before pooling
@@ -45,7 +48,7 @@ struct TiledPlan {
   Pixels box;            // input pixels of one load
   Pixels row_step;       // shared-memory rows between neighbouring input pixels
   int octet_step;        // shared-memory rows between accumulator columns 0 and 8
-  int shifts;            // loads per chunk of channels: 1, or one per filter column
+  int shifts;            // loads per chunk of channels: 1, or one per filter column, or for kIm2col per tap
   bool transposed;       // the box lies column by column
   int chunks;            // 128-byte rows that hold one pixel's channels
   bool half_last_chunk;  // its second half is all zeros
@@ -56,6 +59,18 @@ struct TiledPlan {
   bool resident;   // the weights are loaded once and never leave their ring
   int barrier_offset, shared_bytes;
   int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
+};
+
+// A warpgroup sums 64 output channels by a few units. A unit is 64 input channels of one tap.
+struct WeightGradientPlan {
+  int groups, units;   // warpgroups, and units for each
+  bool share_outputs;  // the warpgroups have the same output channels; otherwise the same units
+  int tile_rows;       // of 3x3 tiles whose taps share one load; 0 for a load for each unit
+  int splits;          // blocks that divide the pixels
+  bool through_workspace;
+  bool overhangs;  // some tiles reach past the image
+  RingPlan ring;
+  int barrier_offset, shared_bytes;
 };
 
 struct StreamPlan {
@@ -72,6 +87,7 @@ struct FirstLayerPlan {
 };
 
 void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call);
+void run_weight_gradient(const WeightGradientPlan& plan, const Problem& problem, const Call& call);
 void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call);
 void run_matvec(const MatvecPlan& plan, const Problem& problem, const Call& call);
 void run_first_layer(const FirstLayerPlan& plan, const Problem& problem, const Call& call);

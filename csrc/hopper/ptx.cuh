@@ -103,6 +103,10 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
       : "memory");
 }
 
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // For data that is read once, and should not push the rest out of L1.
 __device__ __forceinline__ uint4 load_once(const uint4* address) {
   uint4 v;
@@ -148,15 +152,18 @@ __device__ __forceinline__ void store_transposed(uint32_t address, uint32_t firs
 
 // ---- wgmma
 
+constexpr int kStepBytes = 32, kStepRows = 16;  // the depth of one wgmma along a row, and across 16-bit rows
+
 // Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
 // absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.
 struct Matrix {
   static constexpr uint32_t kAddressMask = 0x3ffff;  // `address` must not have the bits above, which name the block
   uint32_t address, octet_bytes;
+  uint32_t unit_bytes = kVectorBytes;  // where rows run along M or N and not along K: between each 64 of those
 
-  __device__ __forceinline__ uint64_t descriptor(uint32_t bytes_along_row) const {
-    constexpr uint32_t kUnusedLeadingOffset = 1u << 16, kSwizzle128 = 1u << 30;
-    const uint32_t low = (address >> 4) + (kUnusedLeadingOffset + (bytes_along_row >> 4));
+  __device__ __forceinline__ uint64_t descriptor(uint32_t bytes) const {
+    constexpr uint32_t kSwizzle128 = 1u << 30;
+    const uint32_t low = (address >> 4) + ((unit_bytes >> 4 << 16) + (bytes >> 4));
     return uint64_t{octet_bytes >> 4 | kSwizzle128} << 32 | low;
   }
 };

@@ -50,6 +50,13 @@ class Ring {
     if (item_ >= plan_.slots) mbarrier_wait(empty_barrier(item_ - plan_.slots), parity(item_ - plan_.slots));
   }
 
+  // The same, for threads that store. That the previous item was filled follows from its being consumed, but
+  // compute-sanitizer sees the order of two threads' stores only through a barrier that both used.
+  __device__ __forceinline__ void await_writable() const {
+    if (item_ >= plan_.slots) mbarrier_wait(full_barrier(item_ - plan_.slots), parity(item_ - plan_.slots));
+    await_vacant();
+  }
+
  private:
   static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kRingBarriers % 2; }
   __device__ __forceinline__ uint32_t full_barrier(uint32_t item) const {

@@ -1,9 +1,10 @@
 // The tiled kernel's arguments, and which work falls to which block.
 //
 // A job is one tile of output pixels by 64 or 128 output channels. Its main loop walks chunks of input
-// channels; each chunk has one or three input loads, and each load serves several filter taps.
+// channels; each chunk has one or more input loads, and each load serves one or more filter taps.
 #pragma once
 
+#include "hopper/destination.cuh"
 #include "hopper/ring.cuh"
 #include "hopper/rows.cuh"
 
@@ -12,20 +13,7 @@ namespace vk::hopper {
 constexpr int kGroups = 2;          // warpgroups that multiply
 constexpr int kGroupChannels = 64;  // wgmma's M
 constexpr int kGroupWarps = kWarpgroup / kWarp;
-constexpr int kMaxTaps = 9;
-
-// The output tensor, and what happens on the way to it.
-struct Destination {
-  void* data;
-  int64_t stride_n, stride_c, stride_y, stride_x;
-  int channels;
-  Pixels size;
-  Raster part;   // one warpgroup's pixels, after pooling
-  bool vectors;  // channels are adjacent, and come in whole aligned vectors
-  bool relu, pool;
-  const void* bias;
-  int64_t bias_stride;
-};
+constexpr int kMaxTaps = 25;
 
 struct TiledArguments {
   CUtensorMap input_map, weight_map;
@@ -37,10 +25,12 @@ struct TiledArguments {
   Raster tiles;
   Divisor channel_blocks, ranks, clusters, input_slots, weight_slots;
   int job_channels, jobs;
-  int taps;  // per input load
+  int taps;        // per input load
+  int shift_taps;  // from one load's taps to the next one's
   struct Tap {
-    int y, x, offset;  // the offset is into the input slot, in bytes
+    int index, offset;  // in the filter, and into the input slot in bytes
   } tap[kMaxTaps];
+  Unfolding unfolding;  // Loader::kIm2col's. Its tiles are runs along x, and their y is the phase
 };
 
 struct Job {
@@ -67,8 +57,12 @@ struct Schedule {
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
   }
 
-  __device__ __forceinline__ int loads_per_job() const { return chunks * a.plan.shifts; }
-  __device__ __forceinline__ int taps_per_job() const { return loads_per_job() * a.taps; }
+  __device__ __forceinline__ int loads_per_chunk(int index) const {
+    return a.unfolding.phases.count > 1 ? a.unfolding.taps(job(index).origin.y) : a.plan.shifts;
+  }
+
+  // A phase without taps still makes one load, of zeros.
+  __device__ __forceinline__ int loads(int index) const { return max(chunks * loads_per_chunk(index), 1); }
 };
 
 }  // namespace vk::hopper

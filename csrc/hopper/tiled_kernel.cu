@@ -1,9 +1,10 @@
-// The tiled kernel: a persistent implicit GEMM for 3x3 convolutions and linear layers.
+// The tiled kernel: a persistent implicit GEMM for convolutions, their input gradients and linear layers.
 //
 // Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
 // the input. The build compiles this file once per kind of math, named by VK_MATH.
 
-#include "hopper/epilogue.cuh"
+#include "hopper/drain.cuh"
+#include "hopper/general_drain.cuh"
 #include "hopper/launch.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/mainloop.cuh"
@@ -58,8 +59,12 @@ struct Group {
     const int first = alternates() ? group : 0, step = alternates() ? kGroups : 1;
     if (first >= s.jobs) return;
     Job part = part_of(first);
+    uint32_t loads = first > 0 ? s.loads(0) : 0;  // of the block's earlier jobs
     await_previous_kernel();
-    for (int job = first; job < s.jobs; job += step, part = part_of(job)) run_job(job, part);
+    for (int job = first; job < s.jobs; job += step, part = part_of(job)) {
+      run_job(job, part, loads);
+      loads += s.loads(job) + (alternates() ? s.loads(job + 1) : 0);
+    }
   }
 
   __device__ __forceinline__ Job part_of(int job) const {
@@ -73,22 +78,23 @@ struct Group {
     return {kMultiplyTurn, group, alternates() && job > 0, alternates() && job + 1 < s.jobs};
   }
 
-  __device__ __forceinline__ void run_job(int job, const Job& part) const {
-    Bias<T> bias;
-    if (s.rank == 0) bias.load(s.a.output, part.channel);
-    const TapWalk<kMath> walk(s, job, group, inputs, weights);
+  __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_load) const {
+    if (plan.general_drain && s.rank == 0) GeneralDrain<T>(s, part, buffer).prefetch();
+    const ChannelTerms<T> terms(s, part.channel);
+    const TapWalk<kMath> walk(s, job, first_load, group, inputs, weights);
+    const bool floats = sizeof(T) == 4 || plan.float_stage;
     with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
       float sums[columns.value / 2] = {};
       accumulate_job(sums, walk, multiply_turn(job));
+      Affine rest[2];
+      terms.prepare(s.a, sums, rest);
       await_stage(job);
-      if (sizeof(T) == 4 || plan.ranks > 1) {
-        stage<float>(sums, bias, buffer);
-      } else {
-        stage<T>(sums, bias, buffer);
-      }
+      floats ? stage<float>(sums, rest, buffer) : stage<T>(sums, rest, buffer);
     });
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
-    if (sizeof(T) == 4 || plan.ranks > 1) {
+    if (plan.general_drain) {
+      GeneralDrain<T>(s, part, buffer).run();
+    } else if (floats) {
       Drain<float, T>(s, part, buffer).run();
     } else {
       Drain<T, T>(s, part, buffer).run();
@@ -109,8 +115,8 @@ struct Group {
 
 template <Math kMath>
 __device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
-  if (a.plan.loader == Loader::kTma) return 1;
-  return a.plan.loader == Loader::kTranspose ? kSlabsPerChunk<kMath> : bundles_per_slot(a);
+  if (a.plan.loader == Loader::kTma || a.plan.loader == Loader::kIm2col) return 1;
+  return kWarp * (a.plan.loader == Loader::kTranspose ? kSlabsPerChunk<kMath> : bundles_per_slot(a));
 }
 
 template <Math kMath>
@@ -149,6 +155,8 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
     } else if (plan.loader == Loader::kTma) {
       if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
+    } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded<kMath>(s, inputs);
     } else if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
       Transposer<kMath>(s, shared, slab_barriers, warp - kFirstInputWarp).run(inputs);
     } else {

@@ -27,12 +27,12 @@ class Transposer {
     await_previous_kernel();
     for (int slot = warp_; slot < plan_.slabs.slots; slot += kTransposeWarps) fetch(ahead, slot);
     for (int slot = warp_, parity = 0; next.job < s_.jobs;) {
-      ring.await_vacant();
+      ring.await_writable();
       mbarrier_wait(barrier(slot), parity);
       transpose(places, slab(slot), ring.data(), next.vector);
       fence_async_proxy();
+      mbarrier_arrive(ring.full());
       __syncwarp();
-      if (lane_index() == 0) mbarrier_arrive(ring.full());
       fetch(ahead, slot);
       if (advance(next)) {
         ring.advance();

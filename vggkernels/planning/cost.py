@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Protocol, runtime_checkable
+from typing import cast
 
 from vggkernels.planning.candidates import families
 from vggkernels.planning.machine import Machine
@@ -11,23 +11,20 @@ from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.model.estimate import Estimate
 from vggkernels.planning.model.hopper import estimate_hopper
 from vggkernels.planning.model.portable import estimate_mma, estimate_product
-from vggkernels.planning.plans import DirectPlan, HopperPlan, MmaPlan, Plan, ProductPlan
+from vggkernels.planning.plans import DirectPlan, HopperPlan, Loader, MmaPlan, Plan, ProductPlan, TiledPlan
 from vggkernels.planning.problem import Problem
-
-
-@runtime_checkable
-class SelfModelled(Protocol):
-    def estimate(self, problem: Problem, machine: Machine) -> Estimate: ...
 
 
 def estimate(plan: Plan, problem: Problem, machine: Machine) -> Estimate | None:
     """The direct kernel has no model: it runs only what nothing else can."""
-    if isinstance(plan, SelfModelled):
-        return plan.estimate(problem, machine)
+    if hasattr(plan, "estimate"):  # the kernels outside the study keep their models beside their plans
+        return cast(Estimate, plan.estimate(problem, machine))
     if isinstance(plan, MmaPlan):
         return estimate_mma(plan, problem, machine)
     if isinstance(plan, ProductPlan):
         return estimate_product(plan, problem, machine)
+    if isinstance(plan, TiledPlan) and plan.feed.loader is Loader.im2col:
+        plan = plan._replace(feed=plan.feed._replace(loader=Loader.tma))
     return estimate_hopper(plan, problem, machine) if isinstance(plan, HopperPlan) else None
 
 

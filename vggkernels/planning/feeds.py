@@ -3,59 +3,106 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
-from vggkernels.planning.limits import packed_weight_limit
+from vggkernels.planning.limits import MAX_COUNT, packed_weight_limit
 from vggkernels.planning.plans import ROW_BYTES, Feed, Loader, Math, ceil_div
-from vggkernels.planning.problem import Layout, Problem
+from vggkernels.planning.problem import Dims, Form, Layout, Problem
+from vggkernels.planning.unfolding import unfolding
 
 FEW_WARPS, MANY_WARPS = 3, 7
 GATHER_CHANNELS = 4
 K_STEPS = 4  # wgmmas across one row
+MAX_BOX_TAPS = 25
 MAX_TMA_STRIDE_BYTES = 2**40
 MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
 
 
-def _in_tma_range(layout: Layout, problem: Problem) -> bool:
+def has_boxes(problem: Problem) -> bool:
+    """Whether a box of input can serve all taps."""
+    flat = (problem.input.size.z, problem.output.size.z, problem.filter.z, problem.padding.z) == (1, 1, 1, 0)
+    return flat and problem.stride.volume == 1 and problem.filter.volume <= MAX_BOX_TAPS
+
+
+def is_vgg_like(problem: Problem) -> bool:
+    """A linear layer, or a 3×3 filter of stride 1."""
+    return problem.linear or (has_boxes(problem) and (problem.filter, problem.dilation[1:]) == ((1, 3, 3), (1, 1)))
+
+
+def in_tma_range(layout: Layout, problem: Problem) -> bool:
     steps = [step for count, step in zip(layout.size, layout.stride, strict=True) if count > 1]
     return all(0 < step * problem.dtype.bytes < MAX_TMA_STRIDE_BYTES for step in steps)
 
 
-def _tma_reads(layout: Layout, problem: Problem, math: Math) -> bool:
-    return math is not Math.fp32 and layout.has_vectors(problem.dtype) and _in_tma_range(layout, problem)
+def tma_reads(layout: Layout, problem: Problem) -> bool:
+    whole = Math.of(problem) is not Math.fp32
+    return whole and layout.has_vectors(problem.dtype) and in_tma_range(layout, problem)
 
 
-def _feed(problem: Problem, math: Math, loader: Loader, warps: int, pack_input: bool = False) -> Feed:
-    channels, taps = problem.input.size.c, problem.filter.y * problem.filter.x
+def folds(layout: Layout, axes: str) -> bool:
+    """Whether these axes, outermost first, step through memory as one."""
+    used = [(getattr(layout.size, axis), getattr(layout.stride, axis)) for axis in axes]
+    used = [(size, stride) for size, stride in used if size > 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(used))
+
+
+def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, bool]]:
+    """(packed, across)"""
+    weight = problem.weight
+    size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (weight.size, weight.stride))
+    swapped = weight._replace(size=size, stride=stride)
+    in_place = loader is not Loader.gather and folds(weight, "zyx")
+    if in_place and tma_reads(weight, problem):
+        yield False, False
+        return
+    if in_place and problem.dtype.bytes == 2 and tma_reads(swapped, problem):
+        yield False, True
+        if weight.size.c > Math.fp16.chunk_channels // 2:  # otherwise packing halves the products
+            return
+    if folds(weight, "zy"):
+        yield True, False
+
+
+def _feeds(problem: Problem, loader: Loader, warps: int, pack_input: bool = False) -> Iterator[Feed]:
+    channels, taps, math = problem.input.size.c, problem.filter.volume, Math.of(problem)
     if loader is Loader.gather:
         channels, taps = taps * GATHER_CHANNELS, 1
     chunks = ceil_div(channels, math.chunk_channels)
     half_empty = chunks * math.chunk_channels - channels >= math.chunk_channels // 2
-    pack_weight = loader is Loader.gather or not _tma_reads(problem.weight, problem, math)
-    weight_bytes = pack_weight * problem.weight.size.n * taps * chunks * ROW_BYTES
     input_bytes = pack_input * problem.input.elements // problem.input.size.c * chunks * ROW_BYTES
-    return Feed(
-        loader, warps, pack_input, pack_weight, chunks, half_empty, taps, weight_bytes, weight_bytes + input_bytes
-    )
+    job_taps = ceil_div(taps, problem.stride.volume) if problem.form is Form.transposed else taps
+    for packed, across in _weight_routes(problem, loader):
+        weight_bytes = packed * problem.weight.size.n * taps * chunks * ROW_BYTES
+        if weight_bytes <= packed_weight_limit(problem) and input_bytes <= _packed_input_limit(problem):
+            sizes = (chunks, half_empty and not across, job_taps, weight_bytes, weight_bytes + input_bytes)
+            yield Feed(loader, warps, pack_input, packed, across, *sizes)
 
 
-def _all_feeds(problem: Problem, math: Math) -> Iterator[Feed]:
-    if problem.input.size.c <= GATHER_CHANNELS and problem.filter == (1, 3, 3):
-        yield _feed(problem, math, Loader.gather, MANY_WARPS)
-    elif _tma_reads(problem.input, problem, math):
-        yield _feed(problem, math, Loader.tma, FEW_WARPS)
+def _packed_input_limit(problem: Problem) -> int:
+    """A VGG-like layer has converting loaders for a large input. Any other may copy it, if padding adds little."""
+    copy = 0 if is_vgg_like(problem) else 3 * problem.input.elements * problem.dtype.bytes
+    return min(MAX_PACKED_INPUT_BYTES + copy, MAX_COUNT * ROW_BYTES)
+
+
+def _box_feeds(problem: Problem) -> Iterator[Feed]:
+    few_channels = problem.input.size.c <= GATHER_CHANNELS and problem.form is Form.forward
+    if few_channels and is_vgg_like(problem) and not problem.linear:
+        yield from _feeds(problem, Loader.gather, MANY_WARPS)
+    elif tma_reads(problem.input, problem):
+        yield from _feeds(problem, Loader.tma, FEW_WARPS)
     else:
-        yield _feed(problem, math, Loader.tma, FEW_WARPS, pack_input=True)
-        if problem.input.has_aligned_rows(problem.dtype) and _in_tma_range(problem.input, problem):
-            yield _feed(problem, math, Loader.transpose, FEW_WARPS)
-        loader = Loader.quads if math is Math.fp32 and problem.input.has_vectors(problem.dtype) else Loader.planes
-        yield _feed(problem, math, loader, FEW_WARPS)
-        yield _feed(problem, math, loader, MANY_WARPS)
+        yield from _feeds(problem, Loader.tma, FEW_WARPS, pack_input=True)
+        if problem.input.has_aligned_rows(problem.dtype) and in_tma_range(problem.input, problem):
+            yield from _feeds(problem, Loader.transpose, FEW_WARPS)
+        quads = Math.of(problem) is Math.fp32 and problem.input.has_vectors(problem.dtype)
+        for warps in (FEW_WARPS, MANY_WARPS):
+            yield from _feeds(problem, Loader.quads if quads else Loader.planes, warps)
 
 
-def feeds(problem: Problem, math: Math) -> Iterator[Feed]:
-    """Those whose workspace stays within twice the weights plus 32 MB."""
-    weight_limit = packed_weight_limit(problem)
-    for feed in _all_feeds(problem, math):
-        weight_bytes = feed.packed_input_offset
-        if weight_bytes <= weight_limit and feed.workspace_bytes - weight_bytes <= MAX_PACKED_INPUT_BYTES:
-            yield feed
+def feeds(problem: Problem) -> Iterator[Feed]:
+    if has_boxes(problem):
+        yield from _box_feeds(problem)
+    if problem.pool == 1 and not problem.linear and unfolding(problem):
+        in_place = tma_reads(problem.input, problem)
+        if in_place or folds(problem.input, "zy"):
+            yield from _feeds(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)

@@ -44,6 +44,7 @@ class Loader(Enum):
     quads = 2
     gather = 3
     transpose = 4
+    im2col = 5
 
 
 class Teaming(Enum):
@@ -91,9 +92,10 @@ class Feed(NamedTuple):
     input_warps: int
     pack_input: bool
     pack_weight: bool
+    weights_across: bool
     chunks: int
     half_last_chunk: bool
-    taps: int  # of the whole filter, as the main loop walks it
+    taps: int  # of the whole filter, as the main loop walks it; on average, where there are phases
     packed_input_offset: int
     workspace_bytes: int
 
@@ -128,6 +130,8 @@ class TiledPlan(NamedTuple):
     jobs: int
     blocks: int
     ranks: int
+    general_drain: bool
+    float_stage: bool
 
     @property
     def kernel(self) -> str:
@@ -142,9 +146,11 @@ class TiledPlan(NamedTuple):
         notes = [
             f"{tiling.style} {'×'.join(map(str, tiling.tile))} n{tiling.columns}",
             self.teaming.name,
-            feed.loader.name + ("" if feed.loader in (Loader.tma, Loader.transpose) else f"×{feed.input_warps}"),
+            feed.loader.name
+            + ("" if feed.loader in (Loader.tma, Loader.transpose, Loader.im2col) else f"×{feed.input_warps}"),
             *["packed input"] * feed.pack_input,
             *["packed weights"] * feed.pack_weight,
+            *["weights across"] * feed.weights_across,
             *["resident weights"] * self.shared.resident,
             *[f"split-K {self.ranks}"] * (self.ranks > 1),
         ]

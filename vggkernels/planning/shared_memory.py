@@ -63,15 +63,34 @@ def allot(demand: Demand) -> SharedMemory | None:
     slots = _slots(demand, input_bytes, room)
     if slots is None:
         return None
-    inputs = Ring(0, input_bytes, slots[0])
-    weights = Ring(inputs.end, demand.weight_slot_bytes, slots[1])
-    stages = Ring(0 if demand.clustered else weights.end, demand.stage_bytes, demand.stages)
-    slabs = Ring(max(weights.end, stages.end), slab_bytes, demand.slabs)
+    sizes = zip(
+        (input_bytes, demand.weight_slot_bytes, demand.stage_bytes, slab_bytes),
+        (slots[0], slots[1], demand.stages, demand.slabs),
+        strict=True,
+    )
+    inputs, weights, stages, slabs = (Ring(0, *size) for size in sizes)
+    return lay_out(tiling, inputs, weights, stages, slabs, demand.slab_width, slots[2], demand.clustered)
+
+
+def lay_out(
+    tiling: Tiling,
+    inputs: Ring,
+    weights: Ring,
+    stages: Ring,
+    slabs: Ring,
+    slab_width: int,
+    resident: bool,
+    clustered: bool,
+) -> SharedMemory | None:
+    """Place rings of these sizes, if they fit."""
+    weights = Ring(inputs.end, *weights[1:])
+    stages = Ring(0 if clustered else weights.end, *stages[1:])
+    slabs = Ring(max(weights.end, stages.end), *slabs[1:])
     # Dropped columns read past their slot. What they find does not matter, but it has to be the block's own.
     overrun = tiling.columns // 8 * tiling.octet_step * ROW_BYTES
     total = max(slabs.end + BARRIER_BYTES, inputs.end + overrun)
     return (
-        SharedMemory(inputs, weights, stages, slabs, demand.slab_width, slots[2], slabs.end, total)
+        SharedMemory(inputs, weights, stages, slabs, slab_width, resident, slabs.end, total)
         if total <= CAPACITY
         else None
     )

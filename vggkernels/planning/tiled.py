@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache, partial
 from itertools import product
 
-from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, feeds
+from vggkernels.planning.epilogues import fits_general_drain, float_stage, general_drain
+from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, feeds, is_vgg_like
 from vggkernels.planning.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import (
@@ -23,9 +23,10 @@ from vggkernels.planning.plans import (
     ceil_div,
     round_up,
 )
-from vggkernels.planning.problem import VECTOR_BYTES, Problem
-from vggkernels.planning.shared_memory import MAX_SLOTS, Demand, allot
+from vggkernels.planning.problem import VECTOR_BYTES, Form, Pair, Problem
+from vggkernels.planning.shared_memory import MAX_SLOTS, Demand, allot, lay_out
 from vggkernels.planning.tiles import MAX_BOX_SIDE, Canvas, best_tiling
+from vggkernels.planning.unfolding import runs, unfolding
 
 # The values of wgmma's N that csrc/hopper/tiled_kernel.cu is built for.
 SPLIT_COLUMNS = (32, 56, 64, 104, 112, 128)
@@ -35,78 +36,129 @@ COLUMNS = {
 }
 SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/hopper/transpose.cuh
 RANKS = (1, 2, 3, 4, 6, 8)
+MAX_REACH = 2**24  # of padding and dilation, so that coordinates have 32 bits
 
 
-def _canvas(problem: Problem, halo: int) -> Canvas:
-    size, pool = problem.output.size, problem.pool
-    zero_sides = problem.padding.x == 1 and problem.input.size.x == size.x * pool
-    return Canvas(Pixels(size.n, size.y * pool, size.x * pool), halo, pool, zero_sides)
+def _left_padding(problem: Problem) -> int:
+    span = (problem.filter.x - 1) * problem.dilation.x
+    return span - problem.padding.x if problem.form is Form.transposed else problem.padding.x
 
 
-def _styles(feed: Feed) -> tuple[str, ...]:
+def _canvas(problem: Problem, feed: Feed) -> Canvas:
+    _, height, width = (round_up(side, problem.pool) for side in problem.pixels)
+    spans = ((taps - 1) * step for taps, step in zip(problem.filter[1:], problem.dilation[1:], strict=True))
+    halo = Pair(0, 0) if feed.taps == 1 else Pair(*spans)
+    zero_sides = is_vgg_like(problem) and _left_padding(problem) == 1 and problem.input.size.x == width
+    return Canvas(Pixels(problem.output.size.n, height, width), halo, problem.pool, zero_sides)
+
+
+def _styles(problem: Problem, feed: Feed) -> tuple[str, ...]:
     if feed.taps == 1:
         return ("flat", "lines")
-    return ("tall", "wide", "flat", "wrapped", "dense" if feed.loader is Loader.tma else "lines")
+    dense = feed.loader is Loader.tma and problem.dilation.x == 1
+    return ("tall", "wide", "flat", "wrapped", "dense" if dense else "lines")
 
 
-def tiled_plans(problem: Problem, math: Math, machine: Machine) -> Iterator[TiledPlan]:
-    teamings = [team for team in Teaming if team is not Teaming.channels or problem.output.size.c > GROUP_CHANNELS]
-    tiling_of = cache(best_tiling)
-    for feed in feeds(problem, math):
-        canvas = _canvas(problem, halo=0 if feed.taps == 1 else 2)
-        for teaming in teamings:
-            fit = partial(tiling_of, canvas, halves=2 if teaming is Teaming.pixels else 1)
-            seen = set()  # a wider N for the same tile only wastes columns
-            for columns in SPLIT_COLUMNS if math is Math.fp32 else COLUMNS[feed.input_warps]:
-                for style in _styles(feed):
-                    tiling = fit(style, columns)
-                    if tiling and (shape := (tiling.tile, tiling.part, tiling.box, tiling.column_step)) not in seen:
-                        seen.add(shape)
-                        yield from _schedules(problem, math, machine, feed, teaming, tiling)
-
-
-def _schedules(
-    problem: Problem, math: Math, machine: Machine, feed: Feed, teaming: Teaming, tiling: Tiling
-) -> Iterator[TiledPlan]:
-    """The ways to spread one tiling's jobs over blocks."""
-    job_channels = GROUP_CHANNELS * (2 if teaming is Teaming.channels else 1)
-    channel_blocks = ceil_div(problem.output.size.c, job_channels)
-    jobs = tiling.tiles.volume * channel_blocks
-    most_chunks = (MAX_SPLIT_STEPS if math is Math.fp32 else MAX_STEPS) // (feed.taps * K_STEPS)
-    least_ranks = ceil_div(feed.chunks, most_chunks)
-    slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
-    if slab_width and not _slab_fits(problem, tiling, slab_width):
+def _tilings(problem: Problem, feed: Feed, halves: int) -> Iterator[Tiling]:
+    widths = SPLIT_COLUMNS if Math.of(problem) is Math.fp32 else COLUMNS[feed.input_warps]
+    if feed.loader is Loader.im2col and (unfolded := unfolding(problem)):
+        yield from runs(unfolded, feed.taps, widths, halves)
         return
-    for ranks in RANKS:
-        fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks) and ranks <= feed.chunks
-        if ranks < least_ranks or jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * least_ranks):
-            continue
-        blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
-        block_jobs = ceil_div(jobs * ranks, blocks)
-        stage_bytes = tiling.columns * GROUP_CHANNELS * (4 if ranks > 1 else problem.dtype.bytes)
-        for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3) if slab_width else (0,)):
-            demand = Demand(
-                tiling,
-                weight_slot_bytes=job_channels * ROW_BYTES,
-                stage_bytes=stage_bytes,
-                stages=stages,
-                taps_per_load=feed.taps // tiling.shifts,
-                loads_per_job=ceil_div(feed.chunks, ranks) * tiling.shifts,
-                jobs=block_jobs,
-                same_weights=blocks % channel_blocks == 0,
-                clustered=ranks > 1,
-                most_inputs=_most_inputs(feed, tiling),
-                slabs=depth * feed.input_warps,
-                slab_width=slab_width,
-            )
-            if shared := allot(demand):
-                yield TiledPlan(math, feed, teaming, tiling, shared, jobs, blocks, ranks)
+    canvas, seen = _canvas(problem, feed), set()  # a wider N for the same tile only wastes columns
+    for columns, style in product(widths, _styles(problem, feed)):
+        tiling = best_tiling(canvas, style, columns, halves)
+        if tiling and (shape := (tiling.tile, tiling.part, tiling.box, tiling.column_step)) not in seen:
+            seen.add(shape)
+            yield tiling
+
+
+def tiled_plans(problem: Problem, machine: Machine) -> Iterator[TiledPlan]:
+    if (
+        problem.form is Form.weight_gradient
+        or problem.groups > 1
+        or max(*problem.padding, *problem.dilation) > MAX_REACH
+    ):
+        return
+    teamings = [team for team in Teaming if team is not Teaming.channels or problem.output.size.c > GROUP_CHANNELS]
+    for feed in feeds(problem):
+        tilings = {halves: list(_tilings(problem, feed, halves)) for halves in (1, 2)}
+        schedules = _Schedules(problem, machine, feed)
+        for teaming in teamings:
+            for tiling in tilings[2 if teaming is Teaming.pixels else 1]:
+                yield from schedules.of(teaming, tiling)
+
+
+class _Schedules:
+    """The ways to spread a tiling's jobs over blocks."""
+
+    def __init__(self, problem: Problem, machine: Machine, feed: Feed) -> None:
+        self.problem, self.machine, self.feed, self.math = problem, machine, feed, Math.of(problem)
+        unfolded = unfolding(problem) if feed.loader is Loader.im2col else None
+        self.phased = unfolded is not None and unfolded.phases > 1
+        most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
+        most_chunks = most_steps // ((unfolded.most_taps if unfolded else feed.taps) * K_STEPS)
+        self.least_ranks = ceil_div(feed.chunks, most_chunks) if most_chunks else max(RANKS) + 1
+        self.drains = {
+            ranks: (general_drain(problem, ranks), float_stage(problem, ranks))
+            for ranks in RANKS
+            if self.least_ranks <= ranks <= feed.chunks
+            and (not general_drain(problem, ranks) or fits_general_drain(problem))
+        }
+
+    def of(self, teaming: Teaming, tiling: Tiling) -> Iterator[TiledPlan]:
+        problem, machine, feed = self.problem, self.machine, self.feed
+        job_channels = GROUP_CHANNELS * (2 if teaming is Teaming.channels else 1)
+        channel_blocks = ceil_div(problem.output.size.c, job_channels)
+        jobs = tiling.tiles.volume * channel_blocks
+        slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
+        if slab_width and not _slab_fits(problem, tiling, slab_width):
+            return
+        for ranks, (general, floats) in self.drains.items():
+            fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks)
+            if jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * self.least_ranks):
+                continue
+            blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
+            block_jobs = ceil_div(jobs * ranks, blocks)
+            for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3) if slab_width else (0,)):
+                demand = Demand(
+                    tiling,
+                    weight_slot_bytes=job_channels * ROW_BYTES,
+                    stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
+                    stages=stages,
+                    taps_per_load=feed.taps // tiling.shifts,
+                    loads_per_job=max(ceil_div(feed.chunks, ranks) * tiling.shifts, 2 * self.phased),
+                    jobs=block_jobs,
+                    same_weights=blocks % channel_blocks == 0 and not self.phased,
+                    clustered=ranks > 1,
+                    most_inputs=_most_inputs(feed, tiling),
+                    slabs=depth * feed.input_warps,
+                    slab_width=slab_width,
+                )
+                if shared := allot(demand):
+                    yield TiledPlan(self.math, feed, teaming, tiling, shared, jobs, blocks, ranks, general, floats)
+
+
+def with_stages(plan: TiledPlan, stages: int) -> TiledPlan:
+    """The plan with that many slots of weights, and the room that they leave for inputs."""
+    shared = plan.shared
+    if not 2 <= stages <= MAX_SLOTS:
+        raise ValueError(f"stages must be between 2 and {MAX_SLOTS}, but is {stages}")
+    for inputs in range(shared.inputs.slots, min(shared.inputs.slots, 2) - 1, -1):
+        rings = (
+            shared.inputs._replace(slots=inputs),
+            shared.weights._replace(slots=stages),
+            shared.stages,
+            shared.slabs,
+        )
+        if laid := lay_out(plan.tiling, *rings, shared.slab_width, resident=False, clustered=plan.ranks > 1):
+            return plan._replace(shared=laid)
+    raise ValueError(f"stages={stages} needs more shared memory than a block has, with {plan}")
 
 
 def _slab_width(problem: Problem, tiling: Tiling) -> int:
     """The box, widened to the aligned columns on either side of any tile."""
     vector = VECTOR_BYTES // problem.dtype.bytes
-    lead = max((tile * tiling.tile.x - problem.padding.x) % vector for tile in range(min(tiling.tiles.x, vector)))
+    lead = max((tile * tiling.tile.x - _left_padding(problem)) % vector for tile in range(min(tiling.tiles.x, vector)))
     return round_up(lead + tiling.box.x, vector)
 
 
@@ -117,7 +169,8 @@ def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
 
 def _most_inputs(feed: Feed, tiling: Tiling) -> int:
     """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
-    return MAX_SLOTS if feed.loader is Loader.tma else max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume))
+    copied = feed.loader in (Loader.tma, Loader.im2col)
+    return MAX_SLOTS if copied else max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume))
 
 
 def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:

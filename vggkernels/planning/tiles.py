@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from vggkernels.planning.plans import Pixels, Tiling, ceil_div, round_up
+from vggkernels.planning.problem import Pair
 
 MAX_BOX_SIDE = 256  # TMA's limit
 OCTET = 8  # wgmma reads its columns from shared memory in runs of eight rows
@@ -16,7 +18,7 @@ class Canvas(NamedTuple):
     """The pixels to be covered."""
 
     size: Pixels  # of the convolution's output, without a last row or column that pooling drops
-    halo: int  # extra input rows and columns that a tile reads
+    halo: Pair  # extra input rows and columns that a tile reads
     grain: int  # a tile's sides are multiples of this, so that no pooling window crosses tiles
     zero_sides: bool  # the input is as wide as the canvas, and has zeros just beyond both sides
 
@@ -30,7 +32,7 @@ def even_share(total: int, most: int, grain: int) -> int:
 def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pixels) -> Tiling:
     tile = Pixels(part.n + second.n, part.y + second.y, part.x + second.x)
     tiles = Pixels(*map(ceil_div, canvas.size, tile))
-    box = Pixels(tile.n, tile.y + canvas.halo, tile.x + canvas.halo)
+    box = Pixels(tile.n, tile.y + canvas.halo.y, tile.x + canvas.halo.x)
     if style == "dense":
         box = box._replace(x=tile.x)
     elif style == "wrapped":  # the very last pixel reads the zero that starts one more row
@@ -41,7 +43,7 @@ def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pi
         column_step, octet_step = Pixels(0, OCTET, 1), box.x
     elif style == "wide":
         row_step, column_step, octet_step = Pixels(box.y * box.x, 1, box.y), Pixels(0, 1, OCTET), box.y
-    shifts = canvas.halo + 1 if style == "dense" else 1
+    shifts = canvas.halo.x + 1 if style == "dense" else 1
     return Tiling(
         style, columns, tile, part, second, tiles, column_step, box, row_step, octet_step, shifts, style == "wide"
     )
@@ -59,10 +61,10 @@ def _strips(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator[T
 def _rows(canvas: Canvas, style: str, columns: int, halves: int, width: int) -> Iterator[Tiling]:
     """Whole rows end to end, and whole images where they fit. Columns between the rows are computed and dropped."""
     size = canvas.size
-    pitch = width + {"dense": 0, "wrapped": 1}.get(style, canvas.halo)
+    pitch = width + {"dense": 0, "wrapped": 1}.get(style, canvas.halo.x)
     rows = (columns - width) // pitch + 1
     if rows >= size.y and size.n >= halves:
-        image_rows = size.y + canvas.halo + (style == "wrapped")
+        image_rows = size.y + canvas.halo.y + (style == "wrapped")
         images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
         yield _assemble(canvas, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
     elif height := even_share(ceil_div(size.y, halves), rows, canvas.grain):
@@ -85,6 +87,7 @@ def _of_style(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator
             yield from _rows(canvas, style, columns, halves, width)
 
 
+@lru_cache(maxsize=4096)
 def best_tiling(canvas: Canvas, style: str, columns: int, halves: int) -> Tiling | None:
     """Of one style, the tiling with the fewest tiles and then the least input, where `halves` warpgroups share a tile.
 

@@ -1,0 +1,125 @@
+// Empties a stage of S into an output of T: it walks the real output pixels, pools, applies ReLU, and stores in
+// the output's layout. general_drain.cuh has the epilogues that need more.
+#pragma once
+
+#include "hopper/stage.cuh"
+
+namespace vk::hopper {
+
+template <typename S, typename T>
+class Drain {
+ public:
+  __device__ __forceinline__ Drain(const Schedule& s, const Job& part, uint32_t buffer)
+      : staged_(s, part, buffer),
+        out_(s.a.output),
+        rank_(s.rank),
+        ranks_(s.a.plan.ranks),
+        channels_(out_.channels - part.channel),
+        data_(static_cast<T*>(out_.output.data) + part.channel * out_.output.stride_c) {}
+
+  __device__ __forceinline__ void run() const { out_.output.vectors ? run_vectors() : run_planes(); }
+
+ private:
+  static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = kDrainBatch;
+
+  struct Piece {
+    T* to;
+    int column, vector;
+    int channels;  // how many are left in the output from here on; none for a pixel outside it
+  };
+
+  // Neighbouring threads take neighbouring channels.
+  __device__ __forceinline__ void run_vectors() const {
+    constexpr int kPixels = kWarpgroup / kVectors;
+    const int thread = threadIdx.x % kWarpgroup, step = kPixels * ranks_;
+#pragma unroll 1
+    for (int first = rank_ * kPixels + thread / kVectors; first < out_.part.count; first += kBatch * step) {
+      Place places[kBatch];
+      Piece pieces[kBatch];
+      uint4 values[kBatch];
+      staged_.locate(first, step, places);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) pieces[i] = piece_of(places[i], thread % kVectors, 1);
+      finish(pieces, values);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (pieces[i].channels > 0) store_vector(pieces[i].to, values[i]);
+      }
+    }
+  }
+
+  // Neighbouring threads take neighbouring pixels.
+  __device__ __forceinline__ void run_planes() const {
+    constexpr int kBatches = kVectors / kBatch;
+    const int tasks = ceil_div(out_.part.count, kWarp) * kBatches, warp = threadIdx.x % kWarpgroup / kWarp;
+#pragma unroll 1
+    for (int task = warp * ranks_ + rank_; task < tasks; task += kGroupWarps * ranks_) {
+      Place place[1];
+      Piece pieces[kBatch];
+      uint4 values[kBatch];
+      staged_.locate(task / kBatches * kWarp + lane_index(), 0, place);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i)
+        pieces[i] = piece_of(place[0], task % kBatches * kBatch + i, out_.output.stride_c);
+      finish(pieces, values);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) store_elements(pieces[i], values[i]);
+    }
+  }
+
+  __device__ __forceinline__ Piece piece_of(const Place& place, int vector, int64_t channel_stride) const {
+    const int channel = vector * kPerVector<S>;
+    const bool wanted = place.in_part && within(place.at, out_.size);
+    return {data_ + out_.output.offset(place.at) + channel * channel_stride, place.column, vector,
+            wanted ? channels_ - channel : 0};
+  }
+
+  __device__ __forceinline__ void finish(const Piece (&pieces)[kBatch], uint4 (&values)[kBatch]) const {
+    read(pieces, 0, values);
+#pragma unroll 1
+    for (int corner = 1; corner < (out_.pool ? 4 : 1); ++corner) {
+      uint4 others[kBatch];
+      read(pieces, staged_.corner_shift(corner), others);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], others[i]);
+    }
+    if (out_.activation != Activation::kRelu) return;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], uint4{});
+  }
+
+  __device__ __forceinline__ void read(const Piece (&pieces)[kBatch], int shift, uint4 (&values)[kBatch]) const {
+    int offsets[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      offsets[i] = pieces[i].channels > 0 ? int(stage_offset<S>(pieces[i].column + shift, pieces[i].vector)) : -1;
+    }
+    staged_.read<S>(offsets, values);
+  }
+
+  static __device__ __forceinline__ void store_vector(T* to, uint4 v) {
+    if constexpr (sizeof(S) == sizeof(T)) {
+      *reinterpret_cast<uint4*>(to) = v;
+    } else {
+      *reinterpret_cast<uint2*>(to) = {pack_pair<T>(__uint_as_float(v.x), __uint_as_float(v.y)),
+                                       pack_pair<T>(__uint_as_float(v.z), __uint_as_float(v.w))};
+    }
+  }
+
+  __device__ __forceinline__ void store_elements(const Piece& piece, uint4 v) const {
+    S elements[kPerVector<S>];
+    memcpy(elements, &v, sizeof v);
+    T* to = piece.to;
+#pragma unroll
+    for (int c = 0; c < kPerVector<S>; ++c, to += out_.output.stride_c) {
+      if (c < piece.channels) *to = static_cast<T>(elements[c]);
+    }
+  }
+
+  const Staged staged_;
+  const Destination& out_;
+  int rank_, ranks_, channels_;
+  T* data_;
+};
+
+}  // namespace vk::hopper

@@ -1,0 +1,78 @@
+"""Seeded layers of every form and epilogue, with plans that together reach every general path of the Hopper kernels."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+from oracle import PRECISIONS
+from raw_calls import LAYOUTS, Epilogue, Layer
+
+from vggkernels.planning.machine import H100
+from vggkernels.planning.plans import Loader
+from vggkernels.planning.problem import Form
+from vggkernels.planning.tiled import tiled_plans
+from vggkernels.planning.unfolding import unfolding
+from vggkernels.planning.weight_gradient import WeightGradientPlan, weight_gradient_plans
+
+CASES = 110
+PLANS_PER_CASE = 4
+WIDTHS = (8, 24, 32, 40, 64, 64, 72, 136, 200)
+
+
+def draw_layer(rng, widths):
+    if rng.random() < 0.55:
+        return Layer.draw(rng, 1, widths, sides=range(1, 18), taps=(1, 1, 2, 3, 3, 4))
+    taps = rng.choice(((3, 3), (3, 3), (3, 3), (1, 1), (1, 5), (4, 2)))
+    dilation = rng.choice(((1, 1), (1, 1), (1, 1), (2, 1), (1, 2)))
+    sides = (rng.choice((9, 10, 14, 16, 23, 24)) for _ in range(2))
+    padding = (rng.choice((count // 2, count // 2, 0, count - 1)) for count in taps)
+    return Layer(rng.randint(1, 2), 1, *widths, (1, *sides), (1, *taps), (1, 1, 1), (0, *padding), (1, *dilation))
+
+
+def draw_call(rng, precision, form, device):
+    dtype, widths = PRECISIONS[precision], [rng.choice(WIDTHS) for _ in range(2)]
+    layouts = [rng.choice(("pixels", "pixels", "planes", *LAYOUTS)) for _ in range(5)]
+    if form is Form.weight_gradient:
+        layouts[0] = layouts[2] = "pixels"
+    elif rng.random() < 0.2:
+        widths[rng.randrange(2)] = rng.choice((3, 5, 21))
+    epilogue = replace(Epilogue.draw(rng, dtype, windows=rng.random() < 0.6), odd=(0, 0))
+    if rng.random() < 0.3:
+        epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
+    call = draw_layer(rng, widths).call(form, dtype, device, layouts, epilogue)
+    call.problem = replace(call.problem, tf32=precision == "tf32")
+    return call
+
+
+def variants(plan, problem):
+    if isinstance(plan, WeightGradientPlan):
+        return {
+            ("team", plan.groups, plan.units, plan.share_outputs),
+            ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
+        }
+    feed, extras, many_jobs = plan.feed, problem.extras, plan.jobs * plan.ranks > plan.blocks
+    phased = feed.loader is Loader.im2col and unfolding(problem).phases > 1
+    found = {
+        ("loader", feed.loader, feed.pack_input, feed.pack_weight, feed.weights_across),
+        ("style", plan.tiling.style, plan.teaming),
+        ("phases", phased, plan.teaming, many_jobs, plan.ranks > 1),
+        ("activation", problem.activation, plan.general_drain, plan.float_stage),
+    }
+    if plan.general_drain:
+        found.add(("mask", extras.mask, problem.pool, feed.loader is Loader.im2col, plan.ranks > 1))
+        found.add(("tensors", extras.keep, extras.wide, extras.residual is not None))
+    return found
+
+
+def runs(precision, form, device):
+    """(call, plan, variants), where the plans are those whose variants have run least."""
+    rng, counts = random.Random(precision + form.name), Counter()
+    planner = weight_gradient_plans if form is Form.weight_gradient else tiled_plans
+    for _ in range(CASES // 2 if form is Form.weight_gradient else CASES):
+        call = draw_call(rng, precision, form, device)
+        plans = planner(call.problem, replace(H100, multiprocessors=rng.choice((1, 3, 132))))
+        offered = {plan: variants(plan, call.problem) for plan in plans}
+        for _ in range(min(len(offered), PLANS_PER_CASE)):
+            plan = max(offered, key=lambda plan: sum(4.0 ** -counts[v] for v in offered[plan]) + rng.random() * 1e-3)
+            counts.update(offered[plan])
+            yield call, plan, offered.pop(plan)
