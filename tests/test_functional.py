@@ -76,27 +76,14 @@ def test_empty_batch(device, dtype):
     assert (result.shape, result.dtype, result.device.type) == ((0, 16, 3, 3), dtype, device)
 
 
-def test_gradients_are_refused_but_parameters_work_without_them(device):
+def test_parameters_work_without_gradients(device):
     x, w, b = layer((1, 8, 4, 4), 8, device=device)
     w = torch.nn.Parameter(w)
-    with pytest.raises(NotImplementedError, match="weight asks for a gradient"):
-        vk.conv2d(x, w, b)
-    with pytest.raises(NotImplementedError, match="input asks for a gradient"):
-        vk.linear(w, x[0, 0, :, :3])
-    check_exact(x, w.detach())  # a cached plan must not let a dual tensor through
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="input asks"):
-        vk.conv2d(torch.autograd.forward_ad.make_dual(x, x), w.detach())
+    assert vk.conv2d(x, w, b).requires_grad
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
             check_exact(x, w, b)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_jit_tracing_is_refused():
-    x, w, b = layer((1, 8, 4, 4), 8)
-    check_exact(x, w, b)
-    with pytest.raises(NotImplementedError, match="cannot record"):
-        torch.jit.trace(lambda x: vk.conv2d(x, w, b), x)
+            assert not vk.conv2d(x, w, b).requires_grad
 
 
 BAD_CONVOLUTIONS = [
@@ -105,10 +92,10 @@ BAD_CONVOLUTIONS = [
     ({"input": torch.ones(1, 5, 6, 6)}, ValueError, "input has 5 channels"),
     ({"input": torch.ones(1, 4, 2, 6)}, ValueError, "smaller than weight's 3×3"),
     ({"input": torch.ones(1, 4, 0, 6), "padding": 2}, ValueError, "at least one pixel"),
-    ({"input": torch.ones(1, 4, 6, 6).long()}, TypeError, "input must be float16"),
+    ({"input": torch.ones(1, 4, 6, 6).bool()}, TypeError, "input must be float16"),
     ({"input": torch.ones(1, 4, 6, 6).to_sparse()}, TypeError, "input must be a plain dense"),
     ({"input": torch.ones(1, 4, 6, 6, dtype=torch.cfloat).conj().imag}, TypeError, "input must be a plain dense"),
-    ({"weight": torch.ones(6, 4, 3, 3, device="meta")}, ValueError, "weight holds no data"),
+    ({"weight": torch.ones(6, 4, 3, 3, device="meta")}, ValueError, "weight is on meta"),
     ({"weight": torch.ones(6, 4, 3)}, ValueError, "weight must have 4 dimensions"),
     ({"weight": torch.ones(0, 4, 3, 3)}, ValueError, "weight must not be empty"),
     ({"weight": torch.ones(6, 4, 3, 3).half()}, TypeError, "weight is torch.float16"),
@@ -118,7 +105,6 @@ BAD_CONVOLUTIONS = [
     ({"stride": 1.5}, TypeError, "stride takes integers"),
     ({"dilation": {1}}, TypeError, "dilation takes integers"),
     ({"padding": [[1], [1]]}, TypeError, "padding takes integers"),
-    ({"bias": torch.ones(6, requires_grad=True)}, NotImplementedError, "bias asks for a gradient"),
     ({"stride": (1, 1, 1)}, ValueError, "stride must be one integer or two"),
     ({"padding": -1}, ValueError, "padding must be between 0"),
     ({"padding": "full"}, ValueError, "padding must be 'same', 'valid'"),

@@ -1,7 +1,20 @@
-"""VGG's convolution and linear layers on our own kernels. Only the names in `__all__` are public."""
+"""Convolution and linear layers on our own kernels. Only the names in `__all__` are public."""
 
+from vggkernels.control import plans
 from vggkernels.explaining import explain
-from vggkernels.functional import conv2d, linear
+from vggkernels.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
+from vggkernels.planning.wishes import Plan
 
 __version__ = "0.1.0"
-__all__ = ["conv2d", "explain", "linear"]
+__all__ = [
+    "Plan",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "linear",
+    "plans",
+]

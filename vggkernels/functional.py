@@ -1,60 +1,220 @@
-"""The public functions."""
+"""The public functions, and the short cut for a call that needs nothing but a launch."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
-from vggkernels import runtime
+from vggkernels import layers, library, runtime
+from vggkernels.operands import DTYPES
+from vggkernels.operators import PLAIN_TYPES
 from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands
 from vggkernels.planning.describe import Description, describe_forward
+from vggkernels.planning.wishes import Plan, encode
+from vggkernels.primitives import allows_tf32
 
-_CONV_FLAGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-_MATMUL_FLAGS: Any = torch.backends.cuda.matmul
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear"]
+
+Steps = int | Sequence[int]
+
+
+class Keywords(TypedDict, total=False):
+    slope: float | Tensor | None
+    scale: Tensor | None
+    residual: Tensor | None
+    alpha: float
+    beta: float
+    keep: str | None
+    flip: bool
+    out_dtype: torch.dtype | None
+    plan: Plan | Sequence[Plan] | None
+
+
+_KEYWORDS = tuple(Keywords.__annotations__)
+
+
+def conv1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps | str = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv1d`, with the keywords of `conv2d` but `pool`."""
+    options = (1, False, stride, padding, dilation, groups, 0, activation, None)
+    return _call(options, input, weight, bias, keywords)
 
 
 def conv2d(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
+    stride: Steps = 1,
+    padding: Steps | str = 0,
+    dilation: Steps = 1,
     groups: int = 1,
     *,
     activation: str | None = None,
     pool: int | None = None,
-) -> Tensor:
-    """`torch.nn.functional.conv2d`, then ReLU if `activation="relu"`, then a 2×2 max-pool if `pool=2`.
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv2d`, with a fused epilogue.
 
-    float32 on a GPU follows `torch.backends.cudnn.conv.fp32_precision`. There are no gradients: an operand
-    that requires one raises NotImplementedError unless gradients are disabled.
+    The result is `pool(activation(alpha * scale * convolution + bias + beta * residual))`. `activation` is "relu",
+    "leaky_relu", "prelu" or "silu", and `pool=2` is a 2×2 max-pool. The further keywords are:
+
+    - `slope`: leaky ReLU's number, or PReLU's tensor.
+    - `scale`: a factor for each output channel.
+    - `residual`, `alpha`, `beta`: as in the formula.
+    - `keep`: "before" or "after" the activation. The call returns those unpooled values, then the result.
+    - `flip`: mirror the filter, for a true convolution.
+    - `out_dtype`: torch.float32, for 16-bit operands.
+    - `plan`: a `Plan` to force, or one for each direction.
+
+    float32 on a GPU follows `torch.backends.cudnn.conv.fp32_precision`.
     """
-    tf32 = getattr(input, "dtype", None) is torch.float32 and _CONV_FLAGS.fp32_precision == "tf32"
-    return runtime.call(_conv2d, (stride, padding, dilation, groups, activation, pool, tf32), input, weight, bias)
+    options = (2, False, stride, padding, dilation, groups, 0, activation, pool)
+    return _call(options, input, weight, bias, keywords)
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, then ReLU if `activation="relu"`.
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps | str = 0,
+    dilation: Steps = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv3d`, with the keywords of `conv2d` but `pool`."""
+    options = (3, False, stride, padding, dilation, groups, 0, activation, None)
+    return _call(options, input, weight, bias, keywords)
 
-    float32 on a GPU follows `torch.backends.cuda.matmul.fp32_precision`. There are no gradients: an operand
-    that requires one raises NotImplementedError unless gradients are disabled.
+
+def conv_transpose1d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    output_padding: Steps = 0,
+    groups: int = 1,
+    dilation: Steps = 1,
+    *,
+    activation: str | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv_transpose1d`, with the keywords of `conv2d` but `pool`."""
+    options = (1, True, stride, padding, dilation, groups, output_padding, activation, None)
+    return _call(options, input, weight, bias, keywords)
+
+
+def conv_transpose2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    output_padding: Steps = 0,
+    groups: int = 1,
+    dilation: Steps = 1,
+    *,
+    activation: str | None = None,
+    pool: int | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv_transpose2d`, with the keywords of `conv2d`."""
+    options = (2, True, stride, padding, dilation, groups, output_padding, activation, pool)
+    return _call(options, input, weight, bias, keywords)
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Steps = 1,
+    padding: Steps = 0,
+    output_padding: Steps = 0,
+    groups: int = 1,
+    dilation: Steps = 1,
+    *,
+    activation: str | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.conv_transpose3d`, with the keywords of `conv2d` but `pool`."""
+    options = (3, True, stride, padding, dilation, groups, output_padding, activation, None)
+    return _call(options, input, weight, bias, keywords)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """`torch.nn.functional.linear`, with the keywords of `conv2d` but `pool` and `flip`.
+
+    float32 on a GPU follows `torch.backends.cuda.matmul.fp32_precision`.
     """
-    if getattr(input, "ndim", 0) > 2:
-        rows = linear(input.reshape(input.shape[:-1].numel(), input.shape[-1]), weight, bias, activation=activation)
+    return _call((0, False, 1, 0, 1, 1, 0, activation, None), input, weight, bias, keywords)
+
+
+def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None, keywords: Any) -> Any:
+    """`options` are a Layer's fields up to its output padding, then the activation and the pool."""
+    plan = None
+    if keywords:
+        for name in keywords:
+            if name not in _KEYWORDS:
+                raise TypeError(f"unexpected keyword argument {name!r}")
+        plan = encode(keywords.pop("plan", None))
+    if is_compiling() or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
+        return library.record(options, input, weight, bias, plan, **keywords)
+    rank, dtype = options[0], getattr(input, "dtype", None)
+    tf32 = dtype is torch.float32 and allows_tf32(rank)
+    if not (
+        keywords
+        or plan
+        or dtype not in DTYPES
+        or weight is None
+        or type(bias) not in PLAIN_TYPES
+        or (
+            (input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+            and torch.is_grad_enabled()
+        )
+        or input.is_meta
+        or _is_any_autocast_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (not rank and bias is not None and bias.ndim > 1)
+    ):
+        if rank or input.ndim <= 2:
+            return runtime.call(_describe, (*options, tf32), input, weight, bias)
+        rows = runtime.call(_describe, (*options, tf32), input.flatten(0, -2), weight, bias)
         return rows.view(input.shape[:-1] + rows.shape[1:])
-    tf32 = getattr(input, "dtype", None) is torch.float32 and _MATMUL_FLAGS.fp32_precision == "tf32"
-    return runtime.call(_linear, (activation, tf32), input, weight, bias)
+    geometry = [tuple(option) if type(option) is list else option for option in options[:7]]
+    return layers.run(Layer._make((*geometry, tf32, plan)), input, weight, bias, options[7], options[8], **keywords)
 
 
-def _conv2d(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:
-    return describe_forward(
-        operands, extra, on_gpu, Layer(2, False, *options[:4], 0, options[6]), Epilogue(*options[4:6])
-    )
-
-
-def _linear(operands: Operands, extra: ExtraOperands, on_gpu: bool, activation: Any, tf32: bool) -> Description:
-    return describe_forward(operands, extra, on_gpu, Layer(0, tf32=tf32), Epilogue(activation))
+def _describe(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:
+    *geometry, activation, pool, tf32 = options
+    return describe_forward(operands, extra, on_gpu, Layer._make((*geometry, tf32, None)), Epilogue(activation, pool))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import operator
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vggkernels.operands import operands, read
+from vggkernels.planning import wishes
 from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer
 from vggkernels.planning.cost import choose
-from vggkernels.planning.describe import Description, describe_forward, in_two_passes
+from vggkernels.planning.describe import Description, describe_forward, sums_of
 from vggkernels.planning.finish import finish_plan
 from vggkernels.planning.machine import HOPPER, Machine, resembling
 from vggkernels.planning.microbench import MicrobenchPlan
@@ -49,7 +51,11 @@ class _Settings:
     chooser: Chooser | None = None
 
 
-_settings = _Settings()
+class _Rehearsal(threading.local):
+    listener: Callable[[Description, Machine | None], None] | None = None
+
+
+_settings, _rehearsal = _Settings(), _Rehearsal()
 
 
 @contextmanager
@@ -83,6 +89,16 @@ def recording() -> Iterator[list[Plan]]:
 def choosing(chooser: Chooser) -> AbstractContextManager[Chooser]:
     """Let `chooser` pick each call's plan in place of the cost model."""
     return _setting("chooser", chooser)
+
+
+@contextmanager
+def rehearsing(listener: Callable[[Description, Machine | None], None]) -> Iterator[None]:
+    """This thread's calls tell `listener` what they would compute, and return tensors that nothing has filled."""
+    _rehearsal.listener = listener
+    try:
+        yield
+    finally:
+        _rehearsal.listener = None
 
 
 @functools.cache
@@ -144,6 +160,11 @@ class _TwoLaunches(NamedTuple):
         self.finish.start(like, sums.data_ptr(), 0, bias, output, extras)
 
 
+class _NoLaunch:
+    def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
+        pass
+
+
 class Prepared:
     """A checked and planned call."""
 
@@ -151,7 +172,8 @@ class Prepared:
 
     def __init__(self, description: Description, device: torch.device) -> None:
         problem = description.problem
-        self.shape, self.strides = description.output[:2] if description.output else (None, ())
+        self.shape: Any = description.output and description.output.shape
+        self.strides: Any = description.output and description.output.strides
         self.kept, self.mask = description.kept and description.kept[:2], description.mask
         self.dtype = getattr(torch, problem.output_dtype.name)
         sums_dtype = torch.float32 if problem.extras.float_channels else self.dtype
@@ -183,20 +205,36 @@ class Prepared:
         return output, kept, mask
 
 
-def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches:
+def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches | _NoLaunch:
     problem, machine = description.problem, machine_of(device)
+    if _rehearsal.listener:
+        _rehearsal.listener(description, machine)
+        return _NoLaunch()
     if description.elementwise:
         plan = finish_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
         return _Launch(plan, problem, device)
     if _settings.chooser:
         return _Launch(_settings.chooser(problem, machine), problem, device)
+    plan, solved = _pick(description, machine)
+    if solved is problem:
+        return _Launch(plan, problem, device)
+    rest = replace(problem, input=solved.output)
+    finish = finish_plan(rest, machine, float_input=solved.extras.wide, channel_sums=False)
+    return _TwoLaunches(_Launch(plan, solved, device), _Launch(finish, rest, device))
+
+
+def _pick(description: Description, machine: Machine | None) -> tuple[Plan, Problem]:
+    """A plan, and what it solves: the whole problem, or only its sums."""
+    problem, direction = description.problem, description.direction
+    if wish := wishes.decode(description.plan, direction):
+        offered = wishes.listed(problem, sums_of(problem), machine, direction)
+        return wishes.granted(wish, offered, problem, machine)[:2]
     plan = choose(problem, machine)
-    if machine and isinstance(plan, DirectPlan) and problem.form is not Form.weight_gradient:
-        sums, rest = in_two_passes(problem)
-        if not isinstance(first := choose(sums, machine), DirectPlan):
-            second = finish_plan(rest, machine, float_input=sums.extras.wide, channel_sums=False)
-            return _TwoLaunches(_Launch(first, sums, device), _Launch(second, rest, device))
-    return _Launch(plan, problem, device)
+    if isinstance(plan, DirectPlan) and (sums := sums_of(problem)):
+        first = choose(sums, machine)
+        if not isinstance(first, DirectPlan):
+            return first, sums
+    return plan, problem
 
 
 _prepared: dict[Hashable, Prepared] = {}
@@ -206,7 +244,7 @@ def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any
     checked = read(tensors)
     device = tensors[0].device
     prepared = Prepared(describe(*checked, device.type == "cuda", *options), device)
-    if not _settings.chooser:
+    if not (_settings.chooser or _rehearsal.listener):
         if len(_prepared) >= CACHED_CALLS:
             _prepared.clear()
         _prepared[key] = prepared
@@ -232,9 +270,9 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
             return call(describe, frozen, input, weight, bias)
         describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser:
+    if prepared is None or _settings.chooser or _rehearsal.listener:
         prepared = _prepare(describe, options, (input, weight, bias), key)
-    output = input.new_empty_strided(prepared.shape, prepared.strides)  # type: ignore[arg-type]
+    output = input.new_empty_strided(prepared.shape, prepared.strides)
     prepared.start(input, x, w, b, output.data_ptr())
     return output
 
@@ -268,7 +306,7 @@ def run(
     except (AttributeError, RuntimeError, TypeError):
         describe(*read(tensors), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser:
+    if prepared is None or _settings.chooser or _rehearsal.listener:
         prepared = _prepare(describe, options, tensors, key)
     if site and not _settings.chooser:
         site.last = options, prepared

@@ -105,7 +105,7 @@ def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: La
         broadcast("residual", extra.residual, shape)
         if extra.residual.wide != epilogue.wide:
             raise TypeError("residual must have the output's dtype")
-    if epilogue.pool and min(shape[-2:]) < 2:
+    if epilogue.pool and any(side < 2 for side in shape[-2:]):
         raise ValueError(f"pool=2 does not fit the convolution's {_sides(shape[-2:])} output")
     channels_last = epilogue.channels_last
     if channels_last is None:

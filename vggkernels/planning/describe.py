@@ -30,7 +30,8 @@ class Description(NamedTuple):
     output: Operand | None  # the weight's gradient, if that is the problem
     kept: Operand | None = None
     mask: Shape | None = None  # of a mask to write
-    plan: str | None = None  # the caller's wish
+    plan: str | None = None  # the caller's wishes
+    direction: str = "forward"
     elementwise: bool = False  # the input already holds the sums
     channel_sums: bool = False
 
@@ -83,7 +84,7 @@ def describe_input_gradient(
     """`operands.input` is the output's gradient. A mask of twice the input's height and width un-pools."""
     output, extras = _gated(tuple(input_shape), extra, channels_last, scaled)
     problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
-    return Description(replace(problem, extras=extras), output, plan=layer.plan)
+    return Description(replace(problem, extras=extras), output, plan=layer.plan, direction="input_gradient")
 
 
 def describe_weight_gradient(
@@ -92,7 +93,9 @@ def describe_weight_gradient(
     """`operands.input` is the fine activation, and `operands.weight` the coarse one."""
     weight = dense(tuple(weight_shape), layer.rank, channels_last)
     problem = _problem(operands._replace(weight=weight), _layout(operands.weight, layer.rank), layer, False)
-    return Description(replace(problem, form=Form.weight_gradient), weight, plan=layer.plan)
+    return Description(
+        replace(problem, form=Form.weight_gradient), weight, plan=layer.plan, direction="weight_gradient"
+    )
 
 
 def describe_gate(
@@ -143,13 +146,14 @@ def describe_linear(
     return describe_forward(operands, ExtraOperands(), True, Layer(0, tf32=tf32), Epilogue(activation))
 
 
-def in_two_passes(problem: Problem) -> tuple[Problem, Problem]:
-    """A problem that stores its sums unrounded, and an elementwise one that applies the epilogue to them."""
+def sums_of(problem: Problem) -> Problem | None:
+    """The problem that stores the sums unrounded, for a second pass to apply the epilogue."""
+    if problem.form is Form.weight_gradient:
+        return None
     size = (*problem.output.size[:2], *problem.pixels)
     sums = dense(size, len(problem.pixels), channels_last=problem.output.stride.c == 1)
     layout, extras = Layout.of(sums.shape, sums.strides), Extras(wide=problem.dtype.bytes == 2)
-    first = replace(problem, output=layout, bias_stride=0, pool=1, activation=Activation.none, extras=extras)
-    return first, replace(problem, input=layout)
+    return replace(problem, output=layout, bias_stride=0, pool=1, activation=Activation.none, extras=extras)
 
 
 def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool) -> Problem:

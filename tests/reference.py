@@ -1,0 +1,163 @@
+"""Layers of any rank with any epilogue: operands for them, and their values and gradients in PyTorch's float64."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from oracle import assert_same, poisoned
+
+import vggkernels as vk
+from vggkernels import runtime
+
+TENSORS = ("input", "weight", "bias", "scale", "residual", "slope")
+
+
+def reference(name, input, weight, bias=None, *, scale=None, residual=None, slope=None, **options):
+    """What `vk.<name>` computes. `stored` is the dtype in which pooling compares."""
+    epilogue = {"activation": None, "pool": None, "keep": None, "alpha": 1, "beta": 1, "flip": False, "stored": None}
+    activation, pool, keep, alpha, beta, flip, stored = (options.pop(*item) for item in epilogue.items())
+    geometry = {key: value for key, value in options.items() if key not in ("out_dtype", "plan")}
+    rank = 0 if name == "linear" else weight.dim() - 2
+
+    def channelwise(vector):
+        return vector.reshape(-1, *[1] * rank)
+
+    before = alpha * getattr(F, name)(input, weight.flip(list(range(2, rank + 2))) if flip else weight, **geometry)
+    before = before if scale is None else before * channelwise(scale)
+    before = before if bias is None else before + (channelwise(bias) if rank else bias)
+    before = before if residual is None else before + beta * residual
+    if activation in ("leaky_relu", "prelu"):
+        factor = channelwise(slope) if activation == "prelu" else 0.01 if slope is None else slope
+        after = torch.where(before > 0, before, before * factor)
+    else:
+        after = getattr(F, activation)(before) if activation else before
+    if pool and stored:
+        after = after + (after.to(stored) - after).nan_to_num(0, 0, 0).detach()
+    output = F.max_pool2d(after, 2) if pool else after
+    return ({"before": before, "after": after}[keep], output) if keep else output
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1) if tensor.dim() > 2 else tensor
+
+
+def small_integers(shape):
+    return torch.randint(-2, 3, shape).double()
+
+
+@dataclass
+class Call:
+    """`extras` names the optional tensors that the call has."""
+
+    name: str
+    input: tuple
+    weight: tuple
+    options: dict = field(default_factory=dict)
+    extras: tuple = ("bias",)
+
+    def __str__(self):
+        words = [*(f"{key}={value}" for key, value in self.options.items()), *self.extras]
+        return f"{self.name} {self.input} {self.weight} {' '.join(words)}"
+
+    def changed(self, extras=None, **options):
+        return Call(self.name, self.input, self.weight, self.options | options, self.extras + tuple(extras or ()))
+
+    def tensors(self, dtype=torch.float64, device="cpu", layout="nchw", make=small_integers):
+        """With small integers and slopes that are powers of two, every sum is exact."""
+        geometry = {key: self.options[key] for key in self.options.keys() & GEOMETRY}
+        meta = (torch.empty(shape, device="meta") for shape in (self.input, self.weight))
+        output = getattr(F, self.name)(*meta, **geometry).shape
+        channels = (output[-1 if self.name == "linear" else 1 - len(self.weight)],)
+        shapes = {"input": self.input, "weight": self.weight, "residual": output}
+        made = {name: make(shapes.get(name, channels)) for name in ("input", "weight", *self.extras)}
+        arrange = channels_last if layout == "nhwc" and self.name != "linear" else torch.Tensor.contiguous
+        return {name: arrange(tensor.to(device, dtype)) for name, tensor in made.items()}
+
+    def ours(self, tensors, **more):
+        with poisoned():
+            return as_tuple(getattr(vk, self.name)(**tensors, **self.options, **more))
+
+    def theirs(self, tensors, **more):
+        return as_tuple(reference(self.name, **tensors, **self.options, **more))
+
+
+GEOMETRY = {"stride", "padding", "dilation", "groups", "output_padding"}
+
+
+def leaves(tensors, wanted=TENSORS):
+    return {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
+
+
+def in_float64(tensors):
+    """On a GPU too: PyTorch's float64 convolution of small integers is exact there, and quick."""
+    return {name: tensor.detach().double().requires_grad_(tensor.requires_grad) for name, tensor in tensors.items()}
+
+
+def gradients(outputs, tensors, upstream, **options):
+    asked = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+    return dict(zip(asked, torch.autograd.grad(outputs, list(asked.values()), upstream, **options), strict=True))
+
+
+def check_both_ways(call, tensors, wanted=TENSORS, upstream=None, **more):
+    """Outputs and gradients equal float64's after one rounding. Returns the plans that ran."""
+    tensors = leaves(tensors, wanted)
+    with runtime.recording() as plans:
+        outputs = call.ours(tensors, **more)
+        upstream = upstream or [torch.empty_like(each).copy_(small_integers(each.shape)) for each in outputs]
+        with poisoned():
+            got = gradients(outputs, tensors, upstream)
+    exact = in_float64(tensors)
+    with torch.backends.cudnn.flags(enabled=False):
+        wanted_outputs = call.theirs(exact, stored=outputs[0].dtype)
+        want = gradients(wanted_outputs, exact, [each.double() for each in upstream])
+    label = f"{call}: {', '.join(map(str, plans))}"
+    for output, wanted_output in zip(outputs, wanted_outputs, strict=True):
+        assert_same(output.detach(), wanted_output.detach(), f"output of {label}")
+    for name in want:
+        assert got[name].dtype == tensors[name].dtype
+        assert_same(got[name], want[name], f"{name}'s gradient of {label}")
+    return plans
+
+
+# One small layer of each function, with every geometric option in play.
+SMALL = [
+    Call("linear", (3, 5), (6, 5)),
+    Call("conv1d", (2, 4, 7), (6, 2, 3), {"stride": 2, "padding": 1, "groups": 2}),
+    Call("conv2d", (2, 3, 5, 6), (5, 3, 3, 2), {"padding": (1, 2), "dilation": (1, 2)}),
+    Call("conv3d", (1, 2, 3, 4, 3), (3, 2, 2, 3, 1), {"stride": (1, 2, 1), "padding": 1}),
+    Call("conv_transpose1d", (2, 4, 3), (4, 3, 3), {"stride": 2, "dilation": 3, "output_padding": 2, "groups": 2}),
+    Call(
+        "conv_transpose2d", (2, 3, 3, 2), (3, 5, 3, 2), {"stride": (2, 3), "padding": (1, 0), "output_padding": (0, 1)}
+    ),
+    Call("conv_transpose3d", (1, 2, 2, 3, 2), (2, 1, 2, 2, 3), {"stride": 2, "padding": (0, 1, 1), "groups": 2}),
+]
+
+# Keywords and extra tensors. With small integers all but SiLU are exact.
+EPILOGUES = {
+    "plain": ({}, ()),
+    "relu": ({"activation": "relu"}, ()),
+    "leaky": ({"activation": "leaky_relu", "slope": 0.25}, ()),
+    "prelu": ({"activation": "prelu"}, ("slope",)),
+    "residual block": ({"activation": "relu", "alpha": 0.5, "beta": -2.0}, ("scale", "residual")),
+    "kept before relu": ({"activation": "relu", "keep": "before"}, ()),
+    "pool": ({"pool": 2}, ()),
+    "relu, pool": ({"activation": "relu", "pool": 2}, ()),
+    "kept after, pool": ({"activation": "relu", "pool": 2, "keep": "after"}, ()),
+    "kept before, pool": ({"activation": "relu", "pool": 2, "keep": "before"}, ("residual",)),
+    "kept, pool alone": ({"pool": 2, "keep": "after"}, ()),
+    "prelu, pool": ({"activation": "prelu", "pool": 2, "keep": "before"}, ("slope",)),
+    "kept after leaky": ({"activation": "leaky_relu", "slope": -0.5, "pool": 2, "keep": "after"}, ("scale",)),
+}
+
+
+def with_epilogues(calls, epilogues=EPILOGUES):
+    return [
+        call.changed(extras, **options)
+        for call in calls
+        for options, extras in epilogues.values()
+        if "pool" not in options or call.name.endswith("2d")
+    ]

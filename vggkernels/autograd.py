@@ -1,0 +1,167 @@
+"""A layer with its fused epilogue as one autograd node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from vggkernels import primitives, products
+from vggkernels.operators import backend_for
+from vggkernels.planning.arguments import Epilogue, Layer
+from vggkernels.primitives import channels_innermost
+
+# Their derivatives need the value before the activation. That of ReLU needs only a mask.
+SLOPED = ("leaky_relu", "prelu", "silu")
+ALL_PASS = 0x0F  # a mask's ReLU bits
+
+Numbers = tuple[float, float, float]
+
+
+def transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def per_channel(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.reshape(-1, *[1] * (like.dim() - 2))
+
+
+class _FusedLayer(torch.autograd.Function):
+    """Takes batched activations. `keep="after"` must not come with a sloped activation."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scale: Tensor | None,
+        residual: Tensor | None,
+        slopes: Tensor | None,
+        call: tuple[Any, Layer, Epilogue, Numbers],
+    ) -> tuple[Tensor, Any]:
+        backend, layer, epilogue, numbers = call
+        activation, pool, keep, _, wide, channels_last = epilogue
+        if activation or pool:
+            keep = "before" if activation in SLOPED else keep
+            epilogue = Epilogue(activation, pool, keep, activation == "relu" or bool(pool), wide, channels_last)
+        output, kept, mask = backend.forward(layer, input, weight, bias, epilogue, scale, residual, slopes, *numbers)
+        needs = ctx.needs_input_grad
+        ctx.save_for_backward(
+            input if needs[1] or needs[3] else None,
+            weight if needs[0] or needs[3] else None,
+            scale,
+            slopes,
+            kept if activation in SLOPED else None,
+            mask,
+        )
+        ctx.set_materialize_grads(False)
+        ctx.call = backend, layer, epilogue, numbers
+        ctx.facts = (
+            (input.shape, channels_innermost(input)),
+            (weight.shape, channels_innermost(weight)),
+            (output if kept is None else kept).stride(),
+            input.dtype,
+            None if bias is None else bias.dtype,
+            (True, True, bias is not None, scale is not None, residual is not None, slopes is not None),
+        )
+        return output, kept
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, kept_gradient: Tensor | None) -> tuple[Any, ...]:
+        if gradient is None and kept_gradient is None:
+            return (None,) * 7
+        backend, layer, epilogue, (alpha, beta, slope) = ctx.call
+        input_form, weight_form, strides, dtype, bias_dtype, present = ctx.facts
+        input, weight, scale, slopes, before, mask = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        if backend is primitives:
+            backend = backend_for(gradient, kept_gradient)
+            needs = _asked_for(ctx, present) if backend is primitives else needs
+        if torch.is_grad_enabled() or transformed():
+            backend = products
+        to_input = to_weight = to_bias = to_scale = to_residual = to_slopes = None
+
+        after, late = (kept_gradient, None) if epilogue.keep == "after" else (None, kept_gradient)
+        if gradient is None:
+            gradient, after = after, None
+        if gradient is not None and mask is not None:
+            summed = bias_dtype if needs[2] and late is None and before is None and not epilogue.wide else None
+            mask = mask if epilogue.activation == "relu" else mask | ALL_PASS
+            gradient, to_bias = backend.gate(gradient, strides[1] == 1, mask, after, sums=summed)
+        elif gradient is not None and after is not None:
+            gradient = gradient + after
+        if gradient is not None and before is not None:
+            gradient, to_slopes = _through_activation(epilogue.activation, gradient, before, slopes, slope)
+            to_slopes = products.bias_gradient(to_slopes, slopes.dtype) if needs[5] else None
+        if late is not None:
+            gradient = late if gradient is None else gradient + late
+        assert gradient is not None
+        if gradient.stride() != strides:
+            gradient = _laid_out(gradient, strides[1] == 1)
+
+        if needs[2] and to_bias is None:
+            to_bias = backend.bias_gradient(gradient, gradient.dtype if epilogue.wide else bias_dtype)
+        if needs[3]:
+            sums = products.sums(layer._replace(plan=None), input, weight, strides[1] == 1)
+            to_scale = alpha * products.bias_gradient(gradient * sums, sums.dtype)
+        if needs[4]:
+            to_residual = gradient if beta == 1 else gradient * beta
+        if needs[0] or needs[1]:
+            if scale is not None:
+                gradient = gradient * per_channel(scale if alpha == 1 else scale * alpha, gradient)
+            elif alpha != 1:
+                gradient = gradient * alpha
+            if gradient.dtype is not dtype:
+                gradient = gradient.to(dtype)
+        if needs[0]:
+            to_input = backend.input_gradient(layer, gradient, weight, *input_form)
+        if needs[1]:
+            to_weight = backend.weight_gradient(layer, input, gradient, *weight_form)
+        return to_input, to_weight, to_bias, to_scale, to_residual, to_slopes, None
+
+
+fused_layer: Callable[..., tuple[Tensor, Any]] = _FusedLayer.apply
+
+
+def _asked_for(ctx: Any, present: Sequence[bool]) -> list[bool]:
+    """`needs_input_grad` also names the operands that `torch.autograd.grad` or `backward(inputs=...)` leave out."""
+    edges = iter(ctx.next_functions)
+    nodes = [next(edges)[0] if given else None for given in present]
+    with_weight = _will_run(nodes[1])
+    # Beside the weight's gradient the bias's costs less than the question does.
+    return [_will_run(nodes[0]), with_weight, nodes[2] is not None if with_weight else _will_run(nodes[2])] + [
+        _will_run(node) for node in nodes[3:]
+    ]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf whose gradient torch.autograd.grad returns
+        return True
+
+
+def _through_activation(name: str, gradient: Tensor, before: Tensor, slopes: Any, slope: float) -> tuple[Tensor, Any]:
+    """The gradient before a sloped activation, and PReLU's for each element's slope."""
+    aten, differentiable = torch.ops.aten, torch.is_grad_enabled() or transformed()
+    if name == "leaky_relu":
+        return aten.leaky_relu_backward(gradient, before, slope, False), None
+    if name == "silu" and differentiable:
+        sigmoid = before.sigmoid()
+        return gradient * sigmoid * (1 + before * (1 - sigmoid)), None
+    if name == "silu":
+        return aten.silu_backward(gradient, before), None
+    slopes = per_channel(slopes, before).to(before.dtype)
+    if differentiable:  # the derivative of PyTorch's kernel takes the other branch at zero
+        return gradient.where(before > 0, gradient * slopes), (gradient * before).masked_fill(before > 0, 0)
+    return tuple(aten._prelu_kernel_backward(gradient, before, slopes))
+
+
+def _laid_out(gradient: Tensor, channels_last: bool) -> Tensor:
+    """One copy is cheaper than two kernels that read across their layout."""
+    return gradient.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else gradient.contiguous()
