@@ -1,5 +1,6 @@
 """Layers of any rank with any epilogue: operands for them, and their values and gradients in PyTorch's float64."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -47,6 +48,15 @@ def channels_last(tensor):
 
 def small_integers(shape):
     return torch.randint(-2, 3, shape).double()
+
+
+def signs(shape):
+    """Sums of a thousand of their products still fit bfloat16."""
+    return torch.randint(-1, 2, shape).double()
+
+
+def normals(shape):
+    return torch.randn(shape, dtype=torch.float64)
 
 
 @dataclass
@@ -102,6 +112,17 @@ def gradients(outputs, tensors, upstream, **options):
     return dict(zip(asked, torch.autograd.grad(outputs, list(asked.values()), upstream, **options), strict=True))
 
 
+@contextmanager
+def without_cudnn():
+    """Some of its algorithms are not exact on integers."""
+    before = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(before)
+
+
 def check_both_ways(call, tensors, wanted=TENSORS, upstream=None, **more):
     """Outputs and gradients equal float64's after one rounding. Returns the plans that ran."""
     tensors = leaves(tensors, wanted)
@@ -111,7 +132,7 @@ def check_both_ways(call, tensors, wanted=TENSORS, upstream=None, **more):
         with poisoned():
             got = gradients(outputs, tensors, upstream)
     exact = in_float64(tensors)
-    with torch.backends.cudnn.flags(enabled=False):
+    with without_cudnn():
         wanted_outputs = call.theirs(exact, stored=outputs[0].dtype)
         want = gradients(wanted_outputs, exact, [each.double() for each in upstream])
     label = f"{call}: {', '.join(map(str, plans))}"
@@ -135,6 +156,26 @@ SMALL = [
     ),
     Call("conv_transpose3d", (1, 2, 2, 3, 2), (2, 1, 2, 2, 3), {"stride": 2, "padding": (0, 1, 1), "groups": 2}),
 ]
+
+# Layers that reach each family of fast kernels.
+LARGE = {
+    "3x3": Call("conv2d", (2, 64, 14, 20), (72, 64, 3, 3), {"padding": 1}),
+    "odd 3x3": Call("conv2d", (3, 40, 9, 11), (64, 40, 3, 3), {"padding": 1}),
+    "first": Call("conv2d", (2, 3, 18, 32), (64, 3, 3, 3), {"padding": 1}),
+    "1x1": Call("conv2d", (2, 128, 8, 8), (64, 128, 1, 1)),
+    "strided": Call("conv2d", (2, 32, 17, 20), (64, 32, 3, 3), {"stride": 2, "padding": 1}),
+    "dilated": Call("conv2d", (1, 32, 16, 16), (32, 32, 3, 3), {"dilation": 3, "padding": "same"}),
+    "stem": Call("conv2d", (2, 3, 32, 32), (32, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "grouped": Call("conv2d", (2, 64, 10, 10), (64, 16, 3, 3), {"padding": 1, "groups": 4}),
+    "depthwise": Call("conv2d", (2, 48, 14, 14), (48, 1, 5, 5), {"padding": 2, "groups": 48}),
+    "1-D": Call("conv1d", (2, 64, 104), (48, 64, 5), {"padding": 2}),
+    "3-D": Call("conv3d", (1, 32, 5, 8, 8), (32, 32, 3, 3, 3), {"padding": 1, "stride": (1, 2, 1)}),
+    "transposed 1-D": Call("conv_transpose1d", (2, 64, 24), (64, 32, 8), {"stride": 4, "padding": 2}),
+    "transposed": Call("conv_transpose2d", (2, 64, 7, 8), (64, 32, 4, 4), {"stride": 2, "padding": 1}),
+    "transposed 3-D": Call("conv_transpose3d", (1, 32, 3, 4, 4), (32, 16, 2, 2, 2), {"stride": 2}),
+    "linear": Call("linear", (70, 520), (136, 520)),
+    "few rows": Call("linear", (4, 1024), (256, 1024)),
+}
 
 # Keywords and extra tensors. With small integers all but SiLU are exact.
 EPILOGUES = {

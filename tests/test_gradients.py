@@ -17,6 +17,7 @@ from reference import (
     gradients,
     in_float64,
     leaves,
+    normals,
     small_integers,
     with_epilogues,
 )
@@ -29,10 +30,6 @@ LINEAR, CONV = SMALL[0], SMALL[2]
 VGG = Call("conv2d", (2, 8, 6, 8), (12, 8, 3, 3), {"padding": 1, "activation": "relu", "pool": 2})
 SILU = {"silu": ({"activation": "silu"}, ()), "silu, pool": ({"activation": "silu", "pool": 2, "keep": "before"}, ())}
 TINY = Call("conv2d", (1, 2, 3, 4), (2, 2, 2, 2), {"padding": (1, 0)})
-
-
-def normals(shape):
-    return torch.randn(shape, dtype=torch.float64)
 
 
 def positional(call, tensors):

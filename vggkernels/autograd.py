@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -130,18 +131,16 @@ fused_layer: Callable[..., tuple[Tensor, Any]] = _FusedLayer.apply
 
 def _asked_for(ctx: Any, present: Sequence[bool]) -> list[bool]:
     """`needs_input_grad` also names the operands that `torch.autograd.grad` or `backward(inputs=...)` leave out."""
-    edges = iter(ctx.next_functions)
-    nodes = [next(edges)[0] if given else None for given in present]
-    with_weight = _will_run(nodes[1])
-    # Beside the weight's gradient the bias's costs less than the question does.
-    return [_will_run(nodes[0]), with_weight, nodes[2] is not None if with_weight else _will_run(nodes[2])] + [
-        _will_run(node) for node in nodes[3:]
-    ]
+    needs = [False] * len(present)
+    for (node, _), index in zip(ctx.next_functions, compress(range(len(present)), present), strict=True):
+        # Beside the weight's gradient, the bias's costs less than the question does.
+        needs[index] = node is not None and ((index == 2 and needs[1]) or _will_run(node))
+    return needs
 
 
 def _will_run(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf whose gradient torch.autograd.grad returns
         return True
 

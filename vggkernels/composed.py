@@ -65,9 +65,9 @@ def integer_layer(real: RealLayer, layer: Layer, input: Tensor, weight: Tensor, 
     places = range(0, 8 * input.dtype.itemsize, DIGIT_BITS)
 
     def digit(tensor: Tensor, place: int) -> Tensor:
-        return ((tensor.long() >> place) & (2**DIGIT_BITS - 1)).double()
+        return torch.bitwise_and(tensor.long() >> place, 2**DIGIT_BITS - 1).double()
 
-    parts: list[Tensor] = [
+    parts = [
         real(digit(input, i), digit(weight, j), None if bias is None or j else digit(bias, i)).long() << (i + j)
         for i, j in product(places, places)
         if i + j in places

@@ -10,6 +10,7 @@ import torch
 
 from vggkernels import functional, runtime
 from vggkernels.planning import wishes
+from vggkernels.planning.candidates import refusals
 from vggkernels.planning.describe import Description, sums_of
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.wishes import DIRECTIONS, Plan
@@ -49,7 +50,7 @@ def plans(
         if not description.elementwise and direction not in found:
             offered = wishes.listed(problem, sums_of(problem), machine, direction)
             kernels = {each.public.kernel for each in offered}
-            refused = {name: why for name, why in wishes.refusals(problem, machine).items() if name not in kernels}
+            refused = {name: why for name, why in refusals(problem, machine).items() if name not in kernels}
             found[direction] = Choices(tuple(each.public for each in offered), refused)
 
     keywords.pop("plan", None)

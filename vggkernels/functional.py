@@ -201,11 +201,13 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
             and torch.is_grad_enabled()
         )
         or input.is_meta
+        or input.is_neg()
+        or weight.is_neg()
         or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or (not rank and bias is not None and bias.ndim > 1)
+        or (bias is not None and (bias.is_neg() or (not rank and bias.ndim > 1)))
     ):
         if rank or input.ndim <= 2:
             return runtime.call(_describe, (*options, tf32), input, weight, bias)

@@ -252,15 +252,18 @@ def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any
 
 
 def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat."""
+    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat.
+
+    The caller has turned lazily negated tensors away.
+    """
     try:
         x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
         # fmt: off
         key = (
             options, describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
-            input.shape, input.stride(), input.dtype, input.device, input.is_neg(), not x,
-            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(), not w,
-            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), not b),
+            input.shape, input.stride(), input.dtype, input.device, not x,
+            weight.shape, weight.stride(), weight.dtype, weight.device, not w,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, not b),
         )
         # fmt: on
         prepared = _prepared.get(key)

@@ -10,12 +10,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vggkernels.planning import candidates, cost, plans
+from vggkernels.planning.gather.gemm import GemmPlan
+from vggkernels.planning.gather.shapes import SHAPES
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import BLOCK_SHAPES, DirectPlan, MmaPlan, TiledPlan
 from vggkernels.planning.problem import Problem
+from vggkernels.planning.weight_gradient import UNIT, WeightGradientPlan
 
 DIRECTIONS = ("forward", "input_gradient", "weight_gradient")
 SETTINGS = ("kernel", "tile", "split_k", "name", "stages")
+_FAMILIES = ("gather", "depthwise")  # with a kernel for each direction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,47 +85,40 @@ def listed(problem: Problem, sums: Problem | None, machine: Machine | None, dire
         name = f"{plan}" + ", then the epilogue" * (solved is not problem)
         seen[name] += 1
         name += f" #{seen[name]}" * (seen[name] > 1)
-        public = Plan(direction=direction, kernel=plan.kernel, name=name, microseconds=microseconds, **_settings(plan))
+        kernel = next((family for family in _FAMILIES if plan.kernel.startswith(family)), plan.kernel)
+        public = Plan(direction=direction, kernel=kernel, name=name, microseconds=microseconds, **_settings(plan))
         result.append(Candidate(plan, solved, public))
     return result
 
 
 def granted(wish: Plan, offered: list[Candidate], problem: Problem, machine: Machine | None) -> Candidate:
     """The best candidate that has every setting that the wish names."""
-    for setting in SETTINGS:
+    for setting in SETTINGS[:-1]:
         wanted = getattr(wish, setting)
         matching = [each for each in offered if wanted is None or getattr(each.public, setting) == wanted]
-        if not matching and setting == "stages":
-            return _restaged(offered, wanted)
         if not matching:
             choices = list(dict.fromkeys(getattr(each.public, setting) for each in offered))
-            reason = refusals(problem, machine).get(wanted) if setting == "kernel" else None
+            reason = candidates.refusals(problem, machine).get(wanted) if setting == "kernel" else None
             reason = reason or f"its candidates have {', '.join(map(repr, choices[:20]))}" + ", …" * (len(choices) > 20)
             raise ValueError(
                 f"plan asks for {setting}={wanted!r}, which cannot run this {wish.direction} call: {reason}"
             )
         offered = matching
-    return offered[0]
-
-
-def refusals(problem: Problem, machine: Machine | None) -> dict[str, str]:
-    return getattr(candidates, "refusals", lambda *_: {})(problem, machine) if machine else {}
+    return offered[0] if wish.stages is None else _restaged(offered, wish.stages)
 
 
 def _restaged(offered: list[Candidate], stages: int) -> Candidate:
     reasons = []
     for candidate in offered:
+        if candidate.public.stages == stages:
+            return candidate
         try:
-            plan = getattr(candidates, "with_stages", _fixed_stages)(candidate.plan, stages)
+            plan = candidates.with_stages(candidate.plan, stages)
         except ValueError as error:
             reasons.append(str(error))
         else:
             return candidate._replace(plan=plan, public=replace(candidate.public, stages=stages, microseconds=None))
     raise ValueError(f"plan asks for stages={stages}, which cannot run this call: {reasons[0]}")
-
-
-def _fixed_stages(plan: plans.Plan, stages: int) -> plans.Plan:
-    raise ValueError(f"{plan} has a fixed number of stages")
 
 
 def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[plans.Plan, Problem, float | None]]:
@@ -132,8 +129,17 @@ def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[plans.Pla
 
 
 def _settings(plan: plans.Plan) -> dict[str, Any]:
+    """Tile, stages and split-K, under the names that each kernel has for them."""
+    values: tuple[Any, Any, Any]
     if isinstance(plan, TiledPlan):
-        return {"tile": tuple(plan.tiling.tile), "stages": plan.shared.inputs.slots, "split_k": plan.ranks}
-    tile = getattr(plan, "tile", None)
-    stages = BLOCK_SHAPES[plan.shape].stages if isinstance(plan, MmaPlan) else getattr(plan, "stages", None)
-    return {"tile": tile and tuple(tile), "stages": stages, "split_k": getattr(plan, "split_k", 1)}
+        values = plan.tiling.tile, plan.shared.weights.slots, plan.ranks
+    elif isinstance(plan, MmaPlan):
+        values = plan.tile, BLOCK_SHAPES[plan.shape].stages, 1
+    elif isinstance(plan, GemmPlan):
+        values = SHAPES[plan.shape][:2], plan.stages, plan.splits
+    elif isinstance(plan, WeightGradientPlan):
+        outputs = 1 if plan.share_outputs else plan.groups
+        values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.ring.slots, plan.splits
+    else:
+        values = getattr(plan, "tile", None), getattr(plan, "stages", None), getattr(plan, "split_k", 1)
+    return {"tile": values[0] and tuple(values[0]), "stages": values[1], "split_k": values[2]}
