@@ -132,6 +132,19 @@ def test_compiled_autocast_and_inference_mode(device):
             torch.testing.assert_close(compiled(tensors), eager(tensors), rtol=0, atol=0)
 
 
+def test_torch_func_inside_a_compiled_graph():
+    tensors = VGG.tensors()
+
+    def gradient_of_each_image(images):
+        def loss(weight, image):
+            return vk.conv2d(image, weight, **VGG.options).sum()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(tensors["weight"], images)
+
+    compiled = torch.compile(gradient_of_each_image, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(tensors["input"]), gradient_of_each_image(tensors["input"]))
+
+
 def test_a_compiled_graph_reads_the_precision_flag_when_it_runs():
     compiled, rounded = torch.compile(function_of(VGG), fullgraph=True, backend="aot_eager"), []
     with runtime.observing(lambda _, problem, __: rounded.append(problem.tf32)):

@@ -70,3 +70,5 @@ LIBRARY.define(
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 LIBRARY.impl("layer", _layer, "CompositeImplicitAutograd")
+# torch.func does not look inside a composite of ours unless this hands it the parts.
+LIBRARY.impl("layer", _layer, "FuncTorchDynamicLayerFrontMode")
