@@ -44,6 +44,7 @@ void run_on_host(const Body& body, Grid grid, int cores) {
   std::vector<std::future<void>> others;  // each waits for its thread when destroyed
   for (int core = 1; core < cores && core < grid.blocks; ++core) others.push_back(std::async(std::launch::async, work));
   work();
+  for (auto& other : others) other.get();
 }
 
 #ifdef __CUDACC__

@@ -1,6 +1,6 @@
 // Each thread computes four channels of one output pixel, or of one weight, straight from the definition.
-#include "direct/direct.h"
 #include "direct/dtypes.h"
+#include "direct/plans.h"
 #include "direct/windows.h"
 #include "grid.h"
 

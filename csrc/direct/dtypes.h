@@ -23,19 +23,18 @@ using Float16 = c10::Half;
 using Bfloat16 = c10::BFloat16;
 #endif
 
-// Calls `action.template operator()<T>()` with the dtype's element type.
+// Calls `action.template operator()<T>()` with the element type of a dtype that is summed in floats.
+template <typename Action>
+void with_float_dtype(Dtype dtype, Action action) {
+  if (dtype == Dtype::kFloat16) return action.template operator()<Float16>();
+  if (dtype == Dtype::kBfloat16) return action.template operator()<Bfloat16>();
+  action.template operator()<float>();
+}
+
+// The same for any dtype.
 template <typename Action>
 void with_dtype(Dtype dtype, Action action) {
-  switch (dtype) {
-    case Dtype::kFloat16:
-      return action.template operator()<Float16>();
-    case Dtype::kBfloat16:
-      return action.template operator()<Bfloat16>();
-    case Dtype::kFloat32:
-      return action.template operator()<float>();
-    case Dtype::kFloat64:
-      return action.template operator()<double>();
-  }
+  dtype == Dtype::kFloat64 ? action.template operator()<double>() : with_float_dtype(dtype, action);
 }
 
 }  // namespace vk::direct

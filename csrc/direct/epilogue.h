@@ -8,8 +8,10 @@
 
 #ifdef __CUDA_ARCH__
 #define VK_UNROLL _Pragma("unroll")
+#define VK_ROLLED _Pragma("unroll 1")
 #else
 #define VK_UNROLL
+#define VK_ROLLED
 #endif
 
 namespace vk {
@@ -94,7 +96,14 @@ struct Epilogue {
 
   static VK_PORTABLE Real silu(Real value) {
 #ifdef __CUDA_ARCH__
-    if constexpr (sizeof(T) == 2) return __fdividef(value, 1 + __expf(-value));
+    if constexpr (sizeof(T) == 2) {  // far more precise than a 16-bit result
+      constexpr float kLog2E = 1.44269504f;
+      float sigmoid = -kLog2E * value;
+      asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+      return value * sigmoid;
+    } else if constexpr (sizeof(T) == 4) {
+      return __fdividef(value, 1 + expf(-value));
+    }
 #endif
     return value / (1 + std::exp(-value));
   }

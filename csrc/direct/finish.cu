@@ -1,6 +1,6 @@
 // The epilogue as a pass of its own, for any layout and dtype.
-#include "direct/direct.h"
 #include "direct/dtypes.h"
+#include "direct/plans.h"
 #include "direct/windows.h"
 #include "grid.h"
 

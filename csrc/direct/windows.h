@@ -2,10 +2,9 @@
 #pragma once
 
 #include "direct/epilogue.h"
+#include "direct/plans.h"
 
 namespace vk::direct {
-
-constexpr int kQuad = kMaskChannels;
 
 template <typename Real>
 struct Quad {

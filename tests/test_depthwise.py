@@ -1,0 +1,94 @@
+"""The depthwise kernels. Their source runs on the host too, under the plans of a GPU."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import error
+from raw_calls import DTYPES, LAYOUTS, Epilogue, Layer, small
+
+from vggkernels import runtime
+from vggkernels.planning.cost import choose
+from vggkernels.planning.depthwise import DepthwisePlan, depthwise_plans
+from vggkernels.planning.machine import H100
+from vggkernels.planning.problem import Form
+
+WIDTHS = [(1, 1)] * 6 + [(4, 4)] * 3 + [(1, 2), (1, 4), (2, 2), (3, 1), (3, 5), (8, 4)]
+
+
+def plans_of(call):
+    machine = runtime.machine_of(call.device) or replace(H100, multiprocessors=2)
+    return list(depthwise_plans(call.problem, machine))
+
+
+def random_call(rng, form, device):
+    dtype = rng.choice(DTYPES[:3])
+    widths = rng.choice(WIDTHS)
+    groups = rng.choice((2, 3, 4, 8, 20, 36, 72) if widths == (1, 1) else (2, 3, 9))
+    layer = Layer.draw(rng, groups, widths, range(1, 22), taps=(1, 2, 3, 3, 3, 4, 5, 7, 9))
+    layouts = rng.choice([["pixels"] * 5, ["pixels"] * 5, ["planes"] * 5, rng.choices(LAYOUTS, k=5)])
+    layouts[1] = rng.choice(LAYOUTS)
+    if math.prod(layer.fine) * math.prod(layer.filter) * groups * math.prod(widths) > 2_000_000:
+        return random_call(rng, form, device)
+    return layer.call(form, dtype, device, layouts, Epilogue.draw(rng, dtype, windows=False))
+
+
+@pytest.mark.parametrize("form", Form)
+def test_random_layers_are_exact_on_every_instance(form, device):
+    rng = random.Random(form.value)
+    instances, settings = set(), set()
+    for _ in range(250):
+        call = random_call(rng, form, device)
+        for plan in rng.choices(plans_of(call), k=3):
+            call.check(plan)
+            instances.add((call.problem.dtype, plan.vectors, plan.width, plan.segment_taps))
+            settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.crew.rounds > 1)}
+            settings |= {("partial sums", plan.workspace_bytes > 0)}
+    assert len(instances) == 18
+    assert len(settings) == 7 + (form is Form.weight_gradient)
+
+
+@pytest.mark.parametrize("layout", ["pixels", "planes"])
+@pytest.mark.parametrize("form", Form)
+def test_an_infinite_input_reaches_only_the_sums_that_read_it(form, layout, device):
+    layer = Layer(1, 4, 1, 1, (1, 11, 11), (1, 5, 5), stride=(1, 2, 2))
+    spoiled = (1, 4, 1, 4, 4) if form is Form.transposed else (1, 4, 1, 11, 11)
+
+    def make(*shape):
+        values = small(*shape).abs() + 1
+        values[..., -1, -1] *= math.inf if shape == spoiled else 1
+        return values
+
+    call = layer.call(form, torch.bfloat16, device, [layout] * 5, make=make)
+    assert 0 < call.expected[0][1].isinf().double().mean() < 0.3
+    for plan in plans_of(call):
+        call.check(plan)
+
+
+def test_a_long_weight_gradient_keeps_its_precision_and_its_bits(device):
+    layer = Layer(4, 4, 1, 1, (1, 200, 200), (1, 3, 3))
+    call = layer.call(
+        Form.weight_gradient, torch.float32, device, ["pixels"] * 5, make=lambda *s: torch.rand(s).double()
+    )
+    gradient, want = call.expected[0]
+    for plan in plans_of(call):
+        call.launcher(plan)()
+        first = gradient.clone()
+        call.launcher(plan)()
+        assert torch.equal(gradient, first)
+        assert error(gradient, want) < 3e-7
+
+
+@pytest.mark.parametrize("form", Form)
+def test_a_depthwise_layer_is_given_to_these_kernels(form):
+    layer = Layer(2, 96, 1, 1, (1, 28, 28), (1, 3, 3), padding=(0, 1, 1))
+    assert isinstance(choose(layer.call(form, torch.bfloat16, "cpu", ["pixels"] * 5).problem, H100), DepthwisePlan)
+
+
+def test_an_image_beyond_32_bit_offsets_is_left_to_other_kernels():
+    problem = Layer(1, 8, 1, 1, (1, 4, 4), (1, 3, 3)).call(Form.forward, torch.half, "cpu", ["planes"] * 5).problem
+    far = problem.input._replace(stride=problem.input.stride._replace(c=2**29))
+    assert list(depthwise_plans(problem, H100))
+    assert not list(depthwise_plans(replace(problem, input=far), H100))

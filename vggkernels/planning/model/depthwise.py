@@ -1,0 +1,132 @@
+"""The time of the depthwise kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from vggkernels.planning.crew import QUAD, TILE_PIXELS, Crew
+from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
+from vggkernels.planning.model.estimate import (
+    DRAM,
+    ISSUE,
+    L1,
+    LATENCY,
+    LAUNCH,
+    LINE_BYTES,
+    Estimate,
+    Level,
+    operand_bytes,
+)
+from vggkernels.planning.plans import WARP, ceil_div
+from vggkernels.planning.problem import Dtype, Form
+from vggkernels.planning.segments import Walk
+
+
+class Fit(NamedTuple):
+    """Fitted to timings of every candidate plan on an H100."""
+
+    block: float = 200  # instructions of a thread, once
+    shared: float = 70  # for each quad of weights that it stages, or of totals that it adds up
+    run: float = 250
+    segment: float = 40
+    load: float = 4
+    issue: float = 1.2  # cycles of a scheduler for each instruction
+    lone: float = 2  # cycles of a warp for each instruction, where it has the scheduler to itself
+    block_waits: float = 3  # in L2's latency
+    run_waits: float = 2
+    segment_waits: float = 1
+    lines: float = 1  # L1's time, as a multiple of the count
+    dram: float = 1.15
+    launch: float = 0.4  # of a launch that cannot overlap
+    second_pass: float = 0.6
+    partials: float = 2
+    sharpness: float = 3
+
+
+FITS = {False: Fit(), True: Fit()}  # by whether it is a weight gradient
+
+
+class Work(NamedTuple):
+    """Of one thread."""
+
+    instructions: float
+    waits: float
+    lines: float  # of its whole warp
+
+
+def estimate_depthwise(walk: Walk, crew: Crew, parts: int, machine: Machine) -> Estimate:
+    problem = walk.problem
+    gradient = problem.form is Form.weight_gradient
+    fit = FITS[gradient]
+    shares, warps = crew.shares(walk.runs), ceil_div(crew.threads, WARP)
+    blocks = walk.slabs(crew, parts) * shares
+    per_sm = ceil_div(blocks, machine.multiprocessors)
+    waves = ceil_div(per_sm, machine.resident_blocks(warps * WARP, walk.registers))
+    work = _work(walk, crew, parts, fit)
+
+    inputs, weights, outputs = operand_bytes(problem)
+    outputs *= (1 + problem.extras.wide) * (1 + bool(problem.extras.residual))
+    moved = inputs + weights + outputs
+    partials = shares * problem.weight.elements * Dtype.float32.bytes if gradient and shares > 1 else 0
+    cycle = 1 / machine.clock_ghz
+    bounds = {
+        ISSUE: per_sm * warps / WARP_SCHEDULERS * work.instructions * fit.issue * cycle,
+        L1: per_sm * warps * work.lines * fit.lines * machine.line_ns,
+        LATENCY: waves * (work.waits * machine.l2_latency_ns + work.instructions * fit.lone * cycle),
+        DRAM: moved * fit.dram / machine.dram_gbs,
+    }
+    busy = sum(time**fit.sharpness for time in bounds.values()) ** (1 / fit.sharpness)
+    launches = (fit.launch + fit.second_pass * bool(partials)) * machine.launch_ns
+    l1 = Level(crew.threads * TILE_PIXELS * QUAD * problem.dtype.bytes, blocks * warps * work.lines * LINE_BYTES)
+    return Estimate(
+        busy + launches + partials * fit.partials / machine.l2_gbs,
+        bounds | {LAUNCH: launches},
+        blocks / (per_sm * machine.multiprocessors),
+        l1,
+        Level(weights + partials, moved + 2 * partials),
+        Level(moved, moved),
+        inputs + (outputs if gradient else weights),
+    )
+
+
+def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
+    problem, (depth, across, along) = walk.problem, walk.axes
+    loads_per_pixel = 1 if walk.vectors else QUAD
+    widening = QUAD * (problem.dtype.bytes == 2)
+    taps = along.taps / walk.segments
+    lines = _lines(walk, crew, parts) * loads_per_pixel
+    slots = TILE_PIXELS + walk.segment_taps - 1
+    if problem.form is Form.weight_gradient:
+        segments, taps, slots = 1.0, walk.segment_taps, slots + TILE_PIXELS
+        pixels, stores = 2 * TILE_PIXELS + taps - 1, 0
+        shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (2 + crew.lanes * taps / 32)
+    else:
+        segments = walk.parts
+        if problem.form is Form.transposed:  # the lanes of a warp wait for those that meet the most taps
+            segments *= math.prod(ceil_div(axis.taps, axis.stride) / axis.taps for axis in (depth, across))
+            segments /= min(along.stride, along.taps)
+        pixels, stores = TILE_PIXELS + taps - 1, TILE_PIXELS
+        shared = ceil_div(crew.columns * problem.weight.elements // problem.weight.size.n, crew.threads)
+    segment = (
+        fit.segment + slots * loads_per_pixel * fit.load + pixels * widening + taps * walk.width * TILE_PIXELS * QUAD
+    )
+    run = fit.run + stores * loads_per_pixel * fit.load + segments * segment
+    return Work(
+        fit.block + shared * fit.shared + crew.rounds * run,
+        fit.block_waits + crew.rounds * (fit.run_waits + segments * fit.segment_waits),
+        crew.rounds * (segments * pixels + stores) * lines,
+    )
+
+
+def _lines(walk: Walk, crew: Crew, parts: int) -> float:
+    """How many of L1's lines one load of a warp touches. Its lanes form pieces that are adjacent in memory."""
+    size, across = walk.problem.dtype.bytes, walk.axes[1]
+    if walk.channels_adjacent:
+        quads = crew.columns // parts
+        return WARP / quads * math.ceil(quads * QUAD * size / LINE_BYTES)
+    if not walk.along_y:
+        piece, step = min(WARP, crew.adjacent_lanes), 1 if walk.output_step >= WARP else TILE_PIXELS
+    else:
+        piece, step = min(WARP, crew.adjacent_lanes, across.outputs), across.stride
+    return WARP / piece * (1 + (piece - 1) * step * size / LINE_BYTES)
