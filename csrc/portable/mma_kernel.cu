@@ -58,16 +58,29 @@ class Reader {
 #pragma unroll
     for (int i = 0; i < Shape::kWarpPixels / kSide; ++i) {
       const int pixel = lesser(Shape::first_pixel() + i * kSide + lane % kSide, a.tile.count - 1);
-      pixels_[i] = start + dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch + lane / kSide * kVectorBytes;
+      pixels_[i] = shared_memory() + kWeightRingBytes<Shape> + start + dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch +
+                   lane / kSide * kVectorBytes;
     }
   }
 
-  __device__ __forceinline__ Fragments<kMath, Shape> read(const Cursor<Shape>& step, int slice) const {
-    const char* patch = step.patch(a_) + dot({0, step.tap_y, step.tap_x}, a_.tap_rows) * kPitch + slice * kSliceBytes;
-    const char* weights = step.weights() + weight_ + slice * kSliceBytes;
+  __device__ __forceinline__ void begin_chunk() {
+    next_patch_ = a_.patch_steps.chunk - cycle(patch_slot_, a_.patch_bytes, a_.patch_ring_bytes) * a_.patch_ring_bytes;
+  }
+
+  __device__ __forceinline__ void advance(bool next_chunk) {
+    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightRingBytes<Shape>);
+    const int step = cycle(tap_x_, 1, a_.filter.x) ? a_.patch_steps.line : a_.patch_steps.tap;
+    const int move = next_chunk ? next_patch_ : step;
+#pragma unroll
+    for (const char*& row : pixels_) row += move;
+  }
+
+  __device__ __forceinline__ Fragments<kMath, Shape> read(int slice) const {
+    const char* weights = shared_memory() + weight_slot_ + weight_ + slice * kSliceBytes;
     Fragments<kMath, Shape> fragments;
 #pragma unroll
-    for (int i = 0; i < Shape::kWarpPixels / kSide; ++i) fragments.pixels[i] = load_matrices(patch + pixels_[i]);
+    for (int i = 0; i < Shape::kWarpPixels / kSide; ++i)
+      fragments.pixels[i] = load_matrices(pixels_[i] + slice * kSliceBytes);
 #pragma unroll
     for (int j = 0; j < Shape::kWarpChannels / kSide; ++j) {
       fragments.weights[j] = load_matrices(weights + j * kSide * kPitch);
@@ -77,21 +90,18 @@ class Reader {
 
  private:
   const MmaArguments& a_;
-  int pixels_[Shape::kWarpPixels / kSide], weight_;
+  const char* pixels_[Shape::kWarpPixels / kSide];
+  int weight_;
+  int weight_slot_ = 0, tap_x_ = 0, patch_slot_ = 0;
+  int next_patch_ = 0;  // bytes from this chunk's last tap to the next one's first
 };
 
 // Copies run kStages - 1 steps ahead of the products, and fragments one slice ahead. The barrier between two steps
 // therefore comes before the last slice is multiplied, which hides the first read of the next step.
 template <Math kMath, typename Shape>
 __device__ __forceinline__ void accumulate(const MmaArguments& a, const Job& job, Sums<Shape>& sums) {
-  const Loader<Element<kMath>, Shape> loader(a, job);
-  const Reader<kMath, Shape> reader(a);
-  Cursor<Shape> ahead, now;
-  const auto fetch_weights = [&] {
-    loader.fetch_weights(ahead);
-    commit_copies();
-    ahead.advance(a);
-  };
+  Loader<Element<kMath>, Shape> loader(a, job);
+  Reader<kMath, Shape> reader(a);
   const auto await_next_step = [] {
     await_copies<Shape::kStages - 2>();
     __syncthreads();
@@ -99,26 +109,31 @@ __device__ __forceinline__ void accumulate(const MmaArguments& a, const Job& job
 
   __syncthreads();
 #pragma unroll 1
-  for (int stage = 1; stage < Shape::kStages; ++stage) {
-    loader.fetch_patch(ahead);
-    fetch_weights();
+  for (int step = 0; step < Shape::kStages - 1; ++step) {
+    if (step < a.lead) loader.fetch_patch();
+    loader.fetch_weights();
   }
   await_next_step();
-  Fragments<kMath, Shape> fragments = reader.read(now, 0);
+  Fragments<kMath, Shape> fragments = reader.read(0);
 #pragma unroll 1
-  while (now.chunk < a.chunks) {
-    loader.fetch_patch(ahead);
+  for (int chunk = 0; chunk < a.chunks; ++chunk) {
+    loader.fetch_patch();
+    reader.begin_chunk();
+    int taps = a.filter.y * a.filter.x;
+#pragma unroll 1
+    do {
 #pragma unroll
-    for (int slice = 1; slice <= kSlices<Shape>; ++slice) {
-      if (slice == kSlices<Shape>) {
-        await_next_step();
-        now.advance(a);
+      for (int slice = 1; slice <= kSlices<Shape>; ++slice) {
+        if (slice == kSlices<Shape>) {
+          await_next_step();
+          reader.advance(taps == 1);
+        }
+        const Fragments<kMath, Shape> next = reader.read(slice % kSlices<Shape>);
+        if (slice == 1) loader.fetch_weights();
+        fragments.multiply_into(sums);
+        fragments = next;
       }
-      const Fragments<kMath, Shape> next = reader.read(now, slice % kSlices<Shape>);
-      if (slice == 1) fetch_weights();
-      fragments.multiply_into(sums);
-      fragments = next;
-    }
+    } while (--taps > 0);
   }
   await_copies<0>();
 }
@@ -181,7 +196,11 @@ MmaArguments arguments_of(const MmaPlan& plan, const Problem& problem, const Cal
     return Pixels{plan.patch.y * plan.patch.x, int(step.y / plan.sample.y * plan.patch.x), int(step.x / plan.sample.x)};
   };
   a.pixel_rows = rows(problem.stride);
-  a.tap_rows = rows(problem.dilation);
+  a.filter = {1, int(problem.weight.size.y), int(problem.weight.size.x)};
+  a.patch_bytes = a.patch.count * kPitch;
+  a.patch_ring_bytes = plan.patch_slots * a.patch_bytes;
+  const Pixels taps = rows(problem.dilation);
+  a.patch_steps = Steps<int>::of(a.filter, taps.x * kPitch, taps.y * kPitch, a.patch_bytes);
   return a;
 }
 
@@ -189,6 +208,9 @@ template <Math kMath, typename Shape>
 void run_with(MmaArguments a, const Call& call) {
   using T = Element<kMath>;
   if (a.plan.pack_weight) pack_weights<T>(a, call);
+  const Dims stride = a.problem.weight.stride;
+  a.weight_steps = Steps<int64_t>::of(a.filter, stride.x * sizeof(T), stride.y * sizeof(T), kChunkBytes);
+  a.lead = ceil_div(Shape::kStages - 1, a.filter.y * a.filter.x);
   a.chunks = ceil_div<int64_t>(a.problem.input.size.c * sizeof(T), kChunkBytes);
   a.channel_blocks = Divisor::of(ceil_div<int64_t>(a.problem.output.size.c, Shape::kChannels));
   const int64_t blocks = int64_t{a.tiles.count} * a.channel_blocks.value;

@@ -9,41 +9,33 @@
 
 namespace vk::portable {
 
-// A step, and the slots that hold its operands.
 template <typename Shape>
-struct Cursor {
-  static constexpr int kWeightSlotBytes = Shape::kChannels * kPitch;
-  int chunk = 0, tap_y = 0, tap_x = 0, weight_slot = 0, patch_slot = 0;
+constexpr int kWeightSlotBytes = Shape::kChannels * kPitch;
 
-  __device__ __forceinline__ char* weights() const { return shared_memory() + weight_slot * kWeightSlotBytes; }
+template <typename Shape>
+constexpr int kWeightRingBytes = Shape::kStages * kWeightSlotBytes<Shape>;
 
-  __device__ __forceinline__ char* patch(const MmaArguments& a) const {
-    return shared_memory() + Shape::kStages * kWeightSlotBytes + patch_slot * a.patch.count * kPitch;
-  }
-
-  __device__ __forceinline__ void advance(const MmaArguments& a) {
-    count(weight_slot, Shape::kStages, true);
-    const bool next_chunk = count(tap_y, a.problem.weight.size.y, count(tap_x, a.problem.weight.size.x, true));
-    count(patch_slot, a.plan.patch_slots, next_chunk);
-    chunk += next_chunk;
-  }
-
- private:
-  // Adds the carry to a digit, and returns the carry out.
-  __device__ __forceinline__ static bool count(int& digit, int base, bool carry) {
-    const bool wraps = digit + carry == base;
-    digit = wraps ? 0 : digit + carry;
-    return wraps;
-  }
-};
+// Adds `step`, and tells whether that reached `end`, where the value starts over. Every instruction of the main loop
+// takes time from the tensor cores, so its positions are all advanced in this way, and none is computed afresh.
+__device__ __forceinline__ bool cycle(int& value, int step, int end) {
+  const bool wraps = value + step == end;
+  value = wraps ? 0 : value + step;
+  return wraps;
+}
 
 template <typename T, typename Shape>
 class Loader {
  public:
   // The caller synchronises the block before it fetches a patch.
   __device__ __forceinline__ Loader(const MmaArguments& a, const Job& job)
-      : a_(a), inputs_(a.problem.input.size.c), output_(job.channel + threadIdx.x / kChunkVectors) {
+      : a_(a), inputs_(a.problem.input.size.c), weight_channels_(inputs_ - own_vector() * kPerVector<T>) {
     const Problem& p = a.problem;
+#pragma unroll
+    for (int i = 0; i < kWeightRows; ++i) {  // a channel past the last reads the last, and is never stored
+      const int output = lesser<int>(job.channel + own_row() + i * kRowsAtOnce, p.weight.size.n - 1);
+      weights_[i] =
+          static_cast<const char*>(a.weight) + (output * p.weight.stride.n * sizeof(T) + own_vector() * kVectorBytes);
+    }
 #pragma unroll 1
     for (int row = threadIdx.x; row < a.patch.count; row += Shape::kThreads) {
       const Pixels at = a.patch.pixel(row);
@@ -51,71 +43,76 @@ class Loader {
       const int64_t y = job.corner.y * p.stride.y - p.padding.y + at.y * a.plan.sample.y;
       const int64_t x = job.corner.x * p.stride.x - p.padding.x + at.x * a.plan.sample.x;
       const bool inside = n < p.input.size.n && y >= 0 && y < p.input.size.y && x >= 0 && x < p.input.size.x;
-      table()[row] = inside ? p.input.offset(n, 0, y, x) : kOutside;
+      table()[row] = inside ? p.input.offset(n, 0, y, x) * int64_t{sizeof(T)} : kOutside;
     }
   }
 
-  // Does nothing unless the step is the first of a chunk.
-  __device__ __forceinline__ void fetch_patch(const Cursor<Shape>& step) const {
-    if (step.tap_y != 0 || step.tap_x != 0 || step.chunk >= a_.chunks) return;
-    if (a_.plan.gather) return gather_patch(step);
-    const int channel = own_channel(step);
-    const T* from = static_cast<const T*>(a_.input) + channel;
-    char* to = step.patch(a_) + own_vector() * kVectorBytes;
-#pragma unroll 1
-    for (int first = threadIdx.x / kChunkVectors; first < a_.patch.count; first += kBatch * kRowsAtOnce) {
-      int64_t offsets[kBatch];  // read together, as the compiler moves no read of shared memory past a copy
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) offsets[i] = table()[lesser(first + i * kRowsAtOnce, a_.patch.count - 1)];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int row = first + i * kRowsAtOnce;
-        const bool real = offsets[i] != kOutside && channel < inputs_;
-        if (row < a_.patch.count) copy_async<uint4>(to + row * kPitch, from + offsets[i], real);
-      }
-    }
+  // Fetches the next chunk's patch, if there is one.
+  __device__ __forceinline__ void fetch_patch() {
+    if (patch_channel_ >= inputs_) return;
+    char* patch = shared_memory() + kWeightRingBytes<Shape> + patch_slot_;
+    a_.plan.gather ? gather_patch(patch) : copy_patch(patch);
+    cycle(patch_slot_, a_.patch_bytes, a_.patch_ring_bytes);
+    patch_channel_ += kChunkChannels;
   }
 
-  // Has no branch, so that the compiler can spread it among the products. Past the last step it writes zeros.
-  __device__ __forceinline__ void fetch_weights(const Cursor<Shape>& step) const {
-    const Layout& weight = a_.problem.weight;
-    const int channel = own_channel(step), outputs = weight.size.n;
-    const T* from = static_cast<const T*>(a_.weight) + weight.offset(output_, 0, step.tap_y, step.tap_x) + channel;
-    char* to = step.weights() + threadIdx.x / kChunkVectors * kPitch + own_vector() * kVectorBytes;
+  // Fetches the next step's weights, and past the last step zeros. It has no branch, so that the compiler can spread
+  // it among the products.
+  __device__ __forceinline__ void fetch_weights() {
+    char* to = shared_memory() + weight_slot_ + own_row() * kPitch + own_vector() * kVectorBytes;
+    const bool next_line = cycle(tap_x_, 1, a_.filter.x), next_chunk = cycle(tap_y_, next_line, a_.filter.y);
+    const int64_t step = next_chunk ? a_.weight_steps.chunk : next_line ? a_.weight_steps.line : a_.weight_steps.tap;
 #pragma unroll
-    for (int row = 0; row < Shape::kChannels; row += kRowsAtOnce) {
-      copy_async<uint4>(to + row * kPitch, from + row * weight.stride.n, output_ + row < outputs && channel < inputs_);
+    for (int i = 0; i < kWeightRows; ++i) {
+      copy_async<uint4>(to + i * kRowsAtOnce * kPitch, weights_[i], weight_channels_ > 0);
+      weights_[i] += step;
     }
+    commit_copies();
+    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightRingBytes<Shape>);
+    if (next_chunk) weight_channels_ -= kChunkChannels;
   }
 
  private:
-  static constexpr int64_t kOutside = -kPerVector<T>;  // aligned, as even a copy that reads nothing must be
-  static constexpr int kRowsAtOnce = Shape::kThreads / kChunkVectors;
-  static constexpr int kBatch = 4;
+  static constexpr int64_t kOutside = -kVectorBytes;  // aligned, as even a copy that reads nothing must be
+  static constexpr int kRowsAtOnce = Shape::kThreads / kChunkVectors, kWeightRows = Shape::kChannels / kRowsAtOnce;
   static constexpr int kChunkChannels = kChunkBytes / sizeof(T);
 
-  // Where each row of the patch starts in the input.
+  // Where each row of the patch starts in the input, in bytes.
   __device__ __forceinline__ int64_t* table() const {
     return reinterpret_cast<int64_t*>(shared_memory() + a_.plan.table_offset);
   }
 
+  __device__ __forceinline__ static int own_row() { return threadIdx.x / kChunkVectors; }
   __device__ __forceinline__ static int own_vector() { return threadIdx.x % kChunkVectors; }
 
-  __device__ __forceinline__ static int own_channel(const Cursor<Shape>& step) {
-    return step.chunk * kChunkChannels + own_vector() * kPerVector<T>;
+  __device__ __forceinline__ void copy_patch(char* patch) const {
+    constexpr int kBatch = 4;  // the table has room for a batch to read past its end
+    const int channel = patch_channel_ + own_vector() * kPerVector<T>;
+    const char* from = static_cast<const char*>(a_.input) + channel * sizeof(T);
+    char* to = patch + own_vector() * kVectorBytes;
+#pragma unroll 1
+    for (int first = own_row(); first < a_.patch.count; first += kBatch * kRowsAtOnce) {
+      int64_t offsets[kBatch];  // read together, as the compiler moves no read of shared memory past a copy
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) offsets[i] = table()[first + i * kRowsAtOnce];
+#pragma unroll
+      for (int i = 0, row = first; i < kBatch; ++i, row += kRowsAtOnce) {
+        if (row < a_.patch.count)
+          copy_async<uint4>(to + row * kPitch, from + offsets[i], offsets[i] >= 0 && channel < inputs_);
+      }
+    }
   }
 
   // Any strides. Neighbouring threads take neighbouring pixels, which in NCHW are neighbours in memory.
-  __device__ __forceinline__ void gather_patch(const Cursor<Shape>& step) const {
+  __device__ __forceinline__ void gather_patch(char* patch) const {
     const int64_t stride = a_.problem.input.stride.c;
-    const int first = step.chunk * kChunkChannels;
     for (int row = threadIdx.x; row < a_.patch.count; row += Shape::kThreads) {
       const int64_t offset = table()[row];
-      const T* from = static_cast<const T*>(a_.input) + offset + first * stride;
-      const int channels = offset == kOutside ? 0 : inputs_ - first;
+      const T* from = reinterpret_cast<const T*>(static_cast<const char*>(a_.input) + offset) + patch_channel_ * stride;
+      const int channels = offset == kOutside ? 0 : inputs_ - patch_channel_;
 #pragma unroll 1
       for (int c = 0; c < kChunkChannels; c += kPerVector<T>) {
-        gather_vector(step.patch(a_) + row * kPitch + c * sizeof(T), from + c * stride, stride, channels - c);
+        gather_vector(patch + row * kPitch + c * sizeof(T), from + c * stride, stride, channels - c);
       }
     }
   }
@@ -133,7 +130,9 @@ class Loader {
   }
 
   const MmaArguments& a_;
-  int inputs_, output_;
+  int inputs_, weight_channels_;  // the latter counts those from this thread's vector on
+  int patch_channel_ = 0, patch_slot_ = 0, weight_slot_ = 0, tap_y_ = 0, tap_x_ = 0;
+  const char* weights_[kWeightRows];
 };
 
 }  // namespace vk::portable

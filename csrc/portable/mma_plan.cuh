@@ -34,7 +34,20 @@ struct BlockShape {
 // As in vggkernels/planning/plans.py.
 using BlockShapes =
     std::tuple<BlockShape<64, 64, 4, 1, 1, 4, 2>, BlockShape<64, 64, 2, 2, 1, 3, 2>, BlockShape<112, 32, 2, 2, 2, 4, 1>,
-               BlockShape<64, 32, 2, 2, 1, 3, 3>, BlockShape<32, 16, 2, 2, 1, 6, 4>, BlockShape<16, 16, 1, 2, 1, 8, 8>>;
+               BlockShape<112, 32, 2, 2, 1, 4, 2>, BlockShape<64, 32, 2, 2, 1, 3, 3>, BlockShape<32, 16, 2, 2, 1, 6, 4>,
+               BlockShape<16, 16, 1, 2, 1, 8, 8>>;
+
+// Bytes from a tap to the next on its line of the filter, from a line's last to the next line's first, and from a
+// chunk's last to the next chunk's first.
+template <typename Offset>
+struct Steps {
+  Offset tap, line, chunk;
+
+  static Steps of(Pixels filter, Offset across, Offset down, Offset deeper) {
+    const Offset line = (filter.x - 1) * across;
+    return {across, down - line, deeper - (filter.y - 1) * down - line};
+  }
+};
 
 struct MmaArguments {
   MmaPlan plan;
@@ -43,8 +56,12 @@ struct MmaArguments {
   void* output;
   Raster tile, pooled_tile, tiles, patch;
   Divisor channel_blocks;
-  int chunks;
-  Pixels pixel_rows, tap_rows;  // rows of the patch between neighbouring output pixels, and between taps
+  Pixels filter;
+  Pixels pixel_rows;  // rows of the patch between neighbouring output pixels
+  int chunks, lead;   // the copies of patches run `lead` chunks ahead
+  int patch_bytes, patch_ring_bytes;
+  Steps<int> patch_steps;
+  Steps<int64_t> weight_steps;
 };
 
 // One block's part of the output. Blocks that share a patch are neighbours, so that they meet in L2.

@@ -13,6 +13,7 @@ from vggkernels.planning.tiles import OCTET, even_share
 
 PITCH = ROW_BYTES + VECTOR_BYTES
 TABLE_ENTRY_BYTES, SUM_BYTES = 8, 4
+TABLE_SLACK = 96  # entries that a batch of copies may read past the last
 SLICE_BYTES = 32  # the depth of one mma
 LEAST_CAPABILITY = {Math.fp16: 75, Math.bf16: 80, Math.tf32: 80}
 
@@ -91,7 +92,7 @@ def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int
         gather=not problem.input.has_vectors(problem.dtype),
         vector_output=problem.output.has_vectors(problem.dtype),
         table_offset=rings,
-        shared_bytes=max(rings + patch.volume * TABLE_ENTRY_BYTES, stage),
+        shared_bytes=max(rings + (patch.volume + TABLE_SLACK) * TABLE_ENTRY_BYTES, stage),
         blocks=tiles.volume * ceil_div(size.c, shape.channels),
         workspace_bytes=workspace,
     )

@@ -219,6 +219,7 @@ BLOCK_SHAPES = (
     BlockShape(64, 64, 4, 1, 1, 4, registers=255),
     BlockShape(64, 64, 2, 2, 1, 3, registers=255),
     BlockShape(112, 32, 2, 2, 2, 4, registers=255),
+    BlockShape(112, 32, 2, 2, 1, 4, registers=255),
     BlockShape(64, 32, 2, 2, 1, 3, registers=168),
     BlockShape(32, 16, 2, 2, 1, 6, registers=128),
     BlockShape(16, 16, 1, 2, 1, 8, registers=128),
@@ -243,6 +244,10 @@ class MmaPlan(NamedTuple):
     @property
     def kernel(self) -> str:
         return "mma"
+
+    @property
+    def stages(self) -> int:
+        return BLOCK_SHAPES[self.shape].stages
 
     @property
     def pack_weight(self) -> bool:

@@ -48,7 +48,7 @@ def find_ncu() -> str:
 
 
 def collect(ncu: str, suite: str) -> bytes:
-    """A row for each kernel that the suite's trials launch. ncu empties the caches before each pass."""
+    """A row for each kernel or graph that the suite's trials launch. ncu empties the caches before each pass."""
     options = [
         "--csv",
         "--page=raw",
@@ -56,6 +56,7 @@ def collect(ncu: str, suite: str) -> bytes:
         "--clock-control=none",
         "--profile-from-start=off",
         "--nvtx",
+        "--graph-profiling=graph",
     ]
     program = [sys.executable, "-m", "vggkernels.study.profiled", suite]
     done = subprocess.run(

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from vggkernels.study import command, machine
 from vggkernels.study.counters import label
 from vggkernels.study.measure import counted, operands_of
+from vggkernels.study.operands import Operands
+from vggkernels.study.peers import Call
 from vggkernels.study.suites import RIVAL, SUITES
 from vggkernels.study.trials import by_case
+
+
+def _as_one(call: Call, operands: Operands) -> Callable[[], object]:
+    """ncu empties L2 before each kernel, but takes a graph whole: a packed copy then stays in L2, as it does in use."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call(*operands)
+    return graph.replay
 
 
 def profile(suite: str) -> int:
@@ -22,9 +34,12 @@ def profile(suite: str) -> int:
             for trial in group:
                 call, name = trial.contender().call, label(*case.key, trial.step)
                 call(*operands)  # autotunes the vendor
+                run = (
+                    _as_one(call, operands) if getattr(trial.kernel, "workspace_bytes", 0) else partial(call, *operands)
+                )
                 torch.cuda.synchronize()
                 with torch.cuda.profiler.profile(), torch.cuda.nvtx.range(f"trial[{name}]"):
-                    call(*operands)
+                    run()
                     torch.cuda.synchronize()
     return 0
 
