@@ -51,7 +51,7 @@ class DepthwisePlan:
     def __str__(self) -> str:
         crew = self.crew
         notes = [
-            f"{crew.columns // self.parts * QUAD} channels by {crew.lanes}×{crew.rounds} runs along {'xy'[self.along_y]}",
+            f"{self.tile[1]} channels by {crew.lanes}×{crew.rounds} runs along {'xy'[self.along_y]}",
             f"{self.segment_taps} taps at a time",
             *[f"{self.parts} parts"] * (self.parts > 1),
             *[f"spread {self.spread}"] * (self.spread > 1),

@@ -107,7 +107,7 @@ def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
             segments *= math.prod(ceil_div(axis.taps, axis.stride) / axis.taps for axis in (depth, across))
             segments /= min(along.stride, along.taps)
         pixels, stores = TILE_PIXELS + taps - 1, TILE_PIXELS
-        shared = ceil_div(crew.columns * problem.weight.elements // problem.weight.size.n, crew.threads)
+        shared = math.ceil(crew.columns * problem.weight.elements / problem.weight.size.n / crew.threads)
     segment = (
         fit.segment + slots * loads_per_pixel * fit.load + pixels * widening + taps * walk.width * TILE_PIXELS * QUAD
     )
