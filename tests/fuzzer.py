@@ -13,7 +13,7 @@ from vggkernels.operands import operands
 from vggkernels.planning.candidates import candidates
 from vggkernels.planning.describe import describe_conv2d, describe_linear
 from vggkernels.planning.machine import H100
-from vggkernels.planning.plans import FirstLayerPlan, MmaPlan, TiledPlan
+from vggkernels.planning.plans import DirectPlan, Drain, FirstLayerPlan, HopperPlan, MmaPlan, TiledPlan
 
 CASES = 200
 PLANS_PER_CASE = 6
@@ -70,6 +70,8 @@ def variants(plan, problem):
         ("style", tiling.style, plan.teaming, feed.loader, tiling.tile.n > 1),
         ("drain", tiling.transposed, plan.ranks > 1, problem.pool, problem.output.has_vectors(problem.dtype)),
         ("turns", plan.teaming, plan.shared.stages.slots, plan.shared.resident, many_jobs),
+        ("copy", plan.drain, tiling.style, tiling.part.n > 1, plan.shared.stages.slots, many_jobs),
+        ("planes", plan.drain is Drain.copy_planes and tiling.part.x),
         ("ranks", plan.ranks, plan.teaming),
         ("slabs", plan.shared.slabs.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
         ("half chunk", feed.half_last_chunk, plan.ranks > 1),
@@ -84,7 +86,9 @@ def schedule(precision):
         case = random_case(rng)
         problem = problem_of(case, precision)
         plans = candidates(problem, replace(H100, multiprocessors=case.multiprocessors))
-        offered = {plan: variants(plan, problem) for plan in plans}
+        offered = {
+            plan: variants(plan, problem) for plan in plans if isinstance(plan, HopperPlan | MmaPlan | DirectPlan)
+        }
         possible.update(*offered.values())
         picked = []
         while offered and (len(picked) < PLANS_PER_CASE or possible - runs.keys()):

@@ -8,7 +8,7 @@ from oracle import PRECISIONS
 from raw_calls import LAYOUTS, Epilogue, Layer
 
 from vggkernels.planning.machine import H100
-from vggkernels.planning.plans import Loader
+from vggkernels.planning.plans import Drain, Loader
 from vggkernels.planning.problem import Form
 from vggkernels.planning.tiled import tiled_plans
 from vggkernels.planning.unfolding import unfolding
@@ -55,10 +55,11 @@ def variants(plan, problem):
     found = {
         ("loader", feed.loader, feed.pack_input, feed.pack_weight, feed.weights_across),
         ("style", plan.tiling.style, plan.teaming),
+        ("drain", plan.drain, plan.tiling.style, plan.shared.stages.slots, many_jobs),
         ("phases", phased, plan.teaming, many_jobs, plan.ranks > 1),
-        ("activation", problem.activation, plan.general_drain, plan.float_stage),
+        ("activation", problem.activation, plan.drain is Drain.general, plan.float_stage),
     }
-    if plan.general_drain:
+    if plan.drain is Drain.general:
         found.add(("mask", extras.mask, problem.pool, feed.loader is Loader.im2col, plan.ranks > 1))
         found.add(("tensors", extras.keep, extras.wide, extras.residual is not None))
     return found

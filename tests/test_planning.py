@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vggkernels.operands import operands
-from vggkernels.planning.candidates import candidates
+from vggkernels.planning.candidates import WIDE_CHANNELS, candidates, refusals, with_stages
 from vggkernels.planning.cost import choose, ranked
 from vggkernels.planning.describe import describe_conv2d
 from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES
@@ -20,7 +20,6 @@ from vggkernels.planning.plans import (
     DirectPlan,
     HopperPlan,
     MatvecPlan,
-    MmaPlan,
     Pixels,
     StreamPlan,
     Teaming,
@@ -46,8 +45,12 @@ def pixels_of(box):
     return np.indices(box).reshape(3, -1).T
 
 
+def boxed_plans(precision):
+    return ((problem, plan) for problem, plan in tiled_plans(precision) if plan.tiling.style != "run")
+
+
 def test_each_tap_of_each_output_reads_its_own_input_pixel(precision):
-    for problem, plan in tiled_plans(precision):
+    for problem, plan in boxed_plans(precision):
         tiling, side = plan.tiling, 3 if plan.feed.taps == 9 else 1
         slot = np.full((tiling.box.volume, 3), -1)
         slot[pixels_of(tiling.box) @ tiling.row_step] = pixels_of(tiling.box)
@@ -67,7 +70,7 @@ def test_each_tap_of_each_output_reads_its_own_input_pixel(precision):
 
 
 def test_tiles_cover_the_output_and_keep_pooling_windows_whole(precision):
-    for problem, plan in tiled_plans(precision):
+    for problem, plan in boxed_plans(precision):
         tiling, size, pool = plan.tiling, problem.output.size, problem.pool
         assert (np.multiply(tiling.tile, tiling.tiles) >= (size.n, size.y * pool, size.x * pool)).all()
         assert tiling.tile.volume == tiling.part.volume * (2 if plan.teaming is Teaming.pixels else 1)
@@ -88,7 +91,7 @@ def test_shared_memory_holds_everything_that_is_read(precision):
         assert inputs.end <= weights.offset
         assert plan.ranks > 1 or weights.end <= stages.offset
         assert all(value % 1024 == 0 for ring in (inputs, weights, stages) for value in ring[:2])
-        last_tap = tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.feed.taps == 9 else 0
+        last_tap = tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.feed.taps > tiling.shifts else 0
         rows = tiling.row_step.dot(tiling.second_part) + last_tap + (tiling.columns // 8 - 1) * tiling.octet_step + 8
         assert inputs.end - inputs.slot_bytes + rows * ROW_BYTES <= total
 
@@ -109,7 +112,8 @@ def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(pre
         batch, inputs, outputs = (round(2 ** rng.uniform(0, most)) for most in (5, 10, 11))
         options = {"padding": 1} if sides else {}
         problem, plan = planned((batch, inputs, *sides), outputs, precision, rng.choice(["nchw", "nhwc"]), **options)
-        assert isinstance(plan, HopperPlan)
+        assert isinstance(plan, HopperPlan) or min(inputs, outputs) < WIDE_CHANNELS
+        assert not isinstance(plan, DirectPlan)
         assert plan.workspace_bytes <= 2 * problem.weight.elements * problem.dtype.bytes + 32e6
 
 
@@ -127,20 +131,37 @@ def test_small_batches_stream_and_large_ones_tile():
     assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
 
 
-@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"machine": replace(H100, capability=80)}])
-def test_mma_sync_takes_what_the_hopper_kernels_cannot(options):
-    assert isinstance(planned((1, 64, 16, 16), 64, **options)[1], MmaPlan)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"dilation": 30, "padding": 30}])
+def test_dense_layers_of_any_geometry_run_on_wgmma(options):
+    assert isinstance(planned((8, 256, 64, 64), 256, **options)[1], TiledPlan)
+
+
+@pytest.mark.parametrize("options", [{"stride": 9}, {"dilation": 200, "padding": 200}])
+def test_another_kernel_takes_what_is_beyond_tma(options):
+    problem, plan = planned((1, 64, 300, 300), 64, **options)
+    assert not isinstance(plan, TiledPlan | DirectPlan)
+    assert "TMA's limits" in refusals(problem, H100)["tiled"]
+    assert plan.kernel not in refusals(problem, H100)
+
+
+def test_stages_can_be_forced_as_far_as_they_fit():
+    _, plan = planned((16, 256, 56, 56), 256, padding=1)
+    assert with_stages(plan, 2).shared.weights.slots == 2
+    assert with_stages(plan, 2).shared.bytes < plan.shared.bytes
+    with pytest.raises(ValueError, match="shared memory"):
+        with_stages(plan, 24)
 
 
 @pytest.mark.parametrize(
-    ("precision", "capability", "kind"),
-    [("fp16", 70, DirectPlan), ("fp16", 75, MmaPlan), ("bf16", 75, DirectPlan), ("tf32", 75, DirectPlan)]
-    + [(name, capability, MmaPlan) for name in ("bf16", "tf32") for capability in (80, 89, 120)]
-    + [("fp32", 80, DirectPlan)],
+    ("precision", "capability", "has_mma"),
+    [("fp16", 70, False), ("fp16", 75, True), ("bf16", 75, False), ("tf32", 75, False), ("fp32", 75, False)]
+    + [(name, capability, True) for name in ("bf16", "tf32", "fp32") for capability in (80, 89, 120)],
 )
-def test_a_card_gets_only_instructions_that_it_has(precision, capability, kind):
+def test_a_card_gets_only_instructions_that_it_has(precision, capability, has_mma):
     for shape in ((1, 64, 16, 16), (1, 25088)):
-        assert isinstance(planned(shape, 64, precision, machine=replace(H100, capability=capability))[1], kind)
+        _, plan = planned(shape, 64, precision, machine=replace(H100, capability=capability))
+        assert not isinstance(plan, HopperPlan)
+        assert isinstance(plan, DirectPlan) != has_mma
 
 
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (86, 99 * 1024)])

@@ -30,7 +30,7 @@ inline void read_shared_memory(py::handle from, TiledPlan& to) {
 }
 
 inline void read(py::handle from, TiledPlan& to) {
-  VK_READ(math), VK_READ(teaming), VK_READ(blocks), VK_READ(ranks), VK_READ(general_drain), VK_READ(float_stage);
+  VK_READ(math), VK_READ(teaming), VK_READ(blocks), VK_READ(ranks), VK_READ(drain), VK_READ(float_stage);
   read_feed(from.attr("feed"), to);
   read_tiling(from.attr("tiling"), to);
   read_shared_memory(from.attr("shared"), to);

@@ -45,6 +45,7 @@ struct Destination {
   int channels;
   Voxel size;
   Raster part;    // one warpgroup's pixels, after pooling
+  Raster copies;  // that TMA makes of a part: over images, rows, and 128 bytes of channels
   bool unfolded;  // they are a run of an Unfolding's pixels
   bool pool;
   Activation activation;

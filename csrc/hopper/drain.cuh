@@ -92,7 +92,7 @@ class Drain {
     int offsets[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      offsets[i] = pieces[i].channels > 0 ? int(stage_offset<S>(pieces[i].column + shift, pieces[i].vector)) : -1;
+      offsets[i] = staged_.offset<S>(pieces[i].channels > 0, pieces[i].column + shift, pieces[i].vector);
     }
     staged_.read<S>(offsets, values);
   }

@@ -143,7 +143,7 @@ class GeneralDrain {
       uint4 values[kCorners];
 #pragma unroll
       for (int i = 0; i < kCorners; ++i) {
-        offsets[i] = batch.real[i] ? int(stage_offset<S>(batch.column[i], batch.vector * kParts + part)) : -1;
+        offsets[i] = staged_.offset<S>(batch.real[i], batch.column[i], batch.vector * kParts + part);
       }
       staged_.read<S>(offsets, values);
 #pragma unroll

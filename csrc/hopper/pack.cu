@@ -8,14 +8,14 @@
 namespace vk::hopper {
 namespace {
 
-constexpr int kPackWarps = 4;
+constexpr int kPackWarps = 4, kPackBytes = kPackWarps * kWarp * kRowBytes;
 
 struct Operand {
   Source source;
   char* packed;
   Raster pixels;
   unsigned tasks;  // one per 32 pixels and chunk
-  bool gather;
+  Loader loader;
 };
 
 struct PackArguments {
@@ -30,8 +30,10 @@ __device__ __forceinline__ void pack_rows(const Operand& operand, Role role, uns
   const Pixels at = operand.pixels.pixel(first + lane_index());
   Row<kMath> row;
   await_previous_kernel();
-  if (operand.gather) {
+  if (operand.loader == Loader::kGather) {
     row.template load<Loader::kGather>(operand.source, at, chunk);
+  } else if (sizeof(Element<kMath>) == 4 && operand.loader == Loader::kQuads) {
+    row.template load<Loader::kQuads>(operand.source, at, chunk);
   } else {
     row.template load<Loader::kPlanes>(operand.source, at, chunk);
   }
@@ -51,7 +53,7 @@ __device__ __forceinline__ void pack_rows(const Operand& operand, Role role, uns
 
 template <Math kMath>
 __global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant__ PackArguments a) {
-  __shared__ __align__(1024) char rows[kPackWarps][kWarp * kRowBytes];
+  extern __shared__ __align__(1024) char rows[][kWarp * kRowBytes];
   const int warp = warp_index();
   const unsigned task = blockIdx.x * kPackWarps + warp, input_tasks = a.operands[int(Role::kInput)].tasks;
   const Role role = task < input_tasks ? Role::kInput : Role::kWeight;
@@ -65,7 +67,10 @@ Operand operand_of(const void* data, Layout layout, Dims packed_size, char* pack
   if (layout.size.y == 1) layout.stride.y = layout.stride.z;
   layout.size.y *= layout.size.z;
   const Raster pixels = Raster::of({int(packed_size.n), int(packed_size.z * packed_size.y), int(packed_size.x)});
-  return {source_of(data, layout), packed, pixels, unsigned(ceil_div(pixels.count, kWarp) * chunks), false};
+  const auto [size, stride] = layout;
+  const int64_t lengths = size.c | stride.n | stride.y | stride.x | reinterpret_cast<int64_t>(data) / sizeof(float);
+  const Loader loader = stride.c == 1 && lengths % kQuad == 0 ? Loader::kQuads : Loader::kPlanes;
+  return {source_of(data, layout), packed, pixels, unsigned(ceil_div(pixels.count, kWarp) * chunks), loader};
 }
 
 }  // namespace
@@ -81,10 +86,14 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   }
   if (plan.pack_weight) {
     weight = operand_of(call.weight, problem.weight, packed_filter(plan, problem), workspace, plan.chunks);
-    weight.gather = plan.loader == Loader::kGather;
+    if (plan.loader == Loader::kGather) weight.loader = Loader::kGather;
   }
-  const LaunchShape shape{ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps), kPackWarps * kWarp};
-  with_math(plan.math, [&](auto math) { launch(pack<math.value>, shape, call, arguments); });
+  const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
+  const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
+  with_math(plan.math, [&](auto math) {
+    allow_large_shared_memory<pack<math.value>>(call.device);
+    launch(pack<math.value>, shape, call, arguments);
+  });
 }
 
 }  // namespace vk::hopper

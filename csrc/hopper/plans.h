@@ -22,6 +22,14 @@ enum class Teaming {
   kPixels,     // the same 64 output channels, half of the pixels each
 };
 
+// Who takes the results from shared memory to the output.
+enum class DrainKind {
+  kPlain,       // the warpgroup, which adds up ranks, pools and applies ReLU
+  kGeneral,     // the warpgroup, through every epilogue
+  kCopyRows,    // the copy engine, to channels-last memory
+  kCopyPlanes,  // the copy engine, to NCHW memory
+};
+
 // One ring of equal slots in shared memory.
 struct RingPlan {
   int offset, slot_bytes, slots;
@@ -32,10 +40,11 @@ struct TiledPlan {
   Math math;
   Loader loader;
   Teaming teaming;
+  DrainKind drain;
   int input_warps;
   bool pack_input, pack_weight;  // convert into the workspace first
   bool weights_across;           // their rows run along the output channels, as those of an input gradient do
-  bool general_drain, float_stage;
+  bool float_stage;
   int64_t packed_input_offset;  // in the workspace, after the weights
 
   int columns;         // wgmma's N
@@ -59,6 +68,8 @@ struct TiledPlan {
   bool resident;   // the weights are loaded once and never leave their ring
   int barrier_offset, shared_bytes;
   int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
+
+  VK_PORTABLE bool copies() const { return drain >= DrainKind::kCopyRows; }
 };
 
 // A warpgroup sums 64 output channels by a few units. A unit is 64 input channels of one tap.

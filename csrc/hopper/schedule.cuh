@@ -16,7 +16,7 @@ constexpr int kGroupWarps = kWarpgroup / kWarp;
 constexpr int kMaxTaps = 25;
 
 struct TiledArguments {
-  CUtensorMap input_map, weight_map;
+  CUtensorMap input_map, weight_map, output_map;
   TiledPlan plan;
   Source input;
   Raster box;

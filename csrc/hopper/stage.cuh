@@ -6,13 +6,12 @@
 
 namespace vk::hopper {
 
+// A row has 128 bytes, so the last 32 channels of floats follow all the first. Vectors are permuted within a row, so
+// that columns 1 apart and columns 8 apart both fall in distinct banks. TMA's swizzle does only the former.
 template <typename S>
-constexpr int kStageRowBytes = kGroupChannels * sizeof(S);
-
-// Vectors are permuted within a row, so that columns 1 apart and columns 8 apart both fall in distinct banks.
-template <typename S>
-__device__ __forceinline__ uint32_t stage_offset(int column, int vector) {
-  return column * kStageRowBytes<S> + (vector ^ (column ^ column >> 3) & 7) * kVectorBytes;
+__device__ __forceinline__ uint32_t stage_offset(int columns, int column, int vector) {
+  const int row = column + (sizeof(S) == 4 ? vector / 8 * columns : 0);
+  return row * kRowBytes + ((vector ^ column ^ column >> 3) & 7) * kVectorBytes;
 }
 
 // A thread's accumulators cover two channels, 8 apart, and two adjacent columns of every 8.
@@ -45,6 +44,18 @@ struct Affine {
   __device__ __forceinline__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
 };
 
+// What is done to a thread's two channels as they are staged.
+struct Terms {
+  Affine channel[2];
+  bool relu;
+
+  // The least value, in each element of a word.
+  template <typename S>
+  __device__ __forceinline__ uint32_t floor() const {
+    return relu ? 0 : sizeof(S) == 4 ? 0xff800000 : std::is_same_v<S, __half> ? 0xfc00fc00 : 0xff80ff80;
+  }
+};
+
 // What a thread does to its two channels while they are still in its registers.
 template <typename T>
 class ChannelTerms {
@@ -62,16 +73,19 @@ class ChannelTerms {
 
   // Returns what remains to be done to each channel. A slope is applied here unless the general drain does it.
   template <int kCount>
-  __device__ __forceinline__ void prepare(const TiledArguments& a, float (&d)[kCount], Affine (&rest)[2]) const {
+  __device__ __forceinline__ Terms prepare(const TiledArguments& a, float (&d)[kCount]) const {
+    Terms terms{.relu = a.plan.copies() && a.output.activation == Activation::kRelu};
+    Affine(&rest)[2] = terms.channel;
     const Destination& out = a.output;
 #pragma unroll
     for (int i = 0; i < 2; ++i)
       rest[i] = {out.alpha * (out.scale.data ? scale_[i].value(out) : 1), bias_[i].value(out)};
-    if (!out.sloped() || a.plan.general_drain) return;
+    if (!out.sloped() || a.plan.drain == DrainKind::kGeneral) return terms;
     const float slopes[] = {out.slope + slope_[0].value(out), out.slope + slope_[1].value(out)};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) d[i] = leak(rest[i / 2 % 2](d[i]), slopes[i / 2 % 2]);
     rest[0] = rest[1] = {1, -0.f};
+    return terms;
   }
 
  private:
@@ -79,26 +93,29 @@ class ChannelTerms {
 };
 
 template <typename S, int kCount>
-__device__ __forceinline__ void stage(const float (&d)[kCount], const Affine (&terms)[2], uint32_t buffer) {
-  const Affine low = terms[0], high = terms[1];
+__device__ __forceinline__ void stage(const float (&d)[kCount], const Terms& terms, bool for_tma, uint32_t buffer) {
+  constexpr int kColumns = 2 * kCount;
+  const Affine low = terms.channel[0], high = terms.channel[1];
+  const uint32_t floor = terms.floor<S>(), twists = for_tma ? 0 : 7 * kVectorBytes;
   int lane = lane_index();
   asm volatile("" : "+r"(lane));  // or every offset below is hoisted out of the job loop into registers
   const int channel = first_channel_of_thread();
 #pragma unroll
   for (int octet = 0; octet < kCount / 4; ++octet) {
     const float* v = d + octet * 4;
+    const uint32_t twist = octet % 8 * kVectorBytes & twists;
     if constexpr (sizeof(S) == 2) {
-      const uint32_t offset = stage_offset<S>(lane % 8, channel / 16 * 2 + lane / 8 % 2) ^ octet % 8 * kVectorBytes;
-      store_transposed(buffer + offset + octet * 8 * kStageRowBytes<S>, pack_pair<S>(low(v[0]), low(v[1])),
-                       pack_pair<S>(high(v[2]), high(v[3])));
+      const uint32_t offset = stage_offset<S>(kColumns, lane % 8, channel / 16 * 2 + lane / 8 % 2) ^ twist;
+      store_transposed(buffer + offset + octet * 8 * kRowBytes, word_max<S>(pack_pair<S>(low(v[0]), low(v[1])), floor),
+                       word_max<S>(pack_pair<S>(high(v[2]), high(v[3])), floor));
     } else {
+      const uint32_t offset =
+          stage_offset<S>(kColumns, lane % 4 * 2, channel / kPerVector<S>) + channel % kPerVector<S> * sizeof(S) ^
+          twist;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t offset =
-            stage_offset<S>(lane % 4 * 2, channel / kPerVector<S>) + channel % kPerVector<S> * sizeof(S);
-        const int flip = i ^ octet % 8;  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
-        store_shared(buffer + (offset ^ flip * kVectorBytes) + (octet * 8 + i % 2) * kStageRowBytes<S>,
-                     (i < 2 ? low : high)(v[i]));
+      for (int i = 0; i < 4; ++i) {  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
+        store_shared(buffer + (offset ^ i * kVectorBytes) + (octet * 8 + i % 2) * kRowBytes,
+                     word_max<S>(__float_as_uint((i < 2 ? low : high)(v[i])), floor));
       }
     }
   }
@@ -146,7 +163,13 @@ class Staged {
     return corner / 2 * a_.plan.column_step.y + corner % 2 * a_.plan.column_step.x;
   }
 
-  // Adds up the ranks of a cluster. `offsets` are stage_offset()s, and -1 asks for nothing in particular.
+  // -1 asks `read` for nothing in particular.
+  template <typename S>
+  __device__ __forceinline__ int offset(bool wanted, int column, int vector) const {
+    return wanted ? int(stage_offset<S>(a_.plan.columns, column, vector)) : -1;
+  }
+
+  // Adds up the ranks of a cluster.
   template <typename S>
   __device__ __forceinline__ void read(const int (&offsets)[kDrainBatch], uint4 (&values)[kDrainBatch]) const {
     if (sizeof(S) == 4 && a_.plan.ranks > 1) return add_ranks(offsets, values);

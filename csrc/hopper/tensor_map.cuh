@@ -24,13 +24,21 @@ inline Layout in_one_row(Layout layout) {
   return layout;
 }
 
+// The same with the images folded in too.
+inline Layout all_in_one_row(const Layout& layout) {
+  Layout row = in_one_row(layout);
+  if (row.size.x == 1) row.stride.x = row.stride.n;
+  row.size.x *= row.size.n, row.size.n = 1;
+  return row;
+}
+
 struct TmaTensor {
   void* data;
   Layout layout;
   Math math;
   bool rounds = math == Math::kTf32;  // fp32 to TF32, on the way in
 
-  void encode_boxes(CUtensorMap& map, Dims box, const Order& order) const {
+  void encode_boxes(CUtensorMap& map, Dims box, const Order& order, int swizzle_bytes = kRowBytes) const {
     static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     cuuint64_t sizes[4], strides[4];
     cuuint32_t extents[4], steps[4];
@@ -40,7 +48,7 @@ struct TmaTensor {
       extents[i] = box.*order[i];
       steps[i] = 1;
     }
-    const auto swizzle = order == kByPlanes ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B;
+    const auto swizzle = CUtensorMapSwizzle(std::bit_width(unsigned(swizzle_bytes) / 32));  // none, 32, 64, 128
     check(encode(&map, type(), 4, data, sizes, strides + 1, extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encoding a tensor map");

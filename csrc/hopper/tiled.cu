@@ -1,4 +1,5 @@
 // The host's side of the tiled kernel: it turns a plan and a call into tensor maps and arguments.
+#include "hopper/copy_drain.cuh"
 #include "hopper/pack.h"
 #include "hopper/tensor_map.cuh"
 #include "hopper/tiled_kernel.cuh"
@@ -35,10 +36,28 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
     input.encode_boxes(a.input_map, {plan.box.n, row, 1, plan.box.y, plan.box.x},
                        plan.transposed ? kByColumns : kByRows);
   } else if (plan.loader == Loader::kTranspose) {
-    input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes);
+    input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, 0);
   }
   a.input = source_of(call.input, p.input);
   a.box = Raster::of(plan.box);
+}
+
+void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
+  const TiledPlan& plan = a.plan;
+  const Pixels part = plan.part, step = plan.column_step;
+  const int bytes = element_bytes(plan.math);
+  const TmaTensor output{call.output, plan.loader == Loader::kIm2col ? all_in_one_row(p.output) : p.output, plan.math,
+                         false};
+  if (plan.drain == DrainKind::kCopyPlanes) {
+    const int swizzle_bytes = plane_swizzle(part.x * bytes) ? part.x * bytes : 0;
+    output.encode_boxes(a.output_map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
+    a.output.copies = Raster::of({1, 1, 1});
+    return;
+  }
+  const bool whole_image = plan.transposed || step.y == part.x, whole = whole_image && step.n == part.y * part.x;
+  const Dims box{whole ? part.n : 1, kRowBytes / bytes, 1, whole_image ? part.y : 1, part.x};
+  output.encode_boxes(a.output_map, box, plan.transposed ? kByColumns : kByRows);
+  a.output.copies = Raster::of({int(part.n / box.n), int(part.y / box.y), int(kGroupChannels / box.c)});
 }
 
 void describe_jobs(TiledArguments& a, const Problem& p) {
@@ -109,7 +128,7 @@ Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& 
   out.alpha = p.extras.scaled ? call.extras.alpha : 1;
   if (p.activation == Activation::kPrelu) out.slopes = {call.extras.slopes, p.extras.slope_stride};
   if (p.activation == Activation::kLeaky) out.slope = call.extras.slope;
-  if (plan.general_drain) out.general = general_targets(plan, p, call);
+  if (plan.drain == DrainKind::kGeneral) out.general = general_targets(plan, p, call);
   return out;
 }
 
@@ -128,6 +147,7 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   }
   describe_weights(a, problem, call);
   describe_input(a, problem, call);
+  if (plan.copies()) describe_copies(a, problem, call);
   if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
   with_math(plan.math, [&](auto math) { launch_tiled<math.value>(a, call); });
 }

@@ -3,6 +3,7 @@
 // Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
 // the input. The build compiles this file once per kind of math, named by VK_MATH.
 
+#include "hopper/copy_drain.cuh"
 #include "hopper/drain.cuh"
 #include "hopper/general_drain.cuh"
 #include "hopper/launch.cuh"
@@ -65,6 +66,7 @@ struct Group {
       run_job(job, part, loads);
       loads += s.loads(job) + (alternates() ? s.loads(job + 1) : 0);
     }
+    await_stores_read();
   }
 
   __device__ __forceinline__ Job part_of(int job) const {
@@ -78,23 +80,32 @@ struct Group {
     return {kMultiplyTurn, group, alternates() && job > 0, alternates() && job + 1 < s.jobs};
   }
 
+  __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || plan.float_stage; }
+
   __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_load) const {
-    if (plan.general_drain && s.rank == 0) GeneralDrain<T>(s, part, buffer).prefetch();
-    const ChannelTerms<T> terms(s, part.channel);
+    if (plan.drain == DrainKind::kGeneral && s.rank == 0) GeneralDrain<T>(s, part, buffer).prefetch();
+    const ChannelTerms<T> channels(s, part.channel);
     const TapWalk<kMath> walk(s, job, first_load, group, inputs, weights);
-    const bool floats = sizeof(T) == 4 || plan.float_stage;
     with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
       float sums[columns.value / 2] = {};
       accumulate_job(sums, walk, multiply_turn(job));
-      Affine rest[2];
-      terms.prepare(s.a, sums, rest);
+      const Terms terms = channels.prepare(s.a, sums);
       await_stage(job);
-      floats ? stage<float>(sums, rest, buffer) : stage<T>(sums, rest, buffer);
+      if (plan.drain == DrainKind::kCopyPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
+      floats() ? stage<float>(sums, terms, plan.copies(), buffer) : stage<T>(sums, terms, plan.copies(), buffer);
     });
+    if (plan.copies()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
-    if (plan.general_drain) {
+    drain(part);
+  }
+
+  __device__ __forceinline__ void drain(const Job& part) const {
+    if (plan.copies()) {
+      if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s.a, part, buffer);
+      if (plan.stages.slots == 1) await_stores_read();
+    } else if (plan.drain == DrainKind::kGeneral) {
       GeneralDrain<T>(s, part, buffer).run();
-    } else if (floats) {
+    } else if (floats()) {
       Drain<float, T>(s, part, buffer).run();
     } else {
       Drain<T, T>(s, part, buffer).run();
@@ -107,6 +118,7 @@ struct Group {
   // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the rings.
   __device__ __forceinline__ void await_stage(int job) const {
     if (plan.ranks > 1 && !alternates()) return named_sync(kBothGroups, kGroups * kWarpgroup);
+    await_stores_read();
     named_sync(kWithinGroup + group, kWarpgroup);
     const int earlier_uses = alternates() ? job : kGroups * job + group;
     if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(drained, (earlier_uses - 1) % 2);

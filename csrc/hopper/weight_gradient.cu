@@ -201,10 +201,8 @@ void describe_loads(WeightGradientArguments& a, const Problem& p, const Call& ca
   } else {
     a.tiles = Raster::of({1, 1, ceil_div(a.unfolding.pixels(), kRunPixels)});
     input.encode_runs(a.input_map, a.unfolding, kRunPixels);
-    Layout row = in_one_row(p.output);
-    if (row.size.x == 1) row.stride.x = row.stride.n;
-    row.size.x *= size.n, row.size.n = 1;
-    TmaTensor{call.output, row, math}.encode_boxes(a.gradient_map, {1, kUnit, 1, 1, kRunPixels}, kByRows);
+    TmaTensor{call.output, all_in_one_row(p.output), math}.encode_boxes(a.gradient_map, {1, kUnit, 1, 1, kRunPixels},
+                                                                        kByRows);
   }
   a.split_loads = a.tiles.count / a.plan.splits, a.longer_splits = a.tiles.count % a.plan.splits;
 }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from vggkernels.planning.problem import Activation, Form, Keep, Layout, Mask, Problem
+from vggkernels.planning.feeds import folds, in_tma_range
+from vggkernels.planning.plans import Drain
+from vggkernels.planning.problem import VECTOR_BYTES, Activation, Form, Keep, Layout, Mask, Problem
 
 MAX_GENERAL_SPAN = 2**32  # elements: the general drain's offsets have 32 bits
 _SLOPED = (Activation.leaky_relu, Activation.prelu)
@@ -13,6 +15,26 @@ def general_drain(problem: Problem, ranks: int) -> bool:
     more_tensors = extras.residual is not None or extras.keep is not Keep.nothing or extras.mask is not Mask.none
     late_activation = problem.activation is Activation.silu or (problem.activation in _SLOPED and ranks > 1)
     return more_tensors or extras.wide or late_activation
+
+
+def _copyable(problem: Problem) -> bool:
+    return problem.pool == 1 and not general_drain(problem, 1) and in_tma_range(problem.output, problem)
+
+
+def plane_grain(problem: Problem) -> int:
+    """TMA can store an NCHW output in wide tiles whose width is a multiple of this; 0 if it cannot."""
+    aligned = _copyable(problem) and problem.output.has_aligned_rows(problem.dtype)
+    return aligned * VECTOR_BYTES // problem.dtype.bytes
+
+
+def lone_drain(problem: Problem, style: str) -> Drain:
+    """Where no cluster divides the sums."""
+    if general_drain(problem, 1):
+        return Drain.general
+    one_row = folds(problem.output, "nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
+    if _copyable(problem) and problem.output.has_vectors(problem.dtype) and (style != "run" or one_row):
+        return Drain.copy_rows
+    return Drain.copy_planes if style == "wide" and plane_grain(problem) else Drain.plain
 
 
 def float_stage(problem: Problem, ranks: int) -> bool:
@@ -34,11 +56,11 @@ def fits_general_drain(problem: Problem) -> bool:
 
 
 def _masks_dropped_pixels(problem: Problem) -> bool:
-    """Whether the mask has a last row or column that is in no window, and in no other output."""
+    """Whether the mask may have a last row or column that is in no window, and in no other output."""
     if problem.extras.mask is not Mask.write or problem.pool == 1 or problem.extras.kept:
         return False
     sides = zip(
         problem.input.size.pixels, problem.filter, problem.stride, problem.padding, problem.dilation, strict=True
     )
     unpooled = [(side + 2 * padding - (taps - 1) * gap - 1) // stride + 1 for side, taps, stride, padding, gap in sides]
-    return problem.form is Form.forward and (unpooled[1] > problem.pixels.y or unpooled[2] > problem.pixels.x)
+    return problem.form is Form.transposed or (unpooled[1] > problem.pixels.y or unpooled[2] > problem.pixels.x)

@@ -53,6 +53,13 @@ class Teaming(Enum):
     pixels = 2
 
 
+class Drain(Enum):
+    plain = 0
+    general = 1
+    copy_rows = 2
+    copy_planes = 3
+
+
 class Pixels(NamedTuple):
     """A position, an extent or a set of steps over images, rows and columns."""
 
@@ -130,7 +137,7 @@ class TiledPlan(NamedTuple):
     jobs: int
     blocks: int
     ranks: int
-    general_drain: bool
+    drain: Drain
     float_stage: bool
 
     @property
@@ -152,6 +159,7 @@ class TiledPlan(NamedTuple):
             *["packed weights"] * feed.pack_weight,
             *["weights across"] * feed.weights_across,
             *["resident weights"] * self.shared.resident,
+            *["stored by TMA"] * (self.drain in (Drain.copy_rows, Drain.copy_planes)),
             *[f"split-K {self.ranks}"] * (self.ranks > 1),
         ]
         return f"tiled {self.math.name} ({', '.join(notes)})"

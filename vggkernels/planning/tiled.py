@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from vggkernels.planning.epilogues import fits_general_drain, float_stage, general_drain
+from vggkernels.planning.epilogues import fits_general_drain, float_stage, general_drain, lone_drain, plane_grain
 from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, feeds, is_vgg_like
 from vggkernels.planning.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
@@ -13,6 +13,7 @@ from vggkernels.planning.plans import (
     GROUP_CHANNELS,
     ROW_BYTES,
     WARP,
+    Drain,
     Feed,
     Loader,
     Math,
@@ -49,12 +50,12 @@ def _canvas(problem: Problem, feed: Feed) -> Canvas:
     spans = ((taps - 1) * step for taps, step in zip(problem.filter[1:], problem.dilation[1:], strict=True))
     halo = Pair(0, 0) if feed.taps == 1 else Pair(*spans)
     zero_sides = is_vgg_like(problem) and _left_padding(problem) == 1 and problem.input.size.x == width
-    return Canvas(Pixels(problem.output.size.n, height, width), halo, problem.pool, zero_sides)
+    return Canvas(Pixels(problem.output.size.n, height, width), halo, problem.pool, zero_sides, plane_grain(problem))
 
 
 def _styles(problem: Problem, feed: Feed) -> tuple[str, ...]:
     if feed.taps == 1:
-        return ("flat", "lines")
+        return ("flat", "lines", "wide") if plane_grain(problem) else ("flat", "lines")
     dense = feed.loader is Loader.tma and problem.dilation.x == 1
     return ("tall", "wide", "flat", "wrapped", "dense" if dense else "lines")
 
@@ -98,8 +99,9 @@ class _Schedules:
         most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
         most_chunks = most_steps // ((unfolded.most_taps if unfolded else feed.taps) * K_STEPS)
         self.least_ranks = ceil_div(feed.chunks, most_chunks) if most_chunks else max(RANKS) + 1
+        self.lone_drains = {style: lone_drain(problem, style) for style in ("run", *_styles(problem, feed))}
         self.drains = {
-            ranks: (general_drain(problem, ranks), float_stage(problem, ranks))
+            ranks: (Drain.general if general_drain(problem, ranks) else Drain.plain, float_stage(problem, ranks))
             for ranks in RANKS
             if self.least_ranks <= ranks <= feed.chunks
             and (not general_drain(problem, ranks) or fits_general_drain(problem))
@@ -113,12 +115,13 @@ class _Schedules:
         slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
         if slab_width and not _slab_fits(problem, tiling, slab_width):
             return
-        for ranks, (general, floats) in self.drains.items():
+        for ranks, (drain, floats) in self.drains.items():
             fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks)
             if jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * self.least_ranks):
                 continue
             blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
             block_jobs = ceil_div(jobs * ranks, blocks)
+            drain = self.lone_drains[tiling.style] if ranks == 1 else drain
             for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3) if slab_width else (0,)):
                 demand = Demand(
                     tiling,
@@ -135,7 +138,7 @@ class _Schedules:
                     slab_width=slab_width,
                 )
                 if shared := allot(demand):
-                    yield TiledPlan(self.math, feed, teaming, tiling, shared, jobs, blocks, ranks, general, floats)
+                    yield TiledPlan(self.math, feed, teaming, tiling, shared, jobs, blocks, ranks, drain, floats)
 
 
 def with_stages(plan: TiledPlan, stages: int) -> TiledPlan:

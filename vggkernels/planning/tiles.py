@@ -21,6 +21,7 @@ class Canvas(NamedTuple):
     halo: Pair  # extra input rows and columns that a tile reads
     grain: int  # a tile's sides are multiples of this, so that no pooling window crosses tiles
     zero_sides: bool  # the input is as wide as the canvas, and has zeros just beyond both sides
+    wide_grain: int = 1  # a wide tile's width is a multiple of this too
 
 
 def even_share(total: int, most: int, grain: int) -> int:
@@ -52,7 +53,9 @@ def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pi
 def _strips(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator[Tiling]:
     """Eight pixels across and any number along: the step between octets skips the halo."""
     length = canvas.size.y if style == "tall" else canvas.size.x
-    side = even_share(length, columns // OCTET, canvas.grain)
+    side = even_share(length, columns // OCTET, max(canvas.grain, canvas.wide_grain if style == "wide" else 1))
+    if not side:
+        return
     part = Pixels(1, side, OCTET) if style == "tall" else Pixels(1, OCTET, side)
     for second in [Pixels(0, 0, 0)] if halves == 1 else [Pixels(0, part.y, 0), Pixels(0, 0, part.x)]:
         yield _assemble(canvas, style, columns, part, second)
