@@ -162,7 +162,9 @@ def _slab_width(problem: Problem, tiling: Tiling) -> int:
     """The box, widened to the aligned columns on either side of any tile."""
     vector = VECTOR_BYTES // problem.dtype.bytes
     lead = max((tile * tiling.tile.x - _left_padding(problem)) % vector for tile in range(min(tiling.tiles.x, vector)))
-    return round_up(lead + tiling.box.x, vector)
+    vectors = ceil_div(lead + tiling.box.x, vector)
+    rounds = [ceil_div(tiling.box.y * count, WARP) for count in (vectors, vectors | 1)]
+    return (vectors | (rounds[0] == rounds[1])) * vector  # an odd count spreads the rows over the banks
 
 
 def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
