@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from vggkernels.planning.distance import DistanceProblem
 from vggkernels.planning.microbench import MicrobenchPlan
 from vggkernels.planning.problem import Problem
 from vggkernels.planning.study import StudyLaunch
@@ -15,6 +16,7 @@ HAS_HOPPER: bool
 
 def study(kernel: int, launch: StudyLaunch, problem: Problem, device: int, /) -> _Launcher: ...
 def describe_card(device: int, /) -> tuple[int, int]: ...
+def distance(problem: DistanceProblem, addresses: list[int], device: int, stream: int, threads: int, /) -> None: ...
 def microbench(plan: MicrobenchPlan, device: int, /) -> _Launcher: ...
 
 # Every plan's `kernel` names a function of (plan, problem, device).

@@ -3,11 +3,13 @@
 from vggkernels.control import plans
 from vggkernels.explaining import explain
 from vggkernels.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
+from vggkernels.fusion.capture import accelerate
 from vggkernels.planning.wishes import Plan
 
 __version__ = "0.1.0"
 __all__ = [
     "Plan",
+    "accelerate",
     "conv1d",
     "conv2d",
     "conv3d",

@@ -2,46 +2,96 @@
 
 from __future__ import annotations
 
+import textwrap
 import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import nn
 
 from vggkernels import runtime
+from vggkernels.fusion.capture import Accelerated
+from vggkernels.fusion.layer_step import ACTIVATION_NAMES, LayerStep
+from vggkernels.fusion.listening import Left, Running, listening
 from vggkernels.planning import cost
 from vggkernels.planning.candidates import why_direct
+from vggkernels.planning.finish import FinishPlan
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import Plan
-from vggkernels.planning.problem import Problem
+from vggkernels.planning.problem import Form, Problem
 
 RUNNERS_UP = 2
+INDENT, WIDTH = "   ", 110
 
 
 def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> str:
-    """Call `function_or_model` once, without gradients, and say which kernel each of our calls in it ran, and why.
+    """Call `function_or_model` once, without gradients, and say which of our kernels ran, and why.
 
+    For a model it also says what `accelerate` fuses and what it leaves, whether or not it has been applied.
     The text is for people to read, and its wording may change.
     """
     if not callable(function_or_model):
         raise TypeError(f"function_or_model must be callable, not {type(function_or_model).__name__}")
-    calls: list[tuple[Plan, Problem, Machine | None]] = []
+    paragraphs: list[list[str]] = []
+    left: list[Left] = []
+    names: list[str] = []  # of the layer that the next launch belongs to
     caller = threading.get_ident()
 
     def observe(plan: Plan, problem: Problem, machine: Machine | None) -> None:
         if threading.get_ident() == caller:
-            calls.append((plan, problem, machine))
+            call, *details = _lines(plan, problem, machine)
+            paragraphs.append([f"{names.pop()}: {call}" if names else call, *details])
 
-    with runtime.observing(observe), torch.no_grad():
-        function_or_model(*inputs, **keywords)
-    paragraphs = [f"{number}. " + "\n   ".join(_lines(*call)) for number, call in enumerate(calls, start=1)]
-    return "\n".join(paragraphs) or "No call of vk.conv2d or vk.linear was made."
+    def listen(event: Running | Left) -> None:
+        if isinstance(event, Left):
+            left.append(event)
+        elif isinstance(step := event.step, LayerStep):
+            names.append(" + ".join((step.name, *step.parts)))
+        else:
+            paragraphs.append([f"{step.name}: {step.parts[0]}, {_sides(event.operands[0].shape)}", "kernel: distance"])
+
+    with runtime.observing(observe), listening(listen), torch.no_grad():
+        _accelerated(function_or_model)(*inputs, **keywords)
+    lines = [f"{number}. " + "\n   ".join(paragraph) for number, paragraph in enumerate(paragraphs, start=1)]
+    return "\n".join([*(lines or ["No call of our kernels was made."]), *_left_lines(left)])
+
+
+def _accelerated(model: Any) -> Any:
+    """A model with layers of PyTorch's is captured for this one call, and stays as it was."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    captured = any(isinstance(module.forward, Accelerated) or hasattr(module, "_orig_mod") for module in modules)
+    has_layers = any(isinstance(module, nn.modules.conv._ConvNd | nn.Linear) for module in modules)
+    return Accelerated(model, inductor=False) if has_layers and not captured else model
+
+
+def _left_lines(left: Iterable[Left]) -> list[str]:
+    reasons: dict[str, dict[str, None]] = defaultdict(dict)
+    for name, operation, why in left:
+        reasons[why][f"{name} ({operation})"] = None
+    lines = []
+    for why, layers in reasons.items():
+        lines += [
+            f"Left with PyTorch: {why}",
+            *textwrap.wrap(", ".join(layers), initial_indent=INDENT, subsequent_indent=INDENT, width=WIDTH),
+        ]
+    return lines
+
+
+def _sides(shape: Iterable[int]) -> str:
+    return "×".join(map(str, shape))
 
 
 def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
-    fused = ["ReLU"] * problem.relu + ["2×2 max-pool"] * (problem.pool > 1)
+    extras = problem.extras
+    fused = ["scale"] * extras.scaled + ["residual"] * bool(extras.residual)
+    fused += [ACTIVATION_NAMES[problem.activation.name]] if problem.activation.value else []
+    fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
     modelled = machine and cost.estimate(plan, problem, machine)
+    if isinstance(plan, FinishPlan):
+        return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
         return [*lines, f"why: {why_direct(problem, machine)}"]
     others = [other for other in cost.ranked(problem, machine) if other != plan]
@@ -58,8 +108,7 @@ def _call(problem: Problem) -> str:
     dtype = "TF32" if problem.tf32 else problem.dtype.name
     if problem.linear:
         return f"linear, {dtype}, {problem.input.size.x} rows, {problem.input.size.c} → {problem.output.size.c}"
-    shapes = [
-        "×".join(map(str, sides))
-        for sides in (*[s[:2] + s[3:] for s in (problem.input.size, problem.output.size)], problem.filter[1:])
-    ]
-    return f"conv2d, {dtype}, {shapes[0]} → {shapes[1]}, {shapes[2]} filter"
+    rank = 3 if max(problem.input.size.z, problem.output.size.z, problem.filter.z) > 1 else 2
+    before, after = (_sides(size[:2] + size[-rank:]) for size in (problem.input.size, problem.output.size))
+    name = "conv_transpose" if problem.form is Form.transposed else "conv"
+    return f"{name}{rank}d, {dtype}, {before} → {after}, {_sides(problem.filter[-rank:])} filter"

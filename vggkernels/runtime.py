@@ -18,6 +18,7 @@ from vggkernels.planning import wishes
 from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_forward, sums_of
+from vggkernels.planning.distance import DistanceProblem
 from vggkernels.planning.finish import finish_plan
 from vggkernels.planning.machine import HOPPER, Machine, resembling
 from vggkernels.planning.microbench import MicrobenchPlan
@@ -348,3 +349,12 @@ def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
     device = input.device.index
     stream = torch._C._cuda_getCurrentRawStream(device)
     _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)
+
+
+def distance(problem: DistanceProblem, device: torch.device, *tensors: Tensor | None) -> None:
+    """`tensors` are the fields of csrc/direct/distance.h's DistanceOperands."""
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    if device.type == "cpu":
+        _C.distance(problem, addresses, _HOST, 0, torch.get_num_threads())
+    else:
+        _C.distance(problem, addresses, device.index, torch._C._cuda_getCurrentRawStream(device.index), 0)

@@ -1,6 +1,7 @@
 // The direct kernels' launchers, and how their plans are read from Python.
 #pragma once
 
+#include "direct/distance_bindings.h"
 #include "direct/plans.h"
 #include "launcher.h"
 
@@ -27,6 +28,7 @@ inline void read(py::handle from, DepthwisePlan& to) {
 }
 
 inline void bind(py::module_& module) {
+  bind_distance(module);
   module.def("direct", [](py::handle, py::handle problem, int device) {
     return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
   });

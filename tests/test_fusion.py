@@ -1,0 +1,273 @@
+"""What the rewrite fuses, and that it keeps a graph's meaning. Every layer is taken, so the CPU runs these too."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import (
+    Perceptual,
+    UNet,
+    Upscaler,
+    accelerated,
+    assert_same,
+    check,
+    conv,
+    heard,
+    images,
+    outputs_and_gradients,
+    small_vgg,
+    with_statistics,
+)
+from torch import nn
+
+import vggkernels as vk
+from vggkernels import runtime
+from vggkernels.fusion import policy
+from vggkernels.planning.problem import Form, Mask
+
+WIDTH = 4
+
+
+class Written(nn.Module):
+    """`body(self, x)` with a few layers of one width to call."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.convs = nn.ModuleList(conv(WIDTH, WIDTH, bias=index != 1) for index in range(4))
+        self.a, self.b, self.c, self.d = self.convs
+        self.norms = nn.ModuleList([nn.BatchNorm2d(WIDTH), nn.BatchNorm2d(WIDTH, eps=0.1, affine=False)])
+        self.prelu, self.body = nn.PReLU(WIDTH), body
+        with_statistics(self).double().eval()
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def parts(steps):
+    return [" ".join(step.parts) for step in steps]
+
+
+def launches(action):
+    problems = []
+    with (
+        policy.taking_everything(),
+        runtime.observing(lambda plan, problem, _: problems.append((plan.kernel, problem))),
+    ):
+        action()
+    return problems
+
+
+def tap_before_relu(m, x):
+    tap = m.a(x)
+    return tap.square().mean() + m.b(F.max_pool2d(tap.relu(), 2)).mean()
+
+
+def tap_after_relu(m, x):
+    tap = m.a(x).relu()
+    return m.b(F.max_pool2d(tap, 2)), tap.flatten(2) @ tap.flatten(2).mT
+
+
+def tap_overwritten_by_relu(m, x):
+    tap = m.a(x)
+    return m.b(F.relu(tap, inplace=True)), tap * 2
+
+
+def view_sees_relu(m, x):
+    y = m.a(x)
+    corner = y[:, :, :2]
+    y.relu_()
+    return m.b(y), corner * 2
+
+
+def input_changes_before_the_addition(m, x):
+    x = x.detach() * 1
+    with torch.no_grad():
+        y = m.a(x)
+        x.mul_(2)
+        return y + x
+
+
+def tap_changes_between_layers(m, x):
+    y = m.a(x)
+    y[:, 0] = 1
+    return m.b(y)
+
+
+def frozen_middle(m, x):
+    y = m.a(x).relu()
+    with torch.no_grad():
+        z = m.b(y).relu()
+    return m.c(y) + z
+
+
+def block_with_projection(m, x):
+    y = m.norms[0](m.b(m.a(x).relu()))
+    y += m.norms[1](m.c(x))
+    return y.relu_()
+
+
+POOL = "2×2 max-pool"
+BODIES = [
+    (tap_before_relu, [f"bias ReLU {POOL}", ""]),
+    (tap_after_relu, [f"bias ReLU {POOL}", ""]),
+    (tap_overwritten_by_relu, ["bias ReLU", ""]),
+    (view_sees_relu, ["bias", ""]),
+    (input_changes_before_the_addition, ["bias"]),
+    (tap_changes_between_layers, ["bias", ""]),
+    (frozen_middle, ["bias ReLU", "ReLU", "bias residual"]),
+    (block_with_projection, ["bias ReLU", "BatchNorm", "bias BatchNorm residual ReLU"]),
+    (lambda m, x: m.b(F.max_pool2d(m.a(x), 2)), [f"bias {POOL}", ""]),
+    (lambda m, x: F.max_pool2d(m.a(x).relu(), 2, ceil_mode=True), ["bias ReLU"]),
+    (lambda m, x: m.prelu(0.5 * m.norms[0](m.a(x)) + x.sin()), ["bias BatchNorm ×0.5 residual PReLU"]),
+    (lambda m, x: m.a(x) + x.mean((2, 3), keepdim=True), ["bias"]),
+    (lambda m, x: m.a(x).relu().mean((2, 3), keepdim=True), ["bias ReLU"]),
+    (lambda m, x: m.b(F.dropout(m.a(x), training=False).relu()).view(2, -1), ["bias ReLU", ""]),
+]
+
+
+@pytest.mark.parametrize(("body", "fused"), BODIES)
+def test_what_is_fused(body, fused, device):
+    model, x = Written(body).to(device), images(2, WIDTH, 6, 7, device=device, grad=True)
+    assert parts(check(model, x)) == fused
+
+
+def random_program(rng):
+    """Instructions that each make a tensor from earlier ones of one size, and the tensors to return."""
+    kinds = ["conv"] * 7 + ["relu", "relu_", "relu_", "leaky_", "silu", "prelu", "norm", "norm", "scale", "add", "add"]
+    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse"]
+    levels, program = [0], []
+    for _ in range(rng.randint(10, 18)):
+        kind = rng.choice(kinds) if program else "conv"
+        first = len(levels) - 1 if rng.random() < 0.8 else rng.randrange(len(levels))
+        second = rng.choice([index for index, level in enumerate(levels) if level == levels[first]])
+        kind = "conv" if kind == "pool" and levels[first] == 2 else kind
+        program.append((kind, first, second, rng.randrange(4)))
+        levels.append(levels[first] + (kind == "pool"))
+    return program, [len(program), *rng.sample(range(1, len(program)), rng.randint(0, 2))]
+
+
+def interpreter(program, returned):
+    def body(m, x):
+        values, loss = [x * 1], x.new_zeros(())
+        for kind, first, second, which in program:
+            a, b = values[first], values[second]
+            if kind in ("l1", "mse"):
+                loss = loss + (F.l1_loss if kind == "l1" else F.mse_loss)(a, b)
+            values.append(INSTRUCTIONS[kind](m, a, b, which))
+        return loss, [values[index] for index in returned]
+
+    return body
+
+
+INSTRUCTIONS = {
+    "conv": lambda m, a, b, which: m.convs[which](a),
+    "norm": lambda m, a, b, which: m.norms[which % 2](a),
+    "relu": lambda m, a, b, which: torch.relu(a),
+    "relu_": lambda m, a, b, which: a.relu_(),
+    "leaky_": lambda m, a, b, which: F.leaky_relu(a, 0.3, True),
+    "silu": lambda m, a, b, which: F.silu(a),
+    "prelu": lambda m, a, b, which: m.prelu(a),
+    "scale": lambda m, a, b, which: a * -0.7,
+    "add": lambda m, a, b, which: b + a,
+    "add_": lambda m, a, b, which: a.add_(b) if which % 2 else b.add_(a),
+    "pool": lambda m, a, b, which: F.max_pool2d(a, 2),
+    "tanh": lambda m, a, b, which: a.tanh(),
+    "alias": lambda m, a, b, which: a.view_as(a),
+    "detach": lambda m, a, b, which: a.detach(),
+    "l1": lambda m, a, b, which: m.convs[which](a),
+    "mse": lambda m, a, b, which: a.relu(),
+}
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_graphs(seed, device):
+    rng = random.Random(seed)
+    model = Written(interpreter(*random_program(rng))).to(device)
+    model.to(memory_format=rng.choice([torch.contiguous_format] * 3 + [torch.channels_last]))
+    for parameter in model.parameters():
+        parameter.requires_grad_(rng.random() < 0.6)
+    x = images(2, WIDTH, rng.randint(6, 9), 8, device=device, grad=rng.random() < 0.7)
+    try:
+        outputs_and_gradients(model, [x])
+    except RuntimeError:  # it overwrites what its own gradient needs
+        with torch.no_grad():
+            assert check(model, x)
+    else:
+        assert check(model, x)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("build", [UNet, Upscaler])
+def test_image_to_image_networks(build, training, device):
+    model = with_statistics(build()).to(device, torch.float64).train(training)
+    fast = accelerated(model)
+    steps = check(model, images(2, 3, 8, 12, device=device, grad=True), fast=fast)
+    assert len(steps) == sum(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
+    assert any("BatchNorm" in step.parts for step in steps) == (build is UNet and not training)
+    assert [step.epilogue.channels_last for step in steps] == [True] * (len(steps) - 1) + [False]
+    assert_same(fast.state_dict(), model.state_dict())
+
+
+DISTANCES = [
+    F.l1_loss,
+    lambda a, b: F.mse_loss(a, b.detach(), reduction="sum"),
+    lambda a, b: torch.mean(torch.abs(a - b)),
+    lambda a, b: ((a - b) ** 2).mean(),
+]
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_distances(distance, device):
+    model = Perceptual(small_vgg(), (4, 7), distance).to(device, torch.float64)
+    steps = check(model, *(images(2, 3, 7, 6, device=device, grad=True) for _ in range(2)))
+    assert sum("distance" in part for part in parts(steps)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("channels", [8, 72, 1032])
+def test_lpips_distance_in_every_precision(channels, layout, dtype, device):
+    def distance(a, b, weights):
+        u, v = (each / (each.square().sum(1, keepdim=True).sqrt() + 1e-3) for each in (a, b))
+        return F.conv2d((u - v) ** 2, weights)
+
+    def both_ways(function, operands):
+        result = function(*operands)
+        return result, *torch.autograd.grad(result, operands, upstream.to(result))
+
+    maps = [torch.randn(3, channels, 5, 3).to(device, dtype, memory_format=layout) for _ in range(2)]
+    operands = [each.requires_grad_() for each in (*maps, images(1, channels, 1, 1, device=device, dtype=dtype))]
+    upstream, fast = torch.rand(3, 1, 5, 3).to(dtype), vk.accelerate(distance)
+    with policy.taking_everything(), heard() as (steps, _):
+        got = both_ways(fast, operands)
+        assert parts(steps) == ["LPIPS distance"]
+        if channels == 8:
+            assert not fast(operands[0], operands[0].detach().clone(), operands[2]).any()
+    for ours, exact in zip(got, both_ways(distance, [each.double() for each in operands]), strict=True):
+        assert (ours.double() - exact).norm() <= max(2 * torch.finfo(dtype).eps, 3e-6) * exact.norm()
+
+
+def test_a_perceptual_loss_needs_no_elementwise_pass_and_saves_no_activation(device):
+    model = accelerated(Perceptual(small_vgg(32), (4, 7)).to(device, torch.float64))
+    image, target = images(4, 3, 16, 16, device=device, grad=True), images(4, 3, 16, 16, device=device)
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
+        ran = launches(lambda: model(image, target).backward())
+    backward = [(kernel, problem.extras.mask) for kernel, problem in ran if problem.form is Form.transposed]
+    assert backward == [("direct", Mask.unpool), ("direct", Mask.apply), ("direct", Mask.none)]
+    assert len(ran) == 6 + 3 + 1  # only the last tap's gradient is masked on its own
+    own = {tensor.data_ptr() for tensor in (image, target, *model.parameters())}
+    assert {tensor.dtype for address, tensor in saved.items() if address not in own} == {torch.uint8, torch.int8}
+
+
+def test_only_the_gradients_asked_for_are_computed():
+    model, x = accelerated(small_vgg().double()), images(1, 3, 4, 4, grad=True)
+    forms = [problem.form for _, problem in launches(lambda: torch.autograd.grad(model(x).sum(), x))]
+    assert Form.transposed in forms
+    assert Form.weight_gradient not in forms
+
+
+def test_a_graph_that_reshapes_in_place_is_left_whole():
+    model = Written(lambda m, x: m.a(x).relu().mul(2).unsqueeze_(0))
+    assert not check(model, images(1, WIDTH, 4, 4))

@@ -1,0 +1,1 @@
+"""The graph rewrite behind `vk.accelerate`."""
