@@ -13,9 +13,13 @@ from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels import runtime
 from vggkernels.planning.gather import gather_plans
+from vggkernels.planning.gather.band import WIDTHS, band_plans
 from vggkernels.planning.gather.gemm import gemm_plan
+from vggkernels.planning.gather.patch_gradient import patch_gradient_plans
 from vggkernels.planning.gather.product import Feed, operands_of, strides_of
+from vggkernels.planning.gather.scatter import scatter_plans
 from vggkernels.planning.gather.shapes import MOST_STAGES, SHAPES
+from vggkernels.planning.gather.stem import stem_plans
 from vggkernels.planning.machine import H100
 from vggkernels.planning.problem import Form
 
@@ -47,7 +51,7 @@ class Bench:
         plans = list(gather_plans(call.problem, self.machine))
         plans.sort(key=lambda plan: plan.estimate(call.problem, self.machine).nanoseconds)
         fastest = {plan.kernel: plan for plan in reversed(plans)}
-        return {*fastest.values(), max(plans, key=lambda plan: getattr(plan, "splits", 0))}
+        return {*fastest.values(), max(plans, key=lambda plan: getattr(plan, "split_k", 0))}
 
     def cases(self, count):
         return range(count if self.device == "cpu" else 4 * count)
@@ -97,12 +101,77 @@ def test_any_geometry_on_every_block_shape(bench, form):
             call.check(plan)
             ran.append(plan)
     assert {plan.input.feed for plan in ran} | {plan.other.feed for plan in ran} == set(Feed)
-    assert {plan.splits > 1 for plan in ran} == {True, False}
+    assert {plan.split_k > 1 for plan in ran} == {True, False}
+
+
+def thin_call(bench, rng, form, thin_input):
+    """A layer with few channels on one side. Where the form reads it the other way round, its stride is 1."""
+    widths = [rng.randint(1, 4), rng.choice((2, 8, 16, 24, 37, 72, 136))]
+    natural = (form is Form.forward) == thin_input
+    layer = Layer.draw(rng, 1, widths if natural else widths[::-1], sides=(3, 4, 8, 12, 16, 21))
+    if not natural:
+        layer.stride = (1, 1, 1)
+    layouts = rng.choice([PLANES, PIXELS, [rng.choice(LAYOUTS) for _ in range(5)]])
+    epilogue = Epilogue.draw(rng, bench.dtype, windows=False)
+    epilogue.residual &= not thin_input
+    return bench.call(layer, form, layouts, epilogue)
+
+
+@pytest.mark.parametrize("plans", [stem_plans, scatter_plans], ids=["stem", "scatter"])
+def test_few_channels(bench, plans):
+    rng, ran = random.Random(f"{bench.precision} {plans.__name__}"), []
+    for case in bench.cases(40):
+        backwards = (case % 4 == 0) == (plans is stem_plans)
+        call = thin_call(bench, rng, Form.transposed if backwards else Form.forward, plans is stem_plans)
+        if offered := list(plans(call.problem, bench.machine)):
+            plan = rng.choice(offered)
+            ran.append(replace(plan, blocks=rng.choice((1, plan.blocks))))
+            call.check(ran[-1])
+    widths = {plan.channels if plans is stem_plans else plan.columns for plan in ran}
+    assert len(ran) >= 20
+    assert widths == ({32} if bench.precision == "fp32" else {32, 64})
+
+
+def with_any_split(rng, plan):
+    return replace(plan, split_k=rng.choice((1, min(2, plan.split_k), plan.split_k)))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"], indirect=True)
+def test_weight_gradient_of_few_channels(bench):
+    rng, ran = random.Random(bench.precision), []
+    for _ in bench.cases(24):
+        widths = rng.randint(1, 4), rng.choice((1, 8, 24, 37, 72))
+        layer = Layer.draw(rng, 1, widths, sides=(3, 8, 12, 21, 34), taps=(1, 2, 3, 3, 5, 7))
+        call = bench.call(layer, Form.weight_gradient, rng.choice([PIXELS, rng.choices(LAYOUTS, k=5)]))
+        if offered := list(patch_gradient_plans(call.problem, bench.machine)):
+            ran.append(with_any_split(rng, rng.choice(offered)))
+            call.check(ran[-1])
+    assert {plan.channels for plan in ran} == {32, 64}
+    assert {plan.split_k > 1 for plan in ran} == {True, False}
+
+
+@forms
+@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"], indirect=True)
+def test_narrow_groups(bench, form):
+    rng, ran = random.Random(f"{bench.precision} {form}"), set()
+    for case in bench.cases(16):
+        width = WIDTHS[case % 4]
+        layer = Layer.draw(
+            rng, rng.choice((2, 3, max(2, 48 // width))), (width, width), (3, 6, 11, 19), (1, 2, 3, 3, 4)
+        )
+        layouts = PIXELS if case // 4 % 2 else rng.choices(LAYOUTS, k=5)
+        call = bench.call(layer, form, layouts, Epilogue.draw(rng, bench.dtype, windows=False))
+        if offered := [*band_plans(call.problem, bench.machine), *patch_gradient_plans(call.problem, bench.machine)]:
+            plan = rng.choice(offered)
+            call.check(with_any_split(rng, plan) if form is Form.weight_gradient else plan)
+            ran |= {width, plan.input is Feed.vectors}
+    assert ran == {*WIDTHS, True, False}
 
 
 LAYERS = {
     "stem": Layer(1, 1, 3, 16, (1, 23, 27), (1, 7, 7), (1, 2, 2), (0, 3, 3)),
     "groups": Layer(2, 3, 8, 8, (1, 6, 7), (1, 3, 3), padding=(0, 1, 1)),
+    "groups of four": Layer(1, 4, 4, 4, (1, 8, 7), (1, 3, 3), (1, 2, 2)),
     "one coarse pixel": Layer(3, 1, 24, 10, (1, 4, 4), (1, 4, 4)),
     "long filter": Layer(1, 1, 1, 2, (1, 1, 700), (1, 1, 300), (1, 1, 40), (0, 0, 20)),
     "many pixels": Layer(1, 1, 8, 8, (1, 1, 1300), (1, 1, 1)),
@@ -119,7 +188,7 @@ def test_planned_layers(bench, form, name):
 
 
 @forms
-@pytest.mark.parametrize("name", ["stem", "groups"])
+@pytest.mark.parametrize("name", ["stem", "groups", "groups of four"])
 def test_special_values_reach_exactly_the_results_that_read_them(bench, form, name):
     layer = replace(LAYERS[name], padding=(0, 0, 0))
 

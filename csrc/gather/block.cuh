@@ -17,6 +17,27 @@ __device__ __forceinline__ uint4 load_transposed_matrices(const char* row) {
   return words;
 }
 
+// threadIdx.x, as a value that the compiler knows nothing about. What is worked out from it stays where it is needed,
+// and does not move out of a long loop to fill registers.
+__device__ __forceinline__ int thread_here() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
+// Likewise for an address in global memory, so that the next one is a step from it and not worked out anew.
+template <typename T>
+__device__ __forceinline__ const T* pinned(const T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // From sm_90 a kernel may start while the one before it drains. It must call this before it touches global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

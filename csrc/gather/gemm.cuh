@@ -46,8 +46,8 @@ struct Job {
   template <typename Shape, typename T>
   __device__ __forceinline__ static Job of(const GemmArguments<T>& a) {
     int index = blockIdx.x;
-    const int column = Geometry::take_digit(index, a.column_tiles), phase = Geometry::take_digit(index, a.phases);
-    const int group = Geometry::take_digit(index, a.groups), row = Geometry::take_digit(index, a.row_tiles);
+    const int column = take_digit(index, a.column_tiles), phase = take_digit(index, a.phases);
+    const int group = take_digit(index, a.groups), row = take_digit(index, a.row_tiles);
     return {column * Shape::kColumns, phase, group, row * Shape::kRows, index};
   }
 };
@@ -92,8 +92,8 @@ class Gemm {
     __syncthreads();  // the stage takes the place of the ring
     stage();
     __syncthreads();
-    a_.target.template drain<Shape::kRows, Shape::kColumns, kThreads>(reinterpret_cast<float*>(ring()), tables().spots,
-                                                                      tables().channels, job_.column, job_.split);
+    a_.target.template drain<Shape::kRows, Shape::kColumns>(reinterpret_cast<float*>(ring()), tables().spots,
+                                                            tables().channels, job_.column, job_.split);
   }
 
  private:
@@ -169,23 +169,23 @@ class Gemm {
     sums_.add_run([&](WarpSums& sums) {
 #pragma unroll(kMath == Math::kSplit ? 1 : Shape::kSlices)
       for (int slice = 0; slice < Shape::kSlices; ++slice) {
-        sums.add_slice([&](int i) { return RowTile::fragment(tiles, Shape::first_row() + i * kSide, slice); },
-                       [&](int j) {
-                         return ColumnTile::fragment(tiles + RowTile::kBytes, Shape::first_column() + j * kSide, slice);
-                       });
+        sums.add_slice(
+            [&](int i) { return rounded<kMath>(RowTile::fragment(tiles, Shape::first_row() + i * kSide, slice)); },
+            [&](int j) {
+              return rounded<kMath>(
+                  ColumnTile::fragment(tiles + RowTile::kBytes, Shape::first_column() + j * kSide, slice));
+            });
       }
     });
   }
 
   __device__ __forceinline__ void stage() const {
     constexpr int kPitch = Target<T>::template kStagePitch<Shape::kColumns>;
-    const auto place = [](int half, int eighth) {
-      return RowTile::kInterleaved ? 2 * eighth + half : 8 * half + eighth;
-    };
     float* corner = reinterpret_cast<float*>(ring()) + Shape::first_row() * kPitch + Shape::first_column();
     const int lane = threadIdx.x % kWarp;
     WarpSums::for_each([&](int i, int j, int k) {
-      const int row = i * kSide + place(k / 2, lane / 4), column = j / 2 * kSide + place(j % 2, lane % 4 * 2 + k % 2);
+      const int row = i * kSide + RowTile::index_of(k / 2, lane / 4),
+                column = j / 2 * kSide + ColumnTile::index_of(j % 2, lane % 4 * 2 + k % 2);
       corner[row * kPitch + column] = sums_.at[i][j][k];
     });
   }
@@ -196,7 +196,7 @@ class Gemm {
 };
 
 template <Math kMath, typename Shape, typename Role>
-__global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 2 : Shape::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, Shape::kResidentBlocks / (kMath == Math::kSplit ? 2 : 1))
     gathered_product(const __grid_constant__ GemmArguments<Element<kMath>> a) {
   if constexpr (kHasMma<kMath>) {
     Gemm<kMath, Shape, Role>(a).run();
@@ -210,8 +210,7 @@ inline Operand operand_of(const void* data, const Steps& steps, const Dims& size
                           const Problem& problem, const Call& call) {
   if (source.feed != Feed::kPacked) return {data, steps, guards, source.feed};
   void* packed = static_cast<char*>(call.workspace) + source.offset;
-  const int bytes = problem.dtype == Dtype::kFloat32 ? 4 : 2;
-  return {packed, repack(data, steps, size, problem.groups, bytes, packed, call), guards, source.feed};
+  return {packed, repack(data, steps, size, problem.groups, element_bytes(problem), packed, call), guards, source.feed};
 }
 
 inline Operand activations_of(const void* data, const Layout& layout, const Source& source, uint32_t guards,
@@ -244,16 +243,16 @@ void run_gemm(const GemmPlan& plan, const Product& product, const Epilogue<Eleme
         product.geometry,
         product.input,
         product.other,
-        plan.splits > 1 ? target_of_parts<T>(result, call.workspace) : Target<T>::of(epilogue, result),
+        plan.split_k > 1 ? target_of_parts<T>(result, call.workspace) : Target<T>::of(epilogue, result),
         Divisor::of(ceil_div<int>(result.size.c, Shape::kColumns)),
         Divisor::of(product.geometry.phases),
         Divisor::of(result.groups),
         Divisor::of(ceil_div(product.rows, Shape::kRows)),
-        ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.splits),
+        ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.split_k),
         plan.stages};
     const int64_t tiles = int64_t{a.column_tiles.value} * a.phases.value * a.groups.value * a.row_tiles.value;
-    launch<gathered_product<kMath, Shape, Role>>(tiles * plan.splits, kThreads, plan.shared_bytes, call, a);
-    if (plan.splits > 1) add_parts(result, epilogue, plan.splits, call);
+    launch<gathered_product<kMath, Shape, Role>>(tiles * plan.split_k, kThreads, plan.shared_bytes, call, a);
+    if (plan.split_k > 1) add_parts(result, epilogue, plan.split_k, call);
   }
 }
 

@@ -16,9 +16,14 @@
 namespace vk::gather {
 
 constexpr int kAxes = 3;  // z, y, x
+constexpr int kThreads = 256;
 
 inline int64_t along(const Triple& triple, int axis) { return axis == 0 ? triple.z : axis == 1 ? triple.y : triple.x; }
 inline int64_t along(const Dims& dims, int axis) { return along(Triple{dims.z, dims.y, dims.x}, axis); }
+
+inline int floor_div(int value, int divisor) { return value / divisor - (value % divisor < 0); }
+
+inline int element_bytes(const Problem& problem) { return problem.dtype == Dtype::kFloat32 ? 4 : 2; }
 
 // A tensor's strides. Offsets wrap around 32 bits, and the planner sees to it that those of real elements fit.
 struct Steps {
@@ -40,6 +45,32 @@ struct Point {
 
   __device__ __forceinline__ uint32_t offset(uint32_t lead_step, const Steps& steps) const {
     return lead * lead_step + at[0] * steps.axis[0] + at[1] * steps.axis[1] + at[2] * steps.axis[2];
+  }
+};
+
+// Removes an index's lowest digit, and returns it.
+__device__ __forceinline__ int take_digit(int& index, const Divisor& base) {
+  const int rest = base.quotient(index), digit = index - rest * base.value;
+  index = rest;
+  return digit;
+}
+
+// Numbers the points of boxes row by row, one box after another.
+struct Box {
+  Divisor sides[kAxes];
+  int volume;
+
+  template <typename Size>
+  static Box of(const Size& size) {
+    return {{Divisor::of(size.z), Divisor::of(size.y), Divisor::of(size.x)}, int(size.z * size.y * size.x)};
+  }
+
+  __device__ __forceinline__ Point point(int index) const {
+    Point point;
+#pragma unroll
+    for (int i = kAxes - 1; i >= 0; --i) point.at[i] = take_digit(index, sides[i]);
+    point.lead = index;
+    return point;
   }
 };
 
@@ -168,12 +199,6 @@ struct Geometry {
     return real ? Site{term.offset(input.c, input), bounds} : Site{};
   }
 
-  __device__ __forceinline__ static int take_digit(int& index, const Divisor& base) {
-    const int rest = base.quotient(index), digit = index - rest * base.value;
-    index = rest;
-    return digit;
-  }
-
  private:
   static Axis axis_of(const Problem& problem, int stride, int i) {
     const int taps = along(problem.weight.size, i), dilation = along(problem.dilation, i);
@@ -195,5 +220,19 @@ struct Geometry {
             phased ? -skip : 1};
   }
 };
+
+// With a stride of 1, a forward convolution is a transposed one with a flipped filter, and the other way round.
+inline void turn_into(Form form, Problem& problem, Call& call) {
+  if (problem.form == form) return;
+  const auto flip = [&](int64_t taps, int64_t dilation, int64_t& step, int64_t& padding) {
+    call.weight = static_cast<char*>(call.weight) + (taps - 1) * step * element_bytes(problem);
+    step = -step, padding = (taps - 1) * dilation - padding;
+  };
+  auto& [size, stride] = problem.weight;
+  flip(size.z, problem.dilation.z, stride.z, problem.padding.z);
+  flip(size.y, problem.dilation.y, stride.y, problem.padding.y);
+  flip(size.x, problem.dilation.x, stride.x, problem.padding.x);
+  problem.form = form;
+}
 
 }  // namespace vk::gather

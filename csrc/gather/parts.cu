@@ -6,7 +6,7 @@
 namespace vk::gather {
 namespace {
 
-constexpr int kDimensions = 6, kThreads = 256;
+constexpr int kDimensions = 6;
 constexpr int kMostTeams = 32;             // that share the parts of one element. A team reads at least a sector
 constexpr int kEnoughThreads = 128 << 10;  // to keep a large card's memory busy
 
@@ -43,7 +43,7 @@ __device__ __forceinline__ void finish(const Arguments<T>& a, int element, float
   uint32_t output = 0, residual = 0, channel = 0;
 #pragma unroll
   for (const Dimension& dimension : a.dimensions) {
-    const int digit = Geometry::take_digit(element, dimension.size);
+    const int digit = take_digit(element, dimension.size);
     output += digit * dimension.output, residual += digit * dimension.residual, channel += digit * dimension.channel;
   }
   a.epilogue.store(int(output),

@@ -22,13 +22,56 @@ struct GemmPlan {
   Math math;
   int shape;            // an index into BlockShapes
   int stages;           // slots in the ring of tiles
-  int splits;           // blocks that share one sum. Their parts lie at the start of the workspace
+  int split_k;          // blocks that share one sum. Their parts lie at the start of the workspace
   int channels;         // of one group of the input, with padding if an operand is packed
   Triple stride;        // the problem's, or one that gives the same result with less work
   Source input, other;  // the other operand is the weight, or for a weight gradient the output's gradient
   int shared_bytes;
 };
 
+struct StemPlan {
+  Math math;
+  int channels;  // of the output, for one block
+  Triple tile;   // of output pixels
+  int images;    // in a tile
+  int blocks;    // for each set of channels
+  int shared_bytes;
+};
+
+struct ScatterPlan {
+  Math math;
+  int columns;   // that a warp sums at once
+  Pair tile;     // of fine pixels, divided by the stride
+  int blocks;    // for each phase of the rows
+  bool vectors;  // the input's channels come in whole vectors
+  int shared_bytes;
+};
+
+struct BandPlan {
+  Math math;
+  Triple tile;  // of output pixels, divided by the stride if the layer is transposed
+  int images;   // in a tile
+  Feed input, other;
+  int shared_bytes;
+};
+
+// For the weight gradients of stems and of bands.
+struct PatchGradientPlan {
+  Math math;
+  int channels;  // of the output's gradient, for one block
+  Triple tile;
+  int images;
+  int tap_sets;  // blocks among which the taps are dealt out
+  int split_k;   // likewise for the tiles
+  Feed input, other;
+  int shared_bytes;
+};
+
+void run_band(const BandPlan& plan, const Problem& problem, const Call& call);
+void run_band_gradient(const PatchGradientPlan& plan, const Problem& problem, const Call& call);
+void run_stem_gradient(const PatchGradientPlan& plan, const Problem& problem, const Call& call);
+void run_stem(const StemPlan& plan, const Problem& problem, const Call& call);
+void run_scatter(const ScatterPlan& plan, const Problem& problem, const Call& call);
 void run_convolution(const GemmPlan& plan, const Problem& problem, const Call& call);
 void run_weight_gradient(const GemmPlan& plan, const Problem& problem, const Call& call);
 

@@ -15,9 +15,15 @@ __device__ __forceinline__ uint32_t nudge_to_tf32(uint32_t bits) {
   return __float_as_uint(fmaf(__uint_as_float(bits & kSignAndExponent), 0x1p-11f, __uint_as_float(bits)));
 }
 
-template <typename Function>
-__device__ __forceinline__ uint4 each_word(uint4 words, Function function) {
-  return {function(words.x), function(words.y), function(words.z), function(words.w)};
+// Every word of an operand passes through one of these, on its way into shared memory or out of it.
+template <Math kMath>
+__device__ __forceinline__ uint32_t rounded(uint32_t word) {
+  return kMath == Math::kTf32 ? nudge_to_tf32(word) : word;
+}
+
+template <Math kMath>
+__device__ __forceinline__ uint4 rounded(uint4 words) {
+  return {rounded<kMath>(words.x), rounded<kMath>(words.y), rounded<kMath>(words.z), rounded<kMath>(words.w)};
 }
 
 // Sixteen rows or columns of one slice, ready to be multiplied.
@@ -26,9 +32,7 @@ struct Fragment {
   uint4 words;
 
   Fragment() = default;
-  __device__ __forceinline__ explicit Fragment(uint4 raw) : words(raw) {
-    if constexpr (kMath == Math::kTf32) words = each_word(raw, [](uint32_t bits) { return nudge_to_tf32(bits); });
-  }
+  __device__ __forceinline__ explicit Fragment(uint4 rounded) : words(rounded) {}
 };
 
 // x = high + low. Infinity and NaN live in `words` alone: a correction could only turn infinity into NaN.
@@ -72,14 +76,15 @@ template <Math kMath, int kRows, int kColumns>
 struct Sums {
   float at[kRows][2 * kColumns][4] = {};
 
-  // `row(i)` and `column(j)` give one slice's fragments.
+  // `row(i)` and `column(j)` give one slice's fragments, rounded. Only the first `used` of the rows count.
   template <typename Row, typename Column>
-  __device__ __forceinline__ void add_slice(Row row, Column column) {
+  __device__ __forceinline__ void add_slice(Row row, Column column, int used = kRows) {
     Fragment<kMath> columns[kColumns];
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) columns[j] = Fragment<kMath>(column(j));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
+      if (i >= used) break;
       const Fragment<kMath> rows(row(i));
 #pragma unroll
       for (int j = 0; j < 2 * kColumns; ++j) multiply(at[i][j], rows, columns[j / 2], j % 2);

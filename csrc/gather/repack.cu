@@ -1,38 +1,29 @@
-#include "elements.cuh"
 #include "gather/block.cuh"
+#include "gather/loads.cuh"
 #include "gather/repack.h"
 
 namespace vk::gather {
 namespace {
 
 // A block turns 32 pixels by 8 vectors around, so that it reads along pixels and writes along channels.
-constexpr int kVectors = 8, kThreads = kWarp * kVectors, kPitch = kVectors + 1;
+constexpr int kVectors = kThreads / kWarp, kPitch = kVectors + 1;
 
 struct Arguments {
   const void* from;
   uint4* to;
   Steps steps;
-  Divisor sides[kAxes], group_vectors, vector_blocks;
+  Box image;
+  Divisor group_vectors, vector_blocks;
   int pixels, vectors, channels;
   bool down;  // whether pixels are nearer to each other than channels
 };
 
 template <typename Bits>
-__device__ __forceinline__ Vector<Bits> load_vector(const Arguments& a, int index, int vector) {
+__device__ __forceinline__ uint4 load_vector(const Arguments& a, int index, int vector) {
   const bool real = index < a.pixels && vector < a.vectors;
-  Point pixel;
-#pragma unroll
-  for (int i = kAxes - 1; i >= 0; --i) pixel.at[i] = Geometry::take_digit(index, a.sides[i]);
-  pixel.lead = index;
-  const int first = Geometry::take_digit(vector, a.group_vectors) * kPerVector<Bits>;
-  const uint32_t offset = pixel.offset(a.steps.n, a.steps) + vector * a.steps.group;
-  Vector<Bits> loaded;
-#pragma unroll
-  for (int i = 0; i < kPerVector<Bits>; ++i) {
-    const Bits* from = static_cast<const Bits*>(a.from) + int(offset + (first + i) * a.steps.c);
-    loaded.at[i] = real && first + i < a.channels ? *from : 0;
-  }
-  return loaded;
+  const int first = take_digit(vector, a.group_vectors) * kPerVector<Bits>;
+  const uint32_t offset = a.image.point(index).offset(a.steps.n, a.steps) + vector * a.steps.group + first * a.steps.c;
+  return load_strided(static_cast<const Bits*>(a.from), offset, a.steps.c, real ? a.channels - first : 0);
 }
 
 template <typename Bits>
@@ -42,7 +33,7 @@ __global__ void __launch_bounds__(kThreads) repack_channels(const __grid_constan
   const int pixel = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
   const int read_pixel = a.down ? threadIdx.x % kWarp : pixel, read_vector = a.down ? threadIdx.x / kWarp : vector;
   await_earlier_kernels();
-  reinterpret_cast<Vector<Bits>*>(portable::shared_memory())[read_pixel * kPitch + read_vector] =
+  reinterpret_cast<uint4*>(portable::shared_memory())[read_pixel * kPitch + read_vector] =
       load_vector<Bits>(a, first_pixel + read_pixel, first_vector + read_vector);
   __syncthreads();
   if (first_pixel + pixel >= a.pixels || first_vector + vector >= a.vectors) return;
@@ -59,7 +50,7 @@ Steps repack(const void* from, const Steps& steps, const Dims& size, int groups,
   const Arguments a = {from,
                        static_cast<uint4*>(to),
                        steps,
-                       {Divisor::of(size.z), Divisor::of(size.y), Divisor::of(size.x)},
+                       Box::of(size),
                        Divisor::of(group_vectors),
                        Divisor::of(ceil_div(vectors, kVectors)),
                        pixels,

@@ -72,15 +72,15 @@ struct Target {
     channels.scale[index] = scale, channels.bias[index] = bias, channels.slope[index] = slope;
   }
 
-  // Finishes and stores a stage of kRows x kColumns sums, whose first column is `first`.
-  template <int kRows, int kColumns, int kThreads>
+  // Finishes and stores a stage of kRows x kColumns sums, whose first column is `first`, with kTeam threads.
+  template <int kRows, int kColumns, int kTeam = kThreads>
   __device__ __forceinline__ void drain(const float* stage, const Spot* spots, const Channels<kColumns>& channels,
                                         int first, int split) const {
     constexpr int kQuads = kColumns / kQuad;
-    const int quad_step = down ? kThreads / kWarp : kQuads, row_step = down ? kWarp : kThreads / kQuads;
-    const int first_row = down ? threadIdx.x % kWarp : threadIdx.x / kQuads;
+    const int quad_step = down ? kTeam / kWarp : kQuads, row_step = down ? kWarp : kTeam / kQuads;
+    const int thread = threadIdx.x % kTeam, first_row = down ? thread % kWarp : thread / kQuads;
 #pragma unroll 1
-    for (int quad = down ? threadIdx.x / kWarp : threadIdx.x % kQuads; quad < kQuads; quad += quad_step) {
+    for (int quad = down ? thread / kWarp : thread % kQuads; quad < kQuads; quad += quad_step) {
       const int column = first + quad * kQuad;
       if (column >= columns) break;
       const Four scale = four(channels.scale, quad), bias = four(channels.bias, quad);
@@ -94,6 +94,14 @@ struct Target {
         store(values, split * split_stride + int(spot.output + column * steps.c), columns - column);
       }
     }
+  }
+
+  // Finishes and stores a whole row, of a matrix with at most four columns.
+  __device__ __forceinline__ void finish_row(const float (&sums)[kQuad], Spot spot,
+                                             const Channels<kQuad>& channels) const {
+    Four values = {sums[0], sums[1], sums[2], sums[3]};
+    finish(values, four(channels.scale, 0), four(channels.bias, 0), four(channels.slope, 0), spot.residual, 0);
+    store(values, spot.output, columns);
   }
 
   template <int kColumns>

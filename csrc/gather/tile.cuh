@@ -3,19 +3,11 @@
 
 #include "gather/block.cuh"
 #include "gather/geometry.cuh"
+#include "gather/loads.cuh"
 #include "gather/plans.h"
 #include "gather/products.cuh"
 
 namespace vk::gather {
-
-constexpr int kThreads = 256;
-
-struct Operand {
-  const void* data;
-  Steps steps;
-  uint32_t guards;
-  Feed feed;
-};
 
 // kLines lines of kPlaces adjacent elements. Each line and each place has a site.
 template <typename T, int kLines, int kPlaces, int kPadding>
@@ -26,8 +18,8 @@ struct Lines {
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* lines,
                                               const Site* places) {
     const bool down = operand.feed == Feed::kDown;
-    const int vector = down ? threadIdx.x / kAtOnce : threadIdx.x % kVectors;
-    const int line = down ? threadIdx.x % kAtOnce : threadIdx.x / kVectors;
+    const int thread = kLines == kThreads ? thread_here() : threadIdx.x;
+    const int vector = down ? thread / kAtOnce : thread % kVectors, line = down ? thread % kAtOnce : thread / kVectors;
     if (kLines < kAtOnce && line >= kLines) return;
     char* to = tile + line * kPitch + vector * kVectorBytes;
     if (operand.feed <= Feed::kPacked) {
@@ -38,7 +30,7 @@ struct Lines {
   }
 
  private:
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+  using Bits = BitsOf<T>;
   static constexpr int kVectors = kPlaces / kPerVector<T>, kAtOnce = kThreads / kVectors;
 
   __device__ __forceinline__ static const Bits* address(const Operand& operand, Site line, Site place) {
@@ -100,7 +92,9 @@ struct Quarter {
 template <typename T, Side kSideOf, int kOuter, int kDepth>
 struct TileAlongSum : Lines<T, kOuter, kDepth, kVectorBytes> {
   using Base = Lines<T, kOuter, kDepth, kVectorBytes>;
-  static constexpr bool kInterleaved = false;
+
+  // The outer index that ends up in place `place` of a fragment's first or second eight.
+  __device__ __forceinline__ static int index_of(int half, int place) { return 8 * half + place; }
 
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* outer, const Site* deep) {
     Base::fill(tile, operand, outer, deep);
@@ -113,12 +107,28 @@ struct TileAlongSum : Lines<T, kOuter, kDepth, kVectorBytes> {
   }
 };
 
+// Reads a fragment from lines that run across the sum. `line(i)` is where sixteen outer indices start in a slice's
+// line i. ldmatrix cannot transpose 32-bit words, so a lane reads two neighbours, which take the places p and p + 8.
+template <typename T, Side kSideOf, typename Line>
+__device__ __forceinline__ uint4 fragment_across(Line line) {
+  if constexpr (sizeof(T) == 4) {
+    const uint2 near = reinterpret_cast<const uint2*>(line(threadIdx.x % 4))[threadIdx.x % kWarp / 4];
+    const uint2 far = reinterpret_cast<const uint2*>(line(threadIdx.x % 4 + 4))[threadIdx.x % kWarp / 4];
+    return kSideOf == Side::kRows ? uint4{near.x, near.y, far.x, far.y} : uint4{near.x, far.x, near.y, far.y};
+  } else {
+    const Quarter<kSideOf> quarter;
+    return load_transposed_matrices(line(quarter.deep * 8 + threadIdx.x % 8) + quarter.outer * kVectorBytes);
+  }
+}
+
 // A tile whose lines run across the sum, as in a weight gradient: one line is one of the pixels that are summed.
 template <typename T, Side kSideOf, int kOuter, int kDepth>
 struct TileAcrossSum : Lines<T, kDepth, kOuter, 8 * sizeof(T)> {
   using Base = Lines<T, kDepth, kOuter, 8 * sizeof(T)>;
-  // ldmatrix cannot transpose 32-bit words. A lane reads two neighbours instead, which take the places i and i + 8.
-  static constexpr bool kInterleaved = sizeof(T) == 4;
+
+  __device__ __forceinline__ static int index_of(int half, int place) {
+    return sizeof(T) == 4 ? 2 * place + half : 8 * half + place;
+  }
 
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* outer, const Site* deep) {
     Base::fill(tile, operand, deep, outer);
@@ -126,16 +136,7 @@ struct TileAcrossSum : Lines<T, kDepth, kOuter, 8 * sizeof(T)> {
 
   __device__ __forceinline__ static uint4 fragment(const char* tile, int first, int slice) {
     tile += slice * kSliceBytes / sizeof(T) * Base::kPitch + first * sizeof(T);
-    if constexpr (kInterleaved) {
-      tile += threadIdx.x % 4 * Base::kPitch + threadIdx.x % kWarp / 4 * sizeof(uint2);
-      const uint2 near = *reinterpret_cast<const uint2*>(tile);
-      const uint2 far = *reinterpret_cast<const uint2*>(tile + 4 * Base::kPitch);
-      return kSideOf == Side::kRows ? uint4{near.x, near.y, far.x, far.y} : uint4{near.x, far.x, near.y, far.y};
-    } else {
-      const Quarter<kSideOf> quarter;
-      return load_transposed_matrices(tile + (quarter.deep * 8 + threadIdx.x % 8) * Base::kPitch +
-                                      quarter.outer * kVectorBytes);
-    }
+    return fragment_across<T, kSideOf>([&](int line) { return tile + line * Base::kPitch; });
   }
 };
 

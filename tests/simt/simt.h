@@ -152,8 +152,17 @@ inline void run_grid(int64_t blocks, int thread_count, int shared_bytes, std::fu
 }  // namespace simt
 
 inline void __syncthreads() { simt::await(simt::block_barrier, simt::threads.size()); }
+inline void __syncwarp() { simt::exchange(0); }
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
 inline void __trap() { simt::fault = "a trap"; }
 inline float __shfl_xor_sync(unsigned, float value, int mask) { return simt::exchange(value)[simt::lane() ^ mask]; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return word;
+}

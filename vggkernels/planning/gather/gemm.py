@@ -32,7 +32,7 @@ class GemmPlan:
     math: Math
     shape: int
     stages: int
-    splits: int
+    split_k: int
     channels: int
     stride: Triple
     input: Source
@@ -40,6 +40,14 @@ class GemmPlan:
     shared_bytes: int
     workspace_bytes: int
     product: Product
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return SHAPES[self.shape][:2]
+
+    @property
+    def splits(self) -> int:
+        return self.split_k
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         return estimate_gemm(self, problem, machine)
@@ -52,7 +60,7 @@ class GemmPlan:
             f"input {self.input.feed.name}",
             f"{other} {self.other.feed.name}",
             *[f"{self.product.matrices} matrices"] * (self.product.matrices > 1),
-            *[f"split-K {self.splits}"] * (self.splits > 1),
+            *[f"split-K {self.split_k}"] * (self.split_k > 1),
         ]
         return f"{self.kernel.replace('_', ' ')} {self.math.name} ({', '.join(notes)})"
 

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 from vggkernels.planning.gather.product import Feed, Operand, operands_of
 from vggkernels.planning.gather.shapes import SHAPES, SIDE, SLICE_BYTES, THREADS, WARPS
-from vggkernels.planning.gather.timing import Work, instructions_per_fragment, launch_estimate, products_per_mma
+from vggkernels.planning.gather.timing import (
+    PASS_NS,
+    Work,
+    instructions_per_fragment,
+    launch_estimate,
+    memory_ns,
+    parts_ns,
+    products_per_mma,
+)
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import LINE_BYTES, SECTOR_BYTES, Estimate
 from vggkernels.planning.plans import WARP, ceil_div
@@ -19,38 +27,36 @@ if TYPE_CHECKING:
 BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 300, 80, 50
 VECTOR_INSTRUCTIONS, ELEMENT_INSTRUCTIONS = 8, 7
 BLOCK_NS, STEP_NS = 900, 100  # of chains of dependent instructions and barriers
-PASS_NS = 1500  # that one more kernel costs, however small
 
 
 def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimate:
     shape, product, size = SHAPES[plan.shape], plan.product, problem.dtype.bytes
-    steps = ceil_div(shape.steps(round(product.mean_length), size), plan.splits)
+    steps = ceil_div(shape.steps(round(product.mean_length), size), plan.split_k)
     operands, feeds = operands_of(problem), (plan.input.feed, plan.other.feed)
     used = (min(shape.rows, product.rows), min(shape.columns, product.columns))
     fills = [
         _fill(operand, feed, lines * shape.slices * SLICE_BYTES, real / lines, machine)
         for operand, feed, lines, real in zip(operands, feeds, shape[:2], used, strict=True)
     ]
-    fill = Work(*map(sum, zip(*fills, strict=True)))
+    fill = fills[0].and_then(fills[1])
     fragments = shape.slices * (shape.rows * WARPS // shape.row_warps + shape.columns * shape.row_warps) / SIDE
     products = shape.slices * shape.rows * shape.columns / (SIDE * 8) * products_per_mma(plan.math)
     instructions = WARPS * STEP_INSTRUCTIONS + fragments * instructions_per_fragment(plan.math) + products
     quads = shape.rows * shape.columns / (4 * WARP)
-    latency = machine.dram_latency_ns + machine.l2_latency_ns
+    latency = memory_ns(machine)
     work = Work(
         WARPS * BLOCK_INSTRUCTIONS + quads * QUAD_INSTRUCTIONS + steps * (instructions + fill.instructions),
         steps * products,
         quads * 20 + steps * (4 * fragments + fill.wavefronts),
-        steps * fill.l2_bytes + used[0] * used[1] * (size if plan.splits == 1 else 4),
+        steps * fill.l2_bytes + used[0] * used[1] * (size if plan.split_k == 1 else 4),
         BLOCK_NS + latency + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (plan.stages - 1))),
     )
     moved = [2 * operand.packed_bytes for operand, feed in zip(operands, feeds, strict=True) if feed is Feed.packed]
     passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)
-    if plan.splits > 1:
-        results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
-        passes += PASS_NS + 4 * results * (plan.splits + 3) / machine.dram_gbs
+    results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
+    passes += parts_ns(results, plan.split_k, machine)
     resident = machine.resident_blocks(THREADS, shape.registers(plan.math), plan.shared_bytes)
-    blocks = shape.tiles(product) * plan.splits
+    blocks = shape.tiles(product) * plan.split_k
     return launch_estimate(work, blocks, resident, plan.shared_bytes, passes, problem, machine)
 
 

@@ -32,7 +32,7 @@ class Shape(NamedTuple):
         return ceil_div(length, self.depth(element_bytes))
 
     def registers(self, math: Math) -> int:
-        return REGISTERS // THREADS // (2 if math is Math.fp32 else self.resident_blocks)
+        return REGISTERS // THREADS // self.resident_blocks * (2 if math is Math.fp32 else 1)
 
     def shared_bytes(self, slots: int, across_sum: bool) -> int:
         sites = 4 * THREADS + 2 * self.rows + self.columns

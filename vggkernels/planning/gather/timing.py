@@ -11,6 +11,7 @@ from vggkernels.planning.plans import Math, ceil_div
 from vggkernels.planning.problem import Problem
 
 MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16. One in TF32 takes as long
+PASS_NS = 1500  # that one more kernel costs, however small
 ISSUE_SHARE, DRAM_SHARE = 0.75, 0.87  # of the peaks, that these kernels reach
 
 
@@ -23,14 +24,32 @@ class Work(NamedTuple):
     l2_bytes: float
     waiting_ns: float  # for memory and barriers, if it had its multiprocessor to itself
 
+    def and_then(self, other: Work, times: float = 1) -> Work:
+        return Work(*(own + times * more for own, more in zip(self, other, strict=True)))
+
 
 def products_per_mma(math: Math) -> int:
     return 3 if math is Math.fp32 else 1
 
 
+def split_instructions(math: Math) -> int:
+    """For sixteen rows of a slice."""
+    return 36 if math is Math.fp32 else 0
+
+
 def instructions_per_fragment(math: Math) -> int:
     """To load sixteen rows of a slice, and to round or split them."""
-    return {Math.tf32: 9, Math.fp32: 37}.get(math, 1)
+    return 1 + 8 * (math is Math.tf32) + split_instructions(math)
+
+
+def memory_ns(machine: Machine) -> float:
+    """The latency of a load while memory is busy."""
+    return machine.dram_latency_ns + machine.l2_latency_ns
+
+
+def parts_ns(results: int, splits: int, machine: Machine) -> float:
+    """Of the kernel that adds the parts of split sums."""
+    return (PASS_NS + 4 * results * (splits + 3) / machine.dram_gbs) * (splits > 1)
 
 
 def launch_estimate(
