@@ -63,8 +63,9 @@ def test_torchvision(name, layers, fused):
 
 
 def test_lpips():
+    """The last feature maps have one pixel, which is not worth the distance kernel."""
     steps = check(lpips_vgg().double(), images(1, 3, 16, 16, grad=True), images(1, 3, 16, 16))
-    assert (len(steps), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (31, 8, 5)
+    assert (len(steps), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (31, 8, 4)
 
 
 def test_torchmetrics_lpips(monkeypatch):
@@ -75,7 +76,7 @@ def test_torchmetrics_lpips(monkeypatch):
     metric = module.LearnedPerceptualImagePatchSimilarity(net_type="vgg").set_dtype(torch.float64)
     fast, inputs = accelerated(metric), (images(1, 3, 16, 16, grad=True), images(1, 3, 16, 16))
     steps = check(metric, *inputs, fast=fast)
-    assert (count(steps, "ReLU"), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (26, 8, 5)
+    assert (count(steps, "ReLU"), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (26, 8, 4)
     assert_same(fast.compute(), metric.compute())
 
 

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from models import UNet, accelerated, heard, images
+from models import UNet, accelerated, conv, heard, images
 from torch.nn.parallel import DistributedDataParallel
 
-from vggkernels.fusion import policy
+from vggkernels.fusion import grouping, policy
+from vggkernels.fusion.backend import backend as compile_graph
 
 STEPS = 8
 
@@ -34,7 +35,7 @@ def train_in_one_process(rank, world, backend, rendezvous):
     model = UNet(4).to(device, torch.float64)
     torch.manual_seed(rank)
     batches = [images(2, 3, 8, 8, device=device) for _ in range(2)]
-    # Buckets this small make Dynamo cut the graph, so that communication overlaps the backward pass.
+    grouping.BUCKET_BYTES = 10_000  # so that even this model's regions are cut
     plain, fast = (
         DistributedDataParallel(each, bucket_cap_mb=0.01) for each in (copy.deepcopy(model), accelerated(model))
     )
@@ -44,6 +45,15 @@ def train_in_one_process(rank, world, backend, rendezvous):
     assert ours[-1] < ours[0] / 2
     torch.testing.assert_close(ours, loss_curve(plain, batches))
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())
+
+    # Under torch.compile, Dynamo cuts a graph with over a megabyte of weights before the backend sees it.
+    wide = torch.nn.Sequential(conv(3, 128), torch.nn.ReLU(), conv(128, 128), conv(128, 2)).to(device, torch.float64)
+    compiled = torch.compile(copy.deepcopy(wide), backend=compile_graph)
+    plain, fast = (DistributedDataParallel(each, bucket_cap_mb=1) for each in (wide, compiled))
+    with policy.taking_everything(), heard() as (steps, _):
+        ours = loss_curve(fast, batches, steps=2)
+    assert len(steps) == 3 * 2
+    torch.testing.assert_close(ours, loss_curve(plain, batches, steps=2))
     dist.destroy_process_group()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vggkernels.planning.limits import MAX_COUNT
 from vggkernels.planning.machine import H100, Machine
-from vggkernels.study import command, machine, modelling, options, table, text
+from vggkernels.study import command, machine, modelling, network, network_table, options, table, text
 from vggkernels.study.destination import require_destination, require_no_measurements
 from vggkernels.study.errors import StudyError
 from vggkernels.study.files import require_distinct, require_writable, write_atomically
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> options.Parser:
     parser = options.Parser(prog="python -m vggkernels", description="Convolution and linear kernels for VGG's layers.")
-    commands = parser.add_subparsers(required=True, metavar="{run,ladder,model}")
+    commands = parser.add_subparsers(required=True, metavar="{run,ladder,model,network}")
 
     def add(name: str, action: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
@@ -57,6 +57,9 @@ def _parser() -> options.Parser:
     add_machine_option(model, "h100")
     model.add_argument("--top", type=options.whole_number, default=1, metavar="N", help="keep each search's N best")
     options.add_launch_options(model)
+
+    whole = add("network", _network, "check and time a torchvision network: eager, compiled and accelerated")
+    network.add_options(whole)
     return parser
 
 
@@ -136,6 +139,22 @@ def _model(flags: argparse.Namespace) -> int:
     status = _write_modelled(rows, target, flags)
     print(modelling.terminal_text(rows, target))
     return status
+
+
+def _network(flags: argparse.Namespace) -> int:
+    request = network.request_from(flags)
+    _require_outputs(flags)
+    if flags.json:
+        require_no_measurements(flags.json)
+    result = network.measure(request, command.say)
+    print(network_table.terminal_text(result), flush=True)
+    if flags.json:
+        write_atomically(flags.json, network_table.document(result))
+    if flags.csv:
+        write_atomically(flags.csv, text.spreadsheet(network_table.sheet_rows(result)))
+    if not result.agrees:
+        command.say(f"mismatch: the accelerated network's error is over {network.ERROR_FACTOR} times eager PyTorch's")
+    return 0 if result.agrees else command.MISMATCH
 
 
 def _write_modelled(rows: Sequence[modelling.Modelled], target: Machine, flags: argparse.Namespace) -> int:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._dynamo.backends import registry
 from torch._subclasses import FakeTensor
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from vggkernels import primitives
@@ -32,7 +31,7 @@ def backend(
     versions: dict[tuple[bool, ...], tuple[Callable[..., Any], list[listening.Left]]] = {}
 
     def run(*inputs: Any) -> Any:
-        if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        if policy.under_transform():
             return module.forward(*inputs)
         # Dynamo has no guard on these, and they decide which layers we expect to win.
         modes = (primitives.allows_tf32(2), primitives.allows_tf32(0), policy.takes_everything())

@@ -17,6 +17,7 @@ _CAPTURE_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
     "recompile_limit": 32,  # training and evaluation, gradients, autocast and the first sizes each take one
     "error_on_nested_fx_trace": False,
+    "optimize_ddp": False,  # it would cut between a layer and its BatchNorm; `grouping` bounds the regions instead
 }
 _serial_numbers = itertools.count()
 
@@ -88,7 +89,7 @@ def _capture(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]
     apply_settings = torch._dynamo.config._make_closure_patcher(**_CAPTURE_SETTINGS)
 
     def call(*inputs: Any, **keywords: Any) -> Any:
-        if not (policy.could_win() or inductor or listening.current()):
+        if not (policy.could_win() or inductor or listening.current()) or policy.under_transform():
             return function(*inputs, **keywords)
         restore = apply_settings()
         try:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import combinations
 
+import torch.distributed
+
 from vggkernels.fusion.effects import Effects
+from vggkernels.fusion.facts import facts
 from vggkernels.fusion.layer_step import LayerStep
 from vggkernels.fusion.matches import Match
+
+# A region hands over all its gradients at once. DistributedDataParallel sends buckets of this size meanwhile.
+BUCKET_BYTES = 25 << 20
 
 
 def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
@@ -15,6 +22,7 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
     fused = {node for match in matches for node in match.nodes}
     makers = {node: match for match in matches for node in match.results}
     regions: dict[Match, list[Match]] = {}
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def place(match: Match) -> int:
         return effects.position[match.anchor]
@@ -38,7 +46,14 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
         for choice in choices:
             merged = sorted([match, *(member for region in choice for member in region)], key=place)
             moved = merged if len(choice) > 1 else [match]
-            if all(may_run_with(member, merged) for member in moved):
+            full = distributed and _trained_bytes(merged) > BUCKET_BYTES
+            if not full and all(may_run_with(member, merged) for member in moved):
                 regions.update(dict.fromkeys(merged, merged))
                 break
     return [region for match, region in regions.items() if region[0] is match]
+
+
+def _trained_bytes(region: Sequence[Match]) -> int:
+    trained = (match for match in region if isinstance(match.step, LayerStep) and facts(match.nodes[0]).requires_grad)
+    weights = map(facts, {match.reads[1] for match in trained})
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in weights if each.requires_grad)

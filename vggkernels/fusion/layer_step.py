@@ -82,17 +82,20 @@ class LayerStep:
         """The same results from PyTorch's own operations."""
         x, weight, bias, scale, residual, slopes = operands
         layer, (activation, pool, keep, *_) = self.layer, self.epilogue
-        plain = scale is None and self.alpha == 1
-        before = _layer_in_pytorch(layer, x, weight, bias.to(x.dtype) if plain and bias is not None else None)
         if scale is not None:
-            before = F.batch_norm(before, torch.zeros_like(scale), torch.full_like(scale, 0.5), scale, None, eps=0.5)
-        if self.alpha != 1:
-            before = before * self.alpha
-        if not plain and bias is not None:
-            before = before + bias.to(x.dtype).view(-1, *[1] * layer.rank)
+            zeros, gain = torch.zeros_like(scale), scale if self.alpha == 1 else scale * self.alpha
+            before = F.batch_norm(_layer_in_pytorch(layer, x, weight, None), zeros, zeros, gain, bias, eps=1.0)
+        elif self.alpha == 1:
+            before = _layer_in_pytorch(layer, x, weight, None if bias is None else bias.to(x.dtype))
+        else:
+            before = _layer_in_pytorch(layer, x, weight, None) * self.alpha
+            before = before if bias is None else before + bias.to(x.dtype).view(-1, *[1] * layer.rank)
         if residual is not None:
             before = before + residual
-        extra: dict[str, list[Any]] = {"leaky_relu": [self.slope], "prelu": [None if slopes is None else slopes.to(x.dtype)]}
+        extra: dict[str, list[Any]] = {
+            "leaky_relu": [self.slope],
+            "prelu": [None if slopes is None else slopes.to(x.dtype)],
+        }
         after = getattr(F, activation)(before, *extra.get(activation, [])) if activation else before
         return F.max_pool2d(after, 2) if pool else after, before if keep == "before" else after, None
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from torch.autograd import forward_ad
 
 from vggkernels import runtime
 from vggkernels.fusion.facts import facts
@@ -43,6 +44,11 @@ def taking_everything() -> Iterator[None]:
 
 def takes_everything() -> bool:
     return _taking_everything
+
+
+def under_transform() -> bool:
+    """A region has no rule for vmap or for forward-mode derivatives."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def could_win() -> bool:

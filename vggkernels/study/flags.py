@@ -11,7 +11,7 @@ from vggkernels.study.layers import Precision
 
 
 @contextmanager
-def _changed(owner: object, name: str, value: object) -> Iterator[None]:
+def changed(owner: object, name: str, value: object) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -24,8 +24,8 @@ def _changed(owner: object, name: str, value: object) -> Iterator[None]:
 def computing_in(precision: Precision) -> Iterator[None]:
     """Allow or forbid TF32, for our kernels and the vendor's alike."""
     with (
-        _changed(torch.backends.cudnn.conv, "fp32_precision", precision.fp32_precision),  # type: ignore[attr-defined]
-        _changed(torch.backends.cuda.matmul, "fp32_precision", precision.fp32_precision),
+        changed(torch.backends.cudnn.conv, "fp32_precision", precision.fp32_precision),  # type: ignore[attr-defined]
+        changed(torch.backends.cuda.matmul, "fp32_precision", precision.fp32_precision),
     ):
         yield
 
@@ -33,5 +33,5 @@ def computing_in(precision: Precision) -> Iterator[None]:
 @contextmanager
 def autotuning(enabled: bool) -> Iterator[None]:
     """Have cuDNN try all its algorithms on a new shape, or take its heuristic's first choice."""
-    with _changed(torch.backends.cudnn, "benchmark", enabled), _changed(torch.backends.cudnn, "benchmark_limit", 0):
+    with changed(torch.backends.cudnn, "benchmark", enabled), changed(torch.backends.cudnn, "benchmark_limit", 0):
         yield

@@ -1,0 +1,193 @@
+"""A whole torchvision network, checked and timed in eager PyTorch, under `torch.compile` and accelerated."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import importlib
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+import vggkernels as vk
+from vggkernels.study import flags, machine, options, timing
+from vggkernels.study.errors import StudyError
+from vggkernels.study.layers import LAYOUTS, PRECISIONS
+from vggkernels.study.network_layers import LayerRow, layer_rows
+from vggkernels.study.records import Environment
+
+EAGER, COMPILED, ACCELERATED = "eager", "torch.compile", "vk.accelerate"
+BURST_CALLS = 10
+CHECKED_IMAGES = 2  # against float64
+# Ours may have this many times eager PyTorch's error, or fp32's rounding error over a deep network.
+ERROR_FACTOR, ERROR_FLOOR = 2, 1e-5
+
+Step = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    batch: int
+    size: int
+    precision: str
+    layout: str
+    backward: bool
+    compile: bool
+    seconds: float
+    seed: int
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    first_call_s: float
+    burst_us: float
+    sustained_us: float
+    peak_bytes: int | None  # beyond the weights and the input; None on the host
+    error: float | None  # None if the output is not finite
+
+
+@dataclass(frozen=True)
+class Result:
+    request: Request
+    environment: Environment
+    contenders: list[Contender]  # eager first, and ours last
+    layers: list[LayerRow]
+
+    @property
+    def agrees(self) -> bool:
+        eager, ours = self.contenders[0].error, self.contenders[-1].error
+        return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, ERROR_FLOOR))
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(layers=None)
+    parser.add_argument("name", help="a classification model of torchvision, such as vgg16 or resnet50")
+    parser.add_argument("-b", "--batch", type=options.whole_number, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument(
+        "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
+    )
+    explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers (default: tf32)"
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
+    parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
+    parser.add_argument("--backward", action="store_true", help="also compute the weights' gradients")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes long to start")
+    parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="of sustained load (default: 2)")
+    options.add_seed_option(parser)
+
+
+def request_from(given: argparse.Namespace) -> Request:
+    for name in ("batch", "size", "seconds"):
+        if not 0 < getattr(given, name) < 2**31:
+            raise StudyError(f"--{name} must be positive and under 2^31, not {getattr(given, name)}")
+    models = _torchvision_models()
+    if given.name.lower() not in (names := models.list_models(models)):
+        raise StudyError(f"unknown network {given.name!r}: choose from {', '.join(names)}")
+    shape = (given.batch, given.size, given.precision, given.layout)
+    return Request(given.name.lower(), *shape, given.backward, not given.no_compile, given.seconds, given.seed)
+
+
+def _torchvision_models() -> Any:
+    try:
+        return importlib.import_module("torchvision.models")
+    except (ImportError, RuntimeError) as error:
+        raise StudyError(f"this command needs a torchvision that matches this PyTorch: {error}") from error
+
+
+def measure(request: Request, say: Callable[[str], None]) -> Result:
+    """Convolutions are autotuned, as a user who cares for speed would have them."""
+    device = machine.device()
+    if device.type == "cpu":
+        say(f"No GPU: {machine.why_no_gpu()}. On the host every layer stays with PyTorch.")
+    with (
+        flags.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
+        flags.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+    ):
+        model, images, exact = _prepare(request, device)
+        modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
+        modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
+        with flags.changed(torch.backends.cudnn, "benchmark", True):
+            try:
+                steps = {
+                    name: _step(module, request.backward) for name, module in modules.items() if module is not None
+                }
+                contenders = _race(steps, images, exact, request.seconds, say)
+                say("Timing each layer")
+                layers = layer_rows(modules[ACCELERATED], images)
+            except torch.OutOfMemoryError as error:
+                raise StudyError(f"{request.name} at batch {request.batch} does not fit the GPU's memory") from error
+    return Result(request, machine.environment(device), contenders, layers)
+
+
+def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
+    """The model with random weights, its input, and its float64 output for the first few images."""
+    torch.manual_seed(request.seed)
+    dtype = PRECISIONS[request.precision].dtype
+    layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
+    model = _torchvision_models().get_model(request.name).eval().to(device, dtype, memory_format=layout)
+    try:
+        images = torch.randn(request.batch, 3, request.size, request.size, device=device).to(
+            dtype, memory_format=layout
+        )
+        return model, images, _step(copy.deepcopy(model).double(), backward=False)(images[:CHECKED_IMAGES].double())
+    except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
+        raise StudyError(
+            f"{request.name} cannot take {request.batch} images of size {request.size}: {error}"
+        ) from error
+
+
+def _step(module: Any, backward: bool) -> Step:
+    def step(images: Tensor) -> Tensor:
+        with torch.set_grad_enabled(backward):
+            output: Tensor = tree_leaves(module(images))[0]
+        if backward:
+            torch.autograd.grad(output.float().square().mean(), list(module.parameters()), allow_unused=True)
+        return output.detach()
+
+    return step
+
+
+def _race(
+    steps: dict[str, Step], images: Tensor, exact: Tensor, seconds: float, say: Callable[[str], None]
+) -> list[Contender]:
+    """A burst is a few calls after a rest. Under sustained load a card lowers its clocks."""
+    sets, first_calls, errors = [(images,)], {}, {}
+    for name, step in steps.items():
+        say(f"Starting {name}")
+        began = time.perf_counter()
+        error = float((step(images)[:CHECKED_IMAGES] - exact).norm() / exact.norm().clamp(min=1e-300))
+        first_calls[name], errors[name] = round(time.perf_counter() - began, 2), error if math.isfinite(error) else None
+    calls = BURST_CALLS if images.is_cuda else 1
+    bursts = timing.race({name: _rested(timing.wall_timer(step, sets, calls)) for name, step in steps.items()})
+    contenders = []
+    for name, step in steps.items():
+        say(f"Loading the device with {name} for {seconds:g} s")
+        half = timing.wall_timer(step, sets, math.ceil(seconds * 1e6 / 2 / bursts[name].median_us))
+        half()
+        times = first_calls[name], bursts[name].median_us, round(half(), 3)
+        contenders.append(Contender(name, *times, _peak_bytes(step, images), errors[name]))
+    return contenders
+
+
+def _rested(timer: timing.Timer) -> timing.Timer:
+    def sample() -> float:
+        time.sleep(timing.REST_SECONDS)
+        return timer()
+
+    return sample
+
+
+def _peak_bytes(step: Step, images: Tensor) -> int | None:
+    if not images.is_cuda:
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(images)
+    return torch.cuda.max_memory_allocated() - before

@@ -1,0 +1,57 @@
+"""The `network` command's result for the terminal, and as files."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from dataclasses import asdict
+
+from vggkernels.study import text
+from vggkernels.study.network import Result
+
+
+def terminal_text(result: Result) -> str:
+    request, eager = result.request, result.contenders[0]
+    work = "forward and backward" if request.backward else "forward"
+    title = (
+        f"{request.name}, batch {request.batch}, {request.size}×{request.size}, {request.precision} {request.layout}, "
+        f"{work}, on {result.environment.device}"
+    )
+    header = ["", "burst µs", "speed-up", "sustained µs", "speed-up", "peak memory", "error", "first call"]
+    rows = [
+        [
+            each.name,
+            *(text.microseconds(each.burst_us), text.ratio(eager.burst_us / each.burst_us)),
+            *(text.microseconds(each.sustained_us), text.ratio(eager.sustained_us / each.sustained_us)),
+            text.ABSENT if each.peak_bytes is None else text.size(each.peak_bytes),
+            *(text.error(each.error), f"{each.first_call_s:.1f} s"),
+        ]
+        for each in result.contenders
+    ]
+    return "\n".join([title, "", *_layer_lines(result), *text.columns([header, *rows], text_columns=1)])
+
+
+def _layer_lines(result: Result) -> list[str]:
+    rows, left = [], defaultdict(list)
+    for layer in result.layers:
+        if layer.ours_us and layer.pytorch_us:
+            times = [*map(text.microseconds, (layer.ours_us, layer.pytorch_us))]
+            ratio = text.ratio(layer.pytorch_us / layer.ours_us)
+            rows.append([layer.name, layer.input, layer.fused, layer.kernel, *times, ratio])
+        else:
+            left[layer.why_left].append(layer.name)
+    header = ["layer, forward", "input", "fused", "kernel", "ours µs", "eager µs", "speed-up"]
+    lines = text.columns([header, *rows], text_columns=4) if rows else []
+    return [*lines, *(f"Left with PyTorch ({why}): {', '.join(names)}" for why, names in left.items()), ""]
+
+
+def document(result: Result) -> bytes:
+    members = {"format": "vggkernels-network", "version": 1, **asdict(result)}
+    return (json.dumps(members, indent=1) + "\n").encode()
+
+
+def sheet_rows(result: Result) -> list[dict[str, object]]:
+    """A row for each contender, then one for each layer."""
+    rows = [*map(asdict, result.contenders), *map(asdict, result.layers)]
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]
