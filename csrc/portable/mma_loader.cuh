@@ -28,13 +28,16 @@ class Loader {
  public:
   // The caller synchronises the block before it fetches a patch.
   __device__ __forceinline__ Loader(const MmaArguments& a, const Job& job)
-      : a_(a), inputs_(a.problem.input.size.c), weight_channels_(inputs_ - own_vector() * kPerVector<T>) {
+      : a_(a),
+        inputs_(a.problem.input.size.c),
+        weight_channels_(inputs_ - own_vector() * kPerVector<T>),
+        outputs_(a.problem.weight.size.n - job.channel - own_row()) {
     const Problem& p = a.problem;
 #pragma unroll
-    for (int i = 0; i < kWeightRows; ++i) {  // a channel past the last reads the last, and is never stored
-      const int output = lesser<int>(job.channel + own_row() + i * kRowsAtOnce, p.weight.size.n - 1);
-      weights_[i] =
-          static_cast<const char*>(a.weight) + (output * p.weight.stride.n * sizeof(T) + own_vector() * kVectorBytes);
+    for (int i = 0; i < kWeightRows; ++i) {
+      const int64_t output = job.channel + own_row() + i * kRowsAtOnce;
+      const T* row = static_cast<const T*>(a.weight) + output * p.weight.stride.n;
+      weights_[i] = reinterpret_cast<const char*>(row) + own_vector() * kVectorBytes;
     }
 #pragma unroll 1
     for (int row = threadIdx.x; row < a.patch.count; row += Shape::kThreads) {
@@ -64,7 +67,7 @@ class Loader {
     const int64_t step = next_chunk ? a_.weight_steps.chunk : next_line ? a_.weight_steps.line : a_.weight_steps.tap;
 #pragma unroll
     for (int i = 0; i < kWeightRows; ++i) {
-      copy_async<uint4>(to + i * kRowsAtOnce * kPitch, weights_[i], weight_channels_ > 0);
+      copy_async<uint4>(to + i * kRowsAtOnce * kPitch, weights_[i], weight_channels_ > 0 && i * kRowsAtOnce < outputs_);
       weights_[i] += step;
     }
     commit_copies();
@@ -130,7 +133,8 @@ class Loader {
   }
 
   const MmaArguments& a_;
-  int inputs_, weight_channels_;  // the latter counts those from this thread's vector on
+  int inputs_;
+  int weight_channels_, outputs_;  // that are left, from this thread's vector and row on
   int patch_channel_ = 0, patch_slot_ = 0, weight_slot_ = 0, tap_y_ = 0, tap_x_ = 0;
   const char* weights_[kWeightRows];
 };
