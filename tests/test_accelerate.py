@@ -231,7 +231,7 @@ def test_on_the_cpu_every_layer_stays_with_pytorch():
     for explained in (fast, model):
         text = vk.explain(explained, x)
         assert "Left with PyTorch: it runs on the CPU" in text
-        assert "0 (conv2d), 2 (conv2d), 5 (conv2d), 7 (conv2d)" in text
+        assert "\n   0, 2, 5, 7" in text
     assert "forward" not in vars(model)
 
 
@@ -239,7 +239,7 @@ def test_explain_lists_what_was_fused_and_what_was_left(everything):
     model = nn.Sequential(small_vgg(), nn.Flatten(2), nn.Conv1d(8, 2, 1))
     text = vk.explain(vk.accelerate(model), torch.rand(1, 3, 8, 8))
     assert "2. 0.2 + bias + ReLU + 2×2 max-pool: conv2d, TF32, 1×8×8×8 → 1×8×4×4" in text
-    assert "Left with PyTorch: only 2-D convolutions and linear layers are taken\n   2 (conv1d)" in text
+    assert "Left with PyTorch: only 2-D convolutions and linear layers are taken\n   2" in text
 
 
 @pytest.mark.parametrize(("model", "options"), [(3, {}), (nn.ReLU, {}), (nn.ReLU(), {"inductor": "yes"})])

@@ -94,6 +94,12 @@ def tap_changes_between_layers(m, x):
     return m.b(y)
 
 
+def residual_changes_after_the_addition(m, x):
+    skip = x * 2
+    y = m.a(x) + skip
+    return y * skip.relu_()
+
+
 def frozen_middle(m, x):
     y = m.a(x).relu()
     with torch.no_grad():
@@ -115,6 +121,7 @@ BODIES = [
     (view_sees_relu, ["bias", ""]),
     (input_changes_before_the_addition, ["bias"]),
     (tap_changes_between_layers, ["bias", ""]),
+    (residual_changes_after_the_addition, ["bias residual"]),
     (frozen_middle, ["bias ReLU", "ReLU", "bias residual"]),
     (block_with_projection, ["bias ReLU", "BatchNorm", "bias BatchNorm residual ReLU"]),
     (lambda m, x: m.b(F.max_pool2d(m.a(x), 2)), [f"bias {POOL}", ""]),

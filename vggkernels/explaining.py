@@ -68,8 +68,8 @@ def _accelerated(model: Any) -> Any:
 
 def _left_lines(left: Iterable[Left]) -> list[str]:
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, operation, why in left:
-        reasons[why][f"{name} ({operation})"] = None
+    for name, why in left:
+        reasons[why][name] = None
     lines = []
     for why, layers in reasons.items():
         lines += [

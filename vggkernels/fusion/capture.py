@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=Callable[..., Any])
 
 _CAPTURE_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
-    "recompile_limit": 32,  # training and evaluation, gradients, autocast and the first sizes each take one
+    "recompile_limit": 16,  # training and evaluation, gradients, autocast and the first sizes each take one
     "error_on_nested_fx_trace": False,
     "optimize_ddp": False,  # it would cut between a layer and its BatchNorm; `grouping` bounds the regions instead
 }

@@ -57,8 +57,10 @@ class Effects:
         """Whether the user could ask for the gradient at this tensor, which must then count every path."""
         return facts(node).requires_grad and facts(node).storage in self._seen
 
-    def written(self, node: Node) -> bool:
-        return bool(self._writers[facts(node).storage])
+    def overwritten(self, node: Node, after: Node, ignored: Collection[Node]) -> bool:
+        """Whether a tensor that the graph makes is changed in place later on."""
+        writers = () if facts(node).storage == INPUTS else self._writers[facts(node).storage]
+        return any(writer not in ignored and self.position[writer] > self.position[after] for writer in writers)
 
     def quiet(self, start: int, end: int, tensors: Iterable[Node], ignored: Collection[Node]) -> bool:
         """Whether PyTorch's modes and these tensors stay as they are between two positions."""

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from vggkernels.fusion.distance_step import real_of
+from vggkernels.fusion.effects import Effects
 from vggkernels.fusion.facts import facts, known
 from vggkernels.fusion.folding import fold
 from vggkernels.fusion.layer_step import LayerStep, pooled_from
@@ -20,13 +21,17 @@ from vggkernels.fusion.region import ABSENT, Region, Wired
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def emit(graph: Graph, regions: Sequence[Sequence[Match]], wrap: Wrap) -> None:
+def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wrap: Wrap) -> None:
     """`wrap` is applied to the functions that launch our kernels."""
     fused = {node for region in regions for match in region for node in match.nodes}
     replacements: dict[Node, Node] = {}
     for region in regions:
+        # A region saves all its inputs for the backward pass, even those that PyTorch would not.
+        saves = any(facts(node).requires_grad for match in region for node in match.results)
+        operands = {node for match in region for node in match.operands if saves}
+        fleeting = {node for node in operands if effects.overwritten(node, region[0].anchor, fused)}
         with graph.inserting_before(region[0].anchor):
-            replacements |= _Emitter(graph, region, wrap).results()
+            replacements |= _Emitter(graph, region, wrap).results(fleeting)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     for node in reversed(graph.nodes):
@@ -40,8 +45,8 @@ class _Emitter:
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
         self.steady: set[Node] = set()  # new nodes whose shapes and strides never change
 
-    def results(self) -> dict[Node, Node]:
-        """What stands in for each result that is read outside the region."""
+    def results(self, fleeting: set[Node]) -> dict[Node, Node]:
+        """What stands in for each result that is read outside the region. `fleeting` inputs are copied."""
         folded = self._fold()
         reads = [self._operands(match, folded.get(match)) for match in self.matches]
         made = {node for match in self.matches for node in match.results}
@@ -60,7 +65,8 @@ class _Emitter:
         lent = [(match, wired.writes) for match, wired in zip(self.matches, steps, strict=True) if _lends_pool(match)]
         outputs = sorted({*map(slots.__getitem__, leaving), *(slot for _, writes in lent for slot in writes)})
         region = Region(steps, outputs, [slot for slot, node in enumerate(inputs) if not self._is_steady(node)])
-        call = self.graph.call_function(self.wrap(region.call), tuple(inputs))
+        passed = tuple(self.graph.call_method("clone", (node,)) if node in fleeting else node for node in inputs)
+        call = self.graph.call_function(self.wrap(region.call), passed)
         items = {slot: self.graph.call_function(operator.getitem, (call, index)) for index, slot in enumerate(outputs)}
         results = {node: items[slots[node]] for node in leaving}
         for match, (pooled, kept, mask) in lent:

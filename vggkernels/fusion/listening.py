@@ -22,7 +22,6 @@ class Left(NamedTuple):
     """A layer that stays with PyTorch."""
 
     name: str
-    operation: str
     why: str
 
 

@@ -30,13 +30,13 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> tupl
         return module, left + inner
     regions = group(matches, effects)
     choose_layouts(graph, matches)
-    emit(graph, regions, wrap)
+    emit(graph, regions, effects, wrap)
     graph.lint()
     return GraphModule(module, graph), left + inner
 
 
 def _all_left(graph: Graph, why: str) -> list[Left]:
-    return [Left(module_name(node), operation(node), why) for node in graph.nodes if operation(node) in LAYERS]
+    return [Left(module_name(node), why) for node in graph.nodes if operation(node) in LAYERS]
 
 
 def _match(graph: Graph, effects: Effects) -> tuple[list[Match], list[Left]]:
@@ -53,7 +53,7 @@ def _match(graph: Graph, effects: Effects) -> tuple[list[Match], list[Left]]:
         if operation(node) in LAYERS:
             found = match_distance(node, effects, taken) or match_layer(node, effects, taken)
             if why := found if isinstance(found, str) else objection(found):
-                left.append(Left(module_name(node), operation(node), why))
+                left.append(Left(module_name(node), why))
             elif isinstance(found, Match):
                 take(found)
     features = {node for match in matches for node in match.results}
