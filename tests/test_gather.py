@@ -12,13 +12,13 @@ from oracle import ERROR_LIMITS, PRECISIONS, error
 from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels import runtime
-from vggkernels.planning.gather import gather_plans
+from vggkernels.planning.gather import gather_plans, gemm
 from vggkernels.planning.gather.band import WIDTHS, band_plans
 from vggkernels.planning.gather.gemm import gemm_plan
 from vggkernels.planning.gather.patch_gradient import patch_gradient_plans
-from vggkernels.planning.gather.product import Feed, operands_of, strides_of
+from vggkernels.planning.gather.product import Feed, Feeding, feedings_of, operands_of, strides_of
 from vggkernels.planning.gather.scatter import scatter_plans
-from vggkernels.planning.gather.shapes import MOST_STAGES, SHAPES
+from vggkernels.planning.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES
 from vggkernels.planning.gather.stem import stem_plans
 from vggkernels.planning.machine import H100
 from vggkernels.planning.problem import Form
@@ -75,10 +75,13 @@ def random_gemm(rng, problem, machine, index):
         Feed.vectors if operand.has_vectors and rng.random() < 0.7 else rng.choice(list(Feed)[1:])
         for operand in operands_of(problem)
     ]
+    feeds = Feeding(*feeds)
+    if index < PLANAR_SHAPES and (planar := [feeding for feeding in feedings_of(problem) if feeding.planar]):
+        feeds = rng.choice([feeds, *planar])
     stride = rng.choice(sorted(strides_of(problem)))
-    plan = gemm_plan(problem, machine, index, tuple(feeds), rng.choice((1, 1, 2, 3)), stride)
+    plan = gemm_plan(problem, machine, index, feeds, rng.choice((1, 1, 2, 3)), stride)
     stages = rng.randint(2, MOST_STAGES)
-    shared_bytes = SHAPES[index].shared_bytes(stages, problem.form is Form.weight_gradient)
+    shared_bytes = SHAPES[index].shared_bytes(stages, feeds.across_sum(problem.form))
     if rng.random() < 0.5 and shared_bytes <= machine.shared_bytes:
         return replace(plan, stages=stages, shared_bytes=shared_bytes)
     return plan
@@ -102,6 +105,34 @@ def test_any_geometry_on_every_block_shape(bench, form):
             ran.append(plan)
     assert {plan.input.feed for plan in ran} | {plan.other.feed for plan in ran} == set(Feed)
     assert {plan.split_k > 1 for plan in ran} == {True, False}
+
+
+@forms
+@pytest.mark.parametrize("precision", ["tf32"], indirect=True)
+def test_planar_tiles(bench, form):
+    rng, ran = random.Random(form.name), set()
+    for case in bench.cases(12):
+        layer = Layer.draw(rng, rng.choice((1, 1, 2)), rng.choices((5, 16, 40), k=2), (4, 6, 7, 8), (1, 2, 3))
+        if case % 2:
+            layer = replace(
+                layer, fine=(1, 6, rng.choice((6, 7))), filter=(1, 1, 1), stride=(1, 1, 1), padding=(0, 0, 0)
+            )
+        call = bench.call(layer, form, PLANES, Epilogue.draw(rng, bench.dtype, windows=False))
+        for feeds in feedings_of(call.problem):
+            if feeds.planar:
+                call.check(gemm_plan(call.problem, bench.machine, case % PLANAR_SHAPES, feeds, 1, call.problem.stride))
+                ran.add(feeds.input)
+    assert ran == {Feed.vectors, Feed.across}
+
+
+@pytest.mark.parametrize("form", [Form.transposed, Form.weight_gradient], ids=lambda form: form.name)
+@pytest.mark.parametrize("precision", ["fp16"], indirect=True)
+def test_scattered_results_go_through_the_workspace(bench, form, monkeypatch):
+    monkeypatch.setattr(gemm, "MANY_RESULTS", 100)
+    call = bench.call(Layer(2, 2, 12, 9, (1, 7, 8), (1, 4, 4), (1, 3, 3)), form, PLANES, Epilogue(bias=True))
+    plan = min(gemm.gemm_plans(call.problem, bench.machine), key=lambda plan: plan.split_k)
+    assert (plan.split_k, plan.parts) == (1, True)
+    call.check(plan)
 
 
 def thin_call(bench, rng, form, thin_input):

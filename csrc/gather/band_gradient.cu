@@ -65,7 +65,7 @@ class BandGradient {
   __device__ __forceinline__ void store() const {
     const int lane = threadIdx.x % kWarp, width = a_.target.columns, shift = __popc(width - 1);
     WarpSums::for_each([&](int i, int j, int k) {
-      const int input = walk_.first_channel + first_input() + Walk::Tile::index_of(k / 2, lane / 4);
+      const int input = walk_.first_channel + first_input() + index_across<T, Side::kRows>(k / 2, lane / 4);
       const int output =
           walk_.first_channel + first_output() + j / 2 * kSide + Walk::Tile::index_of(j % 2, lane % 4 * 2 + k % 2);
       Point term = a_.tiling.filter.point(tap(i));

@@ -12,7 +12,7 @@ inline void read(py::handle from, Source& to) { VK_READ(feed), VK_READ(offset); 
 
 inline void read(py::handle from, GemmPlan& to) {
   VK_READ(math), VK_READ(shape), VK_READ(stages), VK_READ(split_k), VK_READ(channels), VK_READ(stride);
-  VK_READ(input), VK_READ(other), VK_READ(shared_bytes);
+  VK_READ(planar), VK_READ(parts), VK_READ(input), VK_READ(other), VK_READ(shared_bytes);
 }
 
 inline void read(py::handle from, StemPlan& to) {

@@ -4,9 +4,18 @@
 namespace vk::gather {
 namespace {
 
+template <bool kPlanar_>
 struct Convolution {
+  static constexpr bool kPlanar = kPlanar_, kHasEpilogue = true;
+
   template <typename T, Side kSideOf, int kOuter, int kDepth>
-  using Tile = TileAlongSum<T, kSideOf, kOuter, kDepth>;
+  using Tile = std::conditional_t<kPlanar && kSideOf == Side::kRows, TileAcrossSum<T, kSideOf, kOuter, kDepth>,
+                                  TileAlongSum<T, kSideOf, kOuter, kDepth>>;
+
+  // A phase's pixels are never neighbours.
+  static Innermost innermost(const Geometry& g) {
+    return g.axes[2].phases.value > 1 ? Innermost::kColumns : Innermost::kAsResult;
+  }
 
   template <typename T>
   __device__ __forceinline__ static int length(const GemmArguments<T>& a, const Phase* phase) {
@@ -58,9 +67,7 @@ void run_convolution(const GemmPlan& plan, const Problem& problem, const Call& c
                            result,
                            g.pixels,
                            g.most_terms()};
-  with_math(plan.math, [&](auto math) {
-    run_gemm<math.value, Convolution>(plan, product, Epilogue<Element<math.value>>::of(problem, call), call);
-  });
+  run_product<Convolution>(plan, product, [&]<typename T>(T) { return Epilogue<T>::of(problem, call); }, call);
 }
 
 }  // namespace vk::gather

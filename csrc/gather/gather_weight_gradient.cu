@@ -4,9 +4,15 @@
 namespace vk::gather {
 namespace {
 
+template <bool kPlanar_>
 struct WeightGradient {
+  static constexpr bool kPlanar = kPlanar_, kHasEpilogue = false;
+
   template <typename T, Side kSideOf, int kOuter, int kDepth>
-  using Tile = TileAcrossSum<T, kSideOf, kOuter, kDepth>;
+  using Tile =
+      std::conditional_t<kPlanar, TileAlongSum<T, kSideOf, kOuter, kDepth>, TileAcrossSum<T, kSideOf, kOuter, kDepth>>;
+
+  static Innermost innermost(const Geometry&) { return Innermost::kLead; }
 
   template <typename T>
   __device__ __forceinline__ static int length(const GemmArguments<T>& a, const Phase*) {
@@ -45,10 +51,10 @@ void run_weight_gradient(const GemmPlan& plan, const Problem& problem, const Cal
                            Matrix::of_weight(problem),
                            g.most_terms(),
                            g.pixels};
-  with_math(plan.math, [&](auto math) {
-    const Epilogue<Element<math.value>> plain = {.outputs = call.weight, .alpha = 1, .wide = problem.extras.wide};
-    run_gemm<math.value, WeightGradient>(plan, product, plain, call);
-  });
+  const auto plain = [&]<typename T>(T) {
+    return Epilogue<T>{.outputs = call.weight, .alpha = 1, .wide = problem.extras.wide};
+  };
+  run_product<WeightGradient>(plan, product, plain, call);
 }
 
 }  // namespace vk::gather

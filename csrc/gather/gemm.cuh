@@ -14,10 +14,9 @@
 
 namespace vk::gather {
 
-template <int kRows_, int kColumns_, int kRowWarps, int kSlices_, int kResidentBlocks_>
+template <int kRows_, int kColumns_, int kRowWarps, int kResidentBlocks_>
 struct BlockShape {
   static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kSlices = kSlices_;                  // in one step
   static constexpr int kResidentBlocks = kResidentBlocks_;  // that registers must leave room for
   static constexpr int kWarpRows = kRows / kRowWarps, kWarpColumns = kColumns * kRowWarps * kWarp / kThreads;
 
@@ -26,8 +25,10 @@ struct BlockShape {
 };
 
 // As in vggkernels/planning/gather/shapes.py.
-using BlockShapes = std::tuple<BlockShape<128, 128, 2, 2, 2>, BlockShape<128, 64, 4, 4, 2>, BlockShape<64, 32, 4, 4, 4>,
-                               BlockShape<128, 16, 8, 4, 4>, BlockShape<32, 64, 2, 4, 4>>;
+using BlockShapes = std::tuple<BlockShape<128, 128, 2, 2>, BlockShape<128, 64, 4, 2>, BlockShape<64, 32, 4, 4>,
+                               BlockShape<128, 16, 8, 4>, BlockShape<32, 64, 2, 4>>;
+constexpr size_t kPlanarShapes = 3;  // the first few are also built for planar tiles
+constexpr int kSlices = 4;           // in one step
 constexpr int kMostStages = 5;
 
 template <typename T>
@@ -76,7 +77,7 @@ template <Math kMath, typename Shape, typename Role>
 class Gemm {
  public:
   using T = Element<kMath>;
-  static constexpr int kDepth = Shape::kSlices * kSliceBytes / sizeof(T);
+  static constexpr int kDepth = kSlices * kSliceBytes / sizeof(T);
 
   __device__ __forceinline__ explicit Gemm(const GemmArguments<T>& a) : a_(a), job_(Job::of<Shape>(a)) {}
 
@@ -87,6 +88,7 @@ class Gemm {
     const int steps = lesser(ceil_div(Role::length(a_, tables().phase) - first, kDepth), a_.split_steps);
     locate_tile();
     locate_summands(first, 0, steps);
+    if (!Role::kHasEpilogue) fetch_channels();  // which reads nothing
     await_earlier_kernels();
     accumulate(first, steps);
     __syncthreads();  // the stage takes the place of the ring
@@ -121,7 +123,7 @@ class Gemm {
 
   // Fills the tables for the batch that starts at `step`.
   __device__ __forceinline__ void locate_summands(int first, int step, int steps) const {
-    const int index = step * kDepth + threadIdx.x;
+    const int index = step * kDepth + thread_here();
     if (index >= steps * kDepth) return;
     const Summand summand = Role::summand(a_, tables().phase, first + index);
     tables().inputs[index & (2 * kThreads - 1)] = summand.input;
@@ -142,11 +144,14 @@ class Gemm {
       if (ahead < steps) fetch(next(filled), ahead);
       portable::commit_copies();
       if (ahead % kBatchSteps == 0) locate_summands(first, ahead + kBatchSteps, steps);
-      if (ahead == 0 && threadIdx.x < Shape::kColumns) {
-        a_.target.fetch(tables().channels, threadIdx.x, job_.group, job_.column + threadIdx.x);
-      }
+      if (Role::kHasEpilogue && ahead == 0) fetch_channels();
       if (ahead >= a_.stages - 1) multiply_step(next(read));
     }
+  }
+
+  __device__ __forceinline__ void fetch_channels() const {
+    const int column = thread_here();
+    if (column < Shape::kColumns) a_.target.fetch(tables().channels, column, job_.group, job_.column + column);
   }
 
   template <int kStages = 2>
@@ -167,8 +172,8 @@ class Gemm {
 
   __device__ __forceinline__ void multiply_step(const char* tiles) {
     sums_.add_run([&](WarpSums& sums) {
-#pragma unroll(kMath == Math::kSplit ? 1 : Shape::kSlices)
-      for (int slice = 0; slice < Shape::kSlices; ++slice) {
+#pragma unroll(kMath == Math::kSplit ? 1 : kSlices)
+      for (int slice = 0; slice < kSlices; ++slice) {
         sums.add_slice(
             [&](int i) { return rounded<kMath>(RowTile::fragment(tiles, Shape::first_row() + i * kSide, slice)); },
             [&](int j) {
@@ -231,7 +236,7 @@ struct Product {
 template <Math kMath, typename Role, size_t kIndex = kMath == Math::kSplit>  // its sums leave no room for the first
 void run_gemm(const GemmPlan& plan, const Product& product, const Epilogue<Element<kMath>>& epilogue,
               const Call& call) {
-  if constexpr (kIndex == std::tuple_size_v<BlockShapes>) {
+  if constexpr (kIndex == (Role::kPlanar ? kPlanarShapes : std::tuple_size_v<BlockShapes>)) {
     throw std::invalid_argument("the gathering kernel is not built for this plan");
   } else if (plan.shape != kIndex) {
     run_gemm<kMath, Role, kIndex + 1>(plan, product, epilogue, call);
@@ -239,21 +244,30 @@ void run_gemm(const GemmPlan& plan, const Product& product, const Epilogue<Eleme
     using T = Element<kMath>;
     using Shape = std::tuple_element_t<kIndex, BlockShapes>;
     const Matrix& result = product.result;
-    const GemmArguments<T> a = {
-        product.geometry,
-        product.input,
-        product.other,
-        plan.split_k > 1 ? target_of_parts<T>(result, call.workspace) : Target<T>::of(epilogue, result),
-        Divisor::of(ceil_div<int>(result.size.c, Shape::kColumns)),
-        Divisor::of(product.geometry.phases),
-        Divisor::of(result.groups),
-        Divisor::of(ceil_div(product.rows, Shape::kRows)),
-        ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.split_k),
-        plan.stages};
+    const Matrix part = part_of(result, Role::innermost(product.geometry));
+    const GemmArguments<T> a = {product.geometry,
+                                product.input,
+                                product.other,
+                                plan.parts ? target_of_parts<T>(part, call.workspace) : Target<T>::of(epilogue, result),
+                                Divisor::of(ceil_div<int>(result.size.c, Shape::kColumns)),
+                                Divisor::of(product.geometry.phases),
+                                Divisor::of(result.groups),
+                                Divisor::of(ceil_div(product.rows, Shape::kRows)),
+                                ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.split_k),
+                                plan.stages};
     const int64_t tiles = int64_t{a.column_tiles.value} * a.phases.value * a.groups.value * a.row_tiles.value;
     launch<gathered_product<kMath, Shape, Role>>(tiles * plan.split_k, kThreads, plan.shared_bytes, call, a);
-    if (plan.split_k > 1) add_parts(result, epilogue, plan.split_k, call);
+    if (plan.parts) add_parts(result, part, epilogue, plan.split_k, call);
   }
+}
+
+// Planar tiles have an operand's pixels side by side, as NCHW has. They are built for TF32, which PyTorch runs in NCHW.
+template <template <bool> typename Role, typename EpilogueOf>
+void run_product(const GemmPlan& plan, const Product& product, EpilogueOf epilogue_of, const Call& call) {
+  if (plan.planar) return run_gemm<Math::kTf32, Role<true>>(plan, product, epilogue_of(float{}), call);
+  with_math(plan.math, [&](auto math) {
+    run_gemm<math.value, Role<false>>(plan, product, epilogue_of(Element<math.value>{}), call);
+  });
 }
 
 }  // namespace vk::gather

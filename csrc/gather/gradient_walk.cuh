@@ -18,15 +18,16 @@ struct GradientArguments {
 
   static GradientArguments of(const PatchGradientPlan& plan, const Problem& problem, const Call& call) {
     const Matrix result = Matrix::of_weight(problem);
-    return {Tiling::of(problem, plan.tile, plan.images),
-            {call.input, Steps::of(problem.input.stride, 0), 0, plan.input},
-            {call.output, Steps::of(problem.output.stride, 0), kBothReal, plan.other},
-            plan.split_k > 1 ? target_of_parts<T>(result, call.workspace) : Target<T>::of(epilogue(call), result),
-            Divisor::of(ceil_div<int>(problem.output.size.c, plan.channels)),
-            Divisor::of(plan.tap_sets),
-            int(problem.input.size.c),
-            int(problem.output.size.c),
-            plan.split_k};
+    return {
+        Tiling::of(problem, plan.tile, plan.images),
+        {call.input, Steps::of(problem.input.stride, 0), 0, plan.input},
+        {call.output, Steps::of(problem.output.stride, 0), kBothReal, plan.other},
+        plan.split_k > 1 ? target_of_parts<T>(part_of(result), call.workspace) : Target<T>::of(epilogue(call), result),
+        Divisor::of(ceil_div<int>(problem.output.size.c, plan.channels)),
+        Divisor::of(plan.tap_sets),
+        int(problem.input.size.c),
+        int(problem.output.size.c),
+        plan.split_k};
   }
 
   static Epilogue<T> epilogue(const Call& call) { return {.outputs = call.weight, .alpha = 1}; }
@@ -36,7 +37,8 @@ template <auto kKernel, typename T>
 void run_walk(const PatchGradientPlan& plan, const Problem& problem, const Call& call) {
   const auto a = GradientArguments<T>::of(plan, problem, call);
   launch<kKernel>(int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes, call, a);
-  if (plan.split_k > 1) add_parts(Matrix::of_weight(problem), a.epilogue(call), plan.split_k, call);
+  const Matrix result = Matrix::of_weight(problem);
+  if (plan.split_k > 1) add_parts(result, part_of(result), a.epilogue(call), plan.split_k, call);
 }
 
 template <typename T, Side kSideOf, int kChannels>

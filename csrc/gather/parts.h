@@ -6,17 +6,21 @@
 
 namespace vk::gather {
 
-// One part: a dense float tensor whose dimensions are in the order that the result's have in memory.
-Matrix part_of(const Matrix& result);
+// Memory takes scattered stores much more slowly than scattered loads. So a part can have the dimension innermost along
+// which a block's sums are neighbours, whatever the result has.
+enum class Innermost { kLead, kColumns, kAsResult };
+
+// One part: a dense float tensor, whose other dimensions are in the order that the result's have in memory.
+Matrix part_of(const Matrix& result, Innermost innermost = Innermost::kAsResult);
 
 template <typename T>
-Target<T> target_of_parts(const Matrix& result, void* workspace) {
-  Target<T> target = Target<T>::of({.outputs = workspace, .alpha = 1, .wide = true}, part_of(result));
-  target.split_stride = result.elements();
+Target<T> target_of_parts(const Matrix& part, void* workspace) {
+  Target<T> target = Target<T>::of({.outputs = workspace, .alpha = 1, .wide = true}, part);
+  target.split_stride = part.elements();
   return target;
 }
 
 template <typename T>
-void add_parts(const Matrix& result, const Epilogue<T>& epilogue, int splits, const Call& call);
+void add_parts(const Matrix& result, const Matrix& part, const Epilogue<T>& epilogue, int splits, const Call& call);
 
 }  // namespace vk::gather

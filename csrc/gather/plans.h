@@ -9,8 +9,8 @@ namespace vk::gather {
 enum class Feed {
   kVectors,  // 16 bytes at a time, from where it lies
   kPacked,   // likewise, from a copy in the workspace that has its channels innermost and padded to whole vectors
-  kAcross,   // element by element, with a warp's lanes side by side over taps and channels
-  kDown,     // element by element, with a warp's lanes side by side over pixels
+  kAcross,   // element by element, with a warp's lanes side by side along a line of the tile
+  kDown,     // element by element, with a warp's lanes side by side over its lines
 };
 
 struct Source {
@@ -20,11 +20,13 @@ struct Source {
 
 struct GemmPlan {
   Math math;
-  int shape;            // an index into BlockShapes
-  int stages;           // slots in the ring of tiles
-  int split_k;          // blocks that share one sum. Their parts lie at the start of the workspace
-  int channels;         // of one group of the input, with padding if an operand is packed
-  Triple stride;        // the problem's, or one that gives the same result with less work
+  int shape;      // an index into BlockShapes
+  bool planar;    // activations' tiles have their pixels side by side. A vector is then four pixels of one channel
+  int stages;     // slots in the ring of tiles
+  int split_k;    // blocks that share one sum. Their parts lie at the start of the workspace
+  bool parts;     // sums go through the workspace. Without a split, that spares the kernel scattered stores
+  int channels;   // of one group of the input, with padding if an operand is packed
+  Triple stride;  // the problem's, or one that gives the same result with less work
   Source input, other;  // the other operand is the weight, or for a weight gradient the output's gradient
   int shared_bytes;
 };

@@ -9,10 +9,15 @@ constexpr int kSide = 16;        // rows or columns in one fragment
 constexpr int kSliceBytes = 32;  // the depth of one mma
 
 // Tensor cores truncate fp32 to TF32, so adding half of TF32's last place rounds it. A NaN comes out quiet, and
-// so survives the truncation.
+// so survives the truncation. From sm_90 one instruction does the same.
 __device__ __forceinline__ uint32_t nudge_to_tf32(uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+#else
   constexpr uint32_t kSignAndExponent = 0xff800000;
   return __float_as_uint(fmaf(__uint_as_float(bits & kSignAndExponent), 0x1p-11f, __uint_as_float(bits)));
+#endif
 }
 
 // Every word of an operand passes through one of these, on its way into shared memory or out of it.

@@ -17,6 +17,9 @@ struct Lines {
   // A thread fills the same vector of every kAtOnce-th line.
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* lines,
                                               const Site* places) {
+    if constexpr (sizeof(T) == 4) {
+      if (operand.feed == Feed::kAcross) return copy_words(tile, operand, lines, places);
+    }
     const bool down = operand.feed == Feed::kDown;
     const int thread = kLines == kThreads ? thread_here() : threadIdx.x;
     const int vector = down ? thread / kAtOnce : thread % kVectors, line = down ? thread % kAtOnce : thread / kVectors;
@@ -42,10 +45,35 @@ struct Lines {
   }
 
   __device__ __forceinline__ static void copy_vectors(char* to, const Operand& operand, const Site* lines, Site place) {
+    constexpr int kCount = ceil_div(kLines, kAtOnce), kTogether = lesser(kCount, 4);
 #pragma unroll
-    for (int i = 0; i < kLines; i += kAtOnce) {
-      const Site line = lines[i];
-      portable::copy_async<uint4>(to + i * kPitch, address(operand, line, place), exists(operand, line, place));
+    for (int first = 0; first < kCount; first += kTogether) {
+      Site own[kTogether];  // no load from shared memory can overtake a copy into it
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) own[i] = lines[(first + i) * kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        portable::copy_async<uint4>(to + (first + i) * kAtOnce * kPitch, address(operand, own[i], place),
+                                    exists(operand, own[i], place));
+      }
+    }
+  }
+
+  // Neighbouring lanes take neighbouring words, so that both the loads and the stores are dense.
+  __device__ __forceinline__ static void copy_words(char* tile, const Operand& operand, const Site* lines,
+                                                    const Site* places) {
+    constexpr int kCount = kLines * kPlaces / kThreads, kTogether = lesser(kCount, 4);
+    const int thread = thread_here(), first = thread / kPlaces * kCount;
+    const Site place = places[thread % kPlaces];
+    char* to = tile + first * kPitch + thread % kPlaces * sizeof(T);
+#pragma unroll(kCount <= 16 ? kCount / kTogether : 1)
+    for (int i = 0; i < kCount; i += kTogether) {
+      const auto own = *reinterpret_cast<const Vector<Site, kTogether>*>(lines + first + i);
+#pragma unroll
+      for (int j = 0; j < kTogether; ++j) {
+        portable::copy_async<Bits>(to + (i + j) * kPitch, address(operand, own.at[j], place),
+                                   exists(operand, own.at[j], place));
+      }
     }
   }
 
@@ -108,17 +136,27 @@ struct TileAlongSum : Lines<T, kOuter, kDepth, kVectorBytes> {
 };
 
 // Reads a fragment from lines that run across the sum. `line(i)` is where sixteen outer indices start in a slice's
-// line i. ldmatrix cannot transpose 32-bit words, so a lane reads two neighbours, which take the places p and p + 8.
+// line i. ldmatrix cannot transpose 32-bit words, so for rows a lane reads two neighbours, which take the places p
+// and p + 8.
 template <typename T, Side kSideOf, typename Line>
 __device__ __forceinline__ uint4 fragment_across(Line line) {
-  if constexpr (sizeof(T) == 4) {
+  if constexpr (sizeof(T) == 4 && kSideOf == Side::kColumns) {
+    const uint32_t* near = reinterpret_cast<const uint32_t*>(line(threadIdx.x % 4)) + threadIdx.x % kWarp / 4;
+    const uint32_t* far = reinterpret_cast<const uint32_t*>(line(threadIdx.x % 4 + 4)) + threadIdx.x % kWarp / 4;
+    return {near[0], far[0], near[8], far[8]};
+  } else if constexpr (sizeof(T) == 4) {
     const uint2 near = reinterpret_cast<const uint2*>(line(threadIdx.x % 4))[threadIdx.x % kWarp / 4];
     const uint2 far = reinterpret_cast<const uint2*>(line(threadIdx.x % 4 + 4))[threadIdx.x % kWarp / 4];
-    return kSideOf == Side::kRows ? uint4{near.x, near.y, far.x, far.y} : uint4{near.x, far.x, near.y, far.y};
+    return {near.x, near.y, far.x, far.y};
   } else {
     const Quarter<kSideOf> quarter;
     return load_transposed_matrices(line(quarter.deep * 8 + threadIdx.x % 8) + quarter.outer * kVectorBytes);
   }
+}
+
+template <typename T, Side kSideOf>
+__device__ __forceinline__ int index_across(int half, int place) {
+  return sizeof(T) == 4 && kSideOf == Side::kRows ? 2 * place + half : 8 * half + place;
 }
 
 // A tile whose lines run across the sum, as in a weight gradient: one line is one of the pixels that are summed.
@@ -126,9 +164,7 @@ template <typename T, Side kSideOf, int kOuter, int kDepth>
 struct TileAcrossSum : Lines<T, kDepth, kOuter, 8 * sizeof(T)> {
   using Base = Lines<T, kDepth, kOuter, 8 * sizeof(T)>;
 
-  __device__ __forceinline__ static int index_of(int half, int place) {
-    return sizeof(T) == 4 ? 2 * place + half : 8 * half + place;
-  }
+  __device__ __forceinline__ static int index_of(int half, int place) { return index_across<T, kSideOf>(half, place); }
 
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* outer, const Site* deep) {
     Base::fill(tile, operand, deep, outer);

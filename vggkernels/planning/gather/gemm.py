@@ -7,9 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vggkernels.planning.gather.gemm_model import estimate_gemm
-from vggkernels.planning.gather.limits import MAX_OFFSET, workspace_limit
-from vggkernels.planning.gather.product import Feed, Operand, Product, operands_of, product_of, strides_of
-from vggkernels.planning.gather.shapes import MOST_STAGES, SHAPES, THREADS, Shape
+from vggkernels.planning.gather.limits import workspace_limit
+from vggkernels.planning.gather.product import (
+    Feed,
+    Feeding,
+    Operand,
+    Product,
+    feedings_of,
+    operands_of,
+    product_of,
+    strides_of,
+)
+from vggkernels.planning.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES, SLICES, THREADS, Shape
+from vggkernels.planning.gather.tiling import FEW_CHANNELS
 from vggkernels.planning.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import Estimate
@@ -18,6 +28,7 @@ from vggkernels.planning.problem import VECTOR_BYTES, Form, Problem, Triple
 
 BOUNDS_BITS = 30
 MAX_RUNS = 256  # that one block adds up in full fp32
+MANY_RESULTS = 100_000  # whose scattered stores take longer than another kernel
 WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tightest are not worth a plan
 
 
@@ -31,8 +42,10 @@ class GemmPlan:
     kernel: str
     math: Math
     shape: int
+    planar: bool
     stages: int
     split_k: int
+    parts: bool
     channels: int
     stride: Triple
     input: Source
@@ -57,6 +70,7 @@ class GemmPlan:
         notes = [
             f"{shape.rows}×{shape.columns}",
             f"{self.stages} stages",
+            *["planar"] * self.planar,
             f"input {self.input.feed.name}",
             f"{other} {self.other.feed.name}",
             *[f"{self.product.matrices} matrices"] * (self.product.matrices > 1),
@@ -68,11 +82,11 @@ class GemmPlan:
 def gemm_plans(problem: Problem, machine: Machine) -> Iterator[GemmPlan]:
     operands, limit = operands_of(problem), workspace_limit(problem)
     for stride in sorted(strides_of(problem)):
-        for feeds in _feeds(*operands):
+        for feeds in feedings_of(problem):
             product = product_of(problem, stride, _channels(problem, operands, feeds))
             if product.bounds_bits > BOUNDS_BITS or max(product.rows, product.length) > MAX_COUNT:
                 continue
-            for shape in _shapes(product, Math.of(problem)):
+            for shape in _shapes(product, Math.of(problem), feeds.planar):
                 for splits in _splits(problem, product, SHAPES[shape], machine):
                     plan = gemm_plan(problem, machine, shape, feeds, splits, stride)
                     blocks = SHAPES[shape].tiles(product) * splits
@@ -80,16 +94,14 @@ def gemm_plans(problem: Problem, machine: Machine) -> Iterator[GemmPlan]:
                         yield from [plan] * (blocks <= MAX_COUNT)
 
 
-def gemm_plan(
-    problem: Problem, machine: Machine, index: int, feeds: tuple[Feed, Feed], splits: int, stride: Triple
-) -> GemmPlan:
+def gemm_plan(problem: Problem, machine: Machine, index: int, feeds: Feeding, splits: int, stride: Triple) -> GemmPlan:
     shape, math, operands = SHAPES[index], Math.of(problem), operands_of(problem)
     gradient, channels = problem.form is Form.weight_gradient, _channels(problem, operands, feeds)
     product = product_of(problem, stride, channels)
     steps = ceil_div(shape.steps(product.length, problem.dtype.bytes), splits)
 
     def shared_bytes(stages: int) -> int:
-        return shape.shared_bytes(min(stages, steps), gradient)
+        return shape.shared_bytes(min(stages, steps), feeds.across_sum(problem.form))
 
     def resident(stages: int) -> int:
         return machine.resident_blocks(THREADS, shape.registers(math), shared_bytes(stages))
@@ -100,34 +112,45 @@ def gemm_plan(
     stages = min(max(roomy, default=2), steps + 1)
 
     results = (problem.weight if gradient else problem.output).elements
-    end, sources = round_up(4 * results * splits, VECTOR_BYTES) * (splits > 1), []
-    for operand, feed in zip(operands, feeds, strict=True):
+    parts = splits > 1 or (_scatters(problem, stride) and results >= MANY_RESULTS)
+    end, sources = round_up(4 * results * splits, VECTOR_BYTES) * parts, []
+    for operand, feed in zip(operands, feeds[:2], strict=True):
         sources.append(Source(feed, end))
         end += operand.packed_bytes * (feed is Feed.packed)
     kernel = "gather_weight_gradient" if gradient else "gather_convolution"
     input, other = sources
     return GemmPlan(
-        kernel, math, index, stages, splits, channels, stride, input, other, shared_bytes(stages), end, product
+        kernel,
+        math,
+        index,
+        feeds.planar,
+        stages,
+        splits,
+        parts,
+        channels,
+        stride,
+        input,
+        other,
+        shared_bytes(stages),
+        end,
+        product,
     )
 
 
-def _channels(problem: Problem, operands: tuple[Operand, Operand], feeds: tuple[Feed, Feed]) -> int:
+def _scatters(problem: Problem, stride: Triple) -> bool:
+    """Whether a block's results lie too far apart to share sectors."""
+    if problem.form is Form.weight_gradient:
+        return abs(problem.weight.stride.c) > 2 and problem.weight.size.c > FEW_CHANNELS
+    return problem.form is Form.transposed and stride.x > 2 and problem.output.stride.c > 1
+
+
+def _channels(problem: Problem, operands: tuple[Operand, Operand], feeds: Feeding) -> int:
     with_terms = feeds[: 1 if problem.form is Form.weight_gradient else 2]
     return operands[0].padded_channels if Feed.packed in with_terms else operands[0].channels
 
 
-def _feeds(input: Operand, other: Operand) -> list[tuple[Feed, Feed]]:
-    def choices(operand: Operand) -> list[Feed]:
-        if operand.has_vectors:
-            return [Feed.vectors]
-        packs = operand.padded_channels < 3 * operand.channels and operand.packed_bytes <= MAX_OFFSET
-        return [operand.element_feed, *[Feed.packed] * packs]
-
-    return [(first, second) for first in choices(input) for second in choices(other)]
-
-
-def _shapes(product: Product, math: Math) -> list[int]:
-    built = range(math is Math.fp32, len(SHAPES))
+def _shapes(product: Product, math: Math, planar: bool) -> list[int]:
+    built = range(math is Math.fp32, PLANAR_SHAPES if planar else len(SHAPES))
     areas = {index: SHAPES[index].tiles(product) * SHAPES[index].rows * SHAPES[index].columns for index in built}
     return [index for index in built if areas[index] <= WIDEST_WASTE * min(areas.values())]
 
@@ -135,7 +158,7 @@ def _shapes(product: Product, math: Math) -> list[int]:
 def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) -> list[int]:
     """The fewest that keep the error down, and those that put one block, two or a full load on each multiprocessor."""
     steps = shape.steps(product.length, problem.dtype.bytes)
-    least = ceil_div(steps, MAX_RUNS if Math.of(problem) is Math.fp32 else MAX_STEPS // shape.slices)
+    least = ceil_div(steps, MAX_RUNS if Math.of(problem) is Math.fp32 else MAX_STEPS // SLICES)
     filling = [machine.multiprocessors * each // shape.tiles(product) for each in (1, 2, shape.resident_blocks)]
     counts = {least, *(max(least, min(count, steps // 2)) for count in filling)}
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})

@@ -56,7 +56,7 @@ class PatchGradientPlan:
         block = Work(WARPS * BLOCK_INSTRUCTIONS + results, 0, results / 4, 4 * results, BLOCK_NS)
         work = block.and_then(own.and_then(fill).and_then(each_slice, slices), tiles)
         resident = machine.resident_blocks(THREADS, REGISTERS, self.shared_bytes)
-        passes = parts_ns(problem.weight.elements, self.split_k, machine)
+        passes = parts_ns(problem.weight.elements, self.split_k, machine) * (self.split_k > 1)
         return launch_estimate(work, sets * self.split_k, resident, self.shared_bytes, passes, problem, machine)
 
     def _stem_slice(self, problem: Problem) -> Work:

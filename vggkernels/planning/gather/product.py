@@ -6,7 +6,8 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
-from vggkernels.planning.plans import ceil_div, round_up
+from vggkernels.planning.gather.limits import MAX_OFFSET
+from vggkernels.planning.plans import Math, ceil_div, round_up
 from vggkernels.planning.problem import VECTOR_BYTES, Form, Layout, Problem, Triple
 
 
@@ -49,6 +50,42 @@ class Operand(NamedTuple):
         """The one whose loads touch fewer lines of memory."""
         near = 0 < self.line_step * self.element_bytes <= VECTOR_BYTES // 2
         return Feed.down if near or 0 < self.line_step < abs(self.layout.stride.c) else Feed.across
+
+
+class Feeding(NamedTuple):
+    input: Feed
+    other: Feed
+    planar: bool = False
+
+    def across_sum(self, form: Form) -> tuple[bool, bool]:
+        """For each operand, whether the lines of its tile run across the sum."""
+        return (not self.planar,) * 2 if form is Form.weight_gradient else (self.planar, False)
+
+
+def feedings_of(problem: Problem) -> list[Feeding]:
+    def choices(operand: Operand) -> list[Feed]:
+        if operand.has_vectors:
+            return [Feed.vectors]
+        packs = operand.padded_channels < 3 * operand.channels and operand.packed_bytes <= MAX_OFFSET
+        return [operand.element_feed, *[Feed.packed] * packs]
+
+    inputs, others = map(choices, operands_of(problem))
+    feedings = [Feeding(input, other) for input in inputs for other in others]
+    if Math.of(problem) is not Math.tf32 or problem.input.stride.x != 1:
+        return feedings
+    pointwise = (problem.filter, problem.stride, problem.padding) == ((1, 1, 1), (1, 1, 1), (0, 0, 0))
+    input = _planar_feed(problem.input, pointwise and problem.input.size.pixels == problem.output.size.pixels)
+    if problem.form is Form.weight_gradient:
+        others = [_planar_feed(problem.output, True)] * (problem.output.stride.x == 1)
+    planar = [Feeding(input, other, planar=True) for other in others]
+    return [feeding for feeding in feedings if feeding.input is not Feed.down or not planar] + planar
+
+
+def _planar_feed(layout: Layout, in_order: bool) -> Feed:
+    size, stride = layout.size, layout.stride
+    dense = stride.y == size.x * (size.y > 1) and stride.z == size.y * size.x * (size.z > 1)
+    whole = all(count % 4 == 0 for count in (size.pixels.volume, stride.n, stride.c))
+    return Feed.vectors if in_order and dense and whole and layout.aligned else Feed.across
 
 
 def operands_of(problem: Problem) -> tuple[Operand, Operand]:

@@ -49,7 +49,7 @@ def memory_ns(machine: Machine) -> float:
 
 def parts_ns(results: int, splits: int, machine: Machine) -> float:
     """Of the kernel that adds the parts of split sums."""
-    return (PASS_NS + 4 * results * (splits + 3) / machine.dram_gbs) * (splits > 1)
+    return PASS_NS + 4 * results * (splits + 3) / machine.dram_gbs
 
 
 def launch_estimate(
