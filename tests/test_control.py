@@ -37,7 +37,7 @@ def launched(call, tensors, **keywords):
     with runtime.recording() as plans:
         outputs = call.ours(tensors, **keywords)
         gradients(outputs, tensors, outputs)
-    return [plan for plan in plans if plan.kernel != "finish"]
+    return [plan for plan in plans if "finish" not in plan.kernel]
 
 
 def test_the_host_has_one_plan_and_says_why():

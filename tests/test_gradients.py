@@ -123,7 +123,7 @@ def test_linear_with_any_leading_dimensions(device, shape):
 def forms_run(action):
     forms = []
     with runtime.observing(
-        lambda plan, problem, _: forms.append("finish" if plan.kernel == "finish" else problem.form)
+        lambda plan, problem, _: forms.append("finish" if "finish" in plan.kernel else problem.form)
     ):
         action()
     return forms

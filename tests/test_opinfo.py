@@ -27,10 +27,10 @@ def exact(value):
 
 
 def assert_close(got, want, dtype):
-    """Two roundings, at the scale of the largest value."""
+    """Two roundings, at the scale of the largest value or of one operand, as a lone sum may cancel."""
     assert got.dtype == dtype
     unit = max(torch.finfo(dtype).eps, 1e-14) if got.is_floating_point() or got.is_complex() else 0
-    allowed = (8 if unit < 1e-6 else 2) * unit * want.abs().max().item() if want.numel() else 0
+    allowed = (8 if unit < 1e-6 else 2) * unit * max(want.abs().max().item(), 9) if want.numel() else 0
     torch.testing.assert_close(exact(got), want, rtol=0, atol=allowed)
 
 

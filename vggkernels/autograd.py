@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import compress
-from typing import Any
+from itertools import compress, count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,22 @@ def per_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (like.dim() - 2))
 
 
+class Recipe(NamedTuple):
+    """All of a call but its tensors."""
+
+    backend: Any
+    layer: Layer
+    epilogue: Epilogue
+    numbers: Numbers
+
+    @classmethod
+    def of(cls, backend: Any, layer: Layer, epilogue: Epilogue, numbers: Numbers) -> Recipe:
+        """With an epilogue that also stores what backward needs."""
+        activation, pool, keep, _, wide, channels_last = epilogue
+        keep, mask = "before" if activation in SLOPED else keep, activation == "relu" or bool(pool)
+        return cls(backend, layer, Epilogue(activation, pool, keep, mask, wide, channels_last), numbers)
+
+
 class _FusedLayer(torch.autograd.Function):
     """Takes batched activations. `keep="after"` must not come with a sloped activation."""
 
@@ -43,13 +59,9 @@ class _FusedLayer(torch.autograd.Function):
         scale: Tensor | None,
         residual: Tensor | None,
         slopes: Tensor | None,
-        call: tuple[Any, Layer, Epilogue, Numbers],
+        recipe: Recipe,
     ) -> tuple[Tensor, Any]:
-        backend, layer, epilogue, numbers = call
-        activation, pool, keep, _, wide, channels_last = epilogue
-        if activation or pool:
-            keep = "before" if activation in SLOPED else keep
-            epilogue = Epilogue(activation, pool, keep, activation == "relu" or bool(pool), wide, channels_last)
+        backend, layer, epilogue, numbers = ctx.recipe = recipe
         output, kept, mask = backend.forward(layer, input, weight, bias, epilogue, scale, residual, slopes, *numbers)
         needs = ctx.needs_input_grad
         ctx.save_for_backward(
@@ -57,11 +69,10 @@ class _FusedLayer(torch.autograd.Function):
             weight if needs[0] or needs[3] else None,
             scale,
             slopes,
-            kept if activation in SLOPED else None,
+            kept if epilogue.activation in SLOPED else None,
             mask,
         )
         ctx.set_materialize_grads(False)
-        ctx.call = backend, layer, epilogue, numbers
         ctx.facts = (
             (input.shape, channels_innermost(input)),
             (weight.shape, channels_innermost(weight)),
@@ -76,7 +87,7 @@ class _FusedLayer(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None, kept_gradient: Tensor | None) -> tuple[Any, ...]:
         if gradient is None and kept_gradient is None:
             return (None,) * 7
-        backend, layer, epilogue, (alpha, beta, slope) = ctx.call
+        backend, layer, epilogue, (alpha, beta, slope) = ctx.recipe
         input_form, weight_form, strides, dtype, bias_dtype, present = ctx.facts
         input, weight, scale, slopes, before, mask = ctx.saved_tensors
         needs = ctx.needs_input_grad
@@ -126,13 +137,14 @@ class _FusedLayer(torch.autograd.Function):
         return to_input, to_weight, to_bias, to_scale, to_residual, to_slopes, None
 
 
-fused_layer: Callable[..., tuple[Tensor, Any]] = _FusedLayer.apply
+# Function.apply first does some microseconds of work for torch.func, which never gets here.
+fused_layer: Callable[..., tuple[Tensor, Any]] = super(torch.autograd.Function, _FusedLayer).apply
 
 
 def _asked_for(ctx: Any, present: Sequence[bool]) -> list[bool]:
     """`needs_input_grad` also names the operands that `torch.autograd.grad` or `backward(inputs=...)` leave out."""
     needs = [False] * len(present)
-    for (node, _), index in zip(ctx.next_functions, compress(range(len(present)), present), strict=True):
+    for (node, _), index in zip(ctx.next_functions, compress(count(), present), strict=True):
         # Beside the weight's gradient, the bias's costs less than the question does.
         needs[index] = node is not None and ((index == 2 and needs[1]) or _will_run(node))
     return needs

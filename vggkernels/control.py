@@ -54,9 +54,9 @@ def plans(
             found[direction] = Choices(tuple(each.public for each in offered), refused)
 
     keywords.pop("plan", None)
-    with runtime.rehearsing(note), torch.autograd.set_multithreading_enabled(False):
+    with runtime.rehearsing(note):
         function(input, weight, *arguments, **keywords)  # with or without a mask, as the caller's own call would be
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             input, weight = (_ordinary(tensor).requires_grad_() for tensor in (input, weight))
             keywords = {name: _ordinary(value) for name, value in keywords.items()}
             result = function(input, weight, *map(_ordinary, arguments), **keywords)

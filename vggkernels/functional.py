@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -9,10 +10,10 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from vggkernels import layers, library, runtime
-from vggkernels.operands import DTYPES
+from vggkernels import layers, library, primitives, runtime
+from vggkernels.autograd import Recipe, fused_layer
 from vggkernels.operators import PLAIN_TYPES
 from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands
 from vggkernels.planning.describe import Description, describe_forward
@@ -186,35 +187,42 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
             if name not in _KEYWORDS:
                 raise TypeError(f"unexpected keyword argument {name!r}")
         plan = encode(keywords.pop("plan", None))
-    if is_compiling() or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
+    if is_dynamo_compiling() or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
         return library.record(options, input, weight, bias, plan, **keywords)
-    rank, dtype = options[0], getattr(input, "dtype", None)
-    tf32 = dtype is torch.float32 and allows_tf32(rank)
     if not (
         keywords
         or plan
-        or dtype not in DTYPES
-        or weight is None
-        or type(bias) not in PLAIN_TYPES
-        or (
-            (input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
-            and torch.is_grad_enabled()
-        )
-        or input.is_meta
-        or input.is_neg()
-        or weight.is_neg()
-        or _is_any_autocast_enabled()
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or (bias is not None and (bias.is_neg() or (not rank and bias.ndim > 1)))
+        or (bias is not None and type(bias) not in PLAIN_TYPES)
     ):
-        if rank or input.ndim <= 2:
-            return runtime.call(_describe, (*options, tf32), input, weight, bias)
-        rows = runtime.call(_describe, (*options, tf32), input.flatten(0, -2), weight, bias)
-        return rows.view(input.shape[:-1] + rows.shape[1:])
+        rank = options[0]
+        if _is_any_autocast_enabled():
+            input, weight, bias = layers.autocast((input, weight, bias, None, None, None), None)[:3]
+        key = (*options, input.dtype is torch.float32 and allows_tf32(rank))
+        try:
+            rows = input if rank or input.ndim <= 2 else input.flatten(0, -2)
+            trains = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+            if not (trains and torch.is_grad_enabled()):
+                output = runtime.call(_describe, key, rows, weight, bias)
+            elif rows.ndim == weight.ndim == rank + 2:
+                output = fused_layer(rows, weight, bias, None, None, None, _recipe(*key))[0]
+            else:
+                output = None
+        except (TypeError, ValueError):  # an odd call that the long way takes, or a bad one that it refuses again
+            output = None
+        if output is not None:
+            return output if rows is input else output.view(input.shape[:-1] + output.shape[1:])
     geometry = [tuple(option) if type(option) is list else option for option in options[:7]]
-    return layers.run(Layer._make((*geometry, tf32, plan)), input, weight, bias, options[7], options[8], **keywords)
+    layer = Layer._make((*geometry, input.dtype is torch.float32 and allows_tf32(options[0]), plan))
+    return layers.run(layer, input, weight, bias, options[7], options[8], **keywords)
+
+
+@functools.lru_cache(maxsize=runtime.CACHED_CALLS)
+def _recipe(*key: Any) -> Recipe:
+    *geometry, activation, pool, tf32 = key
+    return Recipe.of(primitives, Layer._make((*geometry, tf32, None)), Epilogue(activation, pool), layers.NO_NUMBERS)
 
 
 def _describe(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vggkernels import composed
-from vggkernels.autograd import SLOPED, Numbers, fused_layer, transformed
+from vggkernels.autograd import SLOPED, Numbers, Recipe, fused_layer, transformed
 from vggkernels.operands import DTYPES, NAMES, check_types
 from vggkernels.operators import PLAIN_TYPES, backend_for
 from vggkernels.planning.arguments import Epilogue, Layer, Operand, broadcast, check_epilogue
@@ -17,7 +17,7 @@ from vggkernels.primitives import DEFAULT_SLOPE, NO_EPILOGUE
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
-_NO_NUMBERS = (1.0, 1.0, DEFAULT_SLOPE)
+NO_NUMBERS = (1.0, 1.0, DEFAULT_SLOPE)
 
 
 def run(
@@ -40,7 +40,7 @@ def run(
     """The output, or the kept tensor and the output."""
     slopes = slope if isinstance(slope, Tensor) else None
     tensors: tuple[Any, ...] = (input, weight, bias, scale, residual, slopes)
-    check_types(tensors)
+    check_types(tensors, required=2)
     numbers = (alpha, beta, DEFAULT_SLOPE)
     if slope is not None or type(alpha) is not float or type(beta) is not float:
         numbers = _numbers(alpha, beta, slope if slopes is None else None, activation)
@@ -51,12 +51,10 @@ def run(
             raise ValueError("flip mirrors a convolution's filter, and linear has none")
         tensors = (input, weight.flip(list(range(2, weight.dim()))), *tensors[2:])
     if input.dtype not in DTYPES:
-        bare = numbers == _NO_NUMBERS and all(
-            each is None for each in (activation, pool, keep, out_dtype, *tensors[3:])
-        )
+        bare = numbers == NO_NUMBERS and all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
         return _not_floating(layer, input, tensors[1], bias, bare)
     if torch._C._is_any_autocast_enabled():
-        tensors = _autocast(tensors, out_dtype)
+        tensors = autocast(tensors, out_dtype)
     wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
     if wide or scale is not None or slopes is not None:
         tensors = _widened(tensors, wide)
@@ -89,7 +87,7 @@ def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: N
     else:
         if epilogue.keep is not None:  # the node may replace it
             check_epilogue(epilogue, layer.rank)
-        output, kept = fused_layer(*tensors, (backend, layer, epilogue, numbers))
+        output, kept = fused_layer(*tensors, Recipe.of(backend, layer, epilogue, numbers))
     return output, kept
 
 
@@ -135,7 +133,7 @@ def _is_wide(out_dtype: torch.dtype, dtype: torch.dtype) -> bool:
     return out_dtype is not dtype
 
 
-def _autocast(tensors: tuple[Any, ...], out_dtype: torch.dtype | None) -> tuple[Any, ...]:
+def autocast(tensors: tuple[Any, ...], out_dtype: torch.dtype | None) -> tuple[Any, ...]:
     """PyTorch's rule for input, weight and bias. A scale or slopes keep the vectors in float32."""
     device = tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device) or tensors[0].dtype is torch.float64:
@@ -144,7 +142,7 @@ def _autocast(tensors: tuple[Any, ...], out_dtype: torch.dtype | None) -> tuple[
     vectors = low if tensors[3] is None and tensors[5] is None else torch.float32
     dtypes = (low, low, vectors, vectors, out_dtype or low, vectors)
     return tuple(
-        tensor.to(dtype) if tensor is not None and tensor.dtype in _CAST_BY_AUTOCAST else tensor
+        tensor if tensor is None or tensor.dtype is dtype or tensor.dtype not in _CAST_BY_AUTOCAST else tensor.to(dtype)
         for tensor, dtype in zip(tensors, dtypes, strict=True)
     )
 

@@ -24,7 +24,7 @@ def read(tensors: Sequence[Any], real: bool = True) -> tuple[Operands, ExtraOper
 
     Whatever this looks at must also be in the keys of `runtime`, or a cached plan would skip the check.
     """
-    check_types(tensors)
+    check_types(tensors, required=1)
     input = tensors[0]
     if input.dtype not in DTYPES:
         raise TypeError(f"input must be float16, bfloat16, float32 or float64, but is {input.dtype}")
@@ -37,9 +37,9 @@ def read(tensors: Sequence[Any], real: bool = True) -> tuple[Operands, ExtraOper
     return Operands(DTYPES[input.dtype], *found[:3]), ExtraOperands(*found[3:])
 
 
-def check_types(tensors: Sequence[Any]) -> None:
+def check_types(tensors: Sequence[Any], required: int) -> None:
     for name, tensor in zip(NAMES, tensors, strict=False):
-        if tensor is None and name not in NAMES[:2]:
+        if tensor is None and name not in NAMES[:required]:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")

@@ -18,7 +18,7 @@ from vggkernels.planning.describe import gated_shape
 from vggkernels.primitives import DEFAULT_SLOPE, NO_EPILOGUE
 
 LIBRARY = torch.library.Library("vggkernels", "FRAGMENT")
-PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
+PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
 _OPS = torch.ops.vggkernels
 _Options = TypeVar("_Options", Layer, Epilogue)
 

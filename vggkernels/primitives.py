@@ -112,7 +112,7 @@ def gate(
 
     The second result is its sum for each channel in the dtype `sums`, the gradient's or float32; or None.
     """
-    tensors = (gradient, gradient, None, scale, residual, None, mask)
+    tensors = (gradient, None, None, scale, residual, None, mask)
     options = (channels_last, alpha != 1, True, sums is not None, sums is torch.float32)
     return run(describe_gate, options, tensors, (alpha, beta, 0.0), site)[:2]
 
@@ -120,5 +120,5 @@ def gate(
 def bias_gradient(gradient: Tensor, dtype: torch.dtype, site: Site | None = None) -> Tensor:
     """The sum for each channel, in the gradient's dtype or float32."""
     options = (channels_innermost(gradient), False, False, True, dtype is torch.float32)
-    sums: Tensor = run(describe_gate, options, (gradient, gradient, None, None, None, None, None), _NO_NUMBERS, site)[1]
+    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), _NO_NUMBERS, site)[1]
     return sums

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vggkernels.operands import operands, read
 from vggkernels.planning import wishes
-from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer
+from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Shape, dense
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_forward, sums_of
 from vggkernels.planning.distance import DistanceProblem
@@ -34,6 +34,10 @@ except ModuleNotFoundError as error:
 HAS_CUDA = _C.HAS_CUDA
 CACHED_CALLS = 4096
 _HOST = _C.HOST
+_guards: Any = torch._C._dynamo.guards
+_empty_on_host: Callable[..., Tensor] = _guards._empty_strided_cpu
+_empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
+_fills_empty_tensors = torch._C._get_deterministic_algorithms
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
 Numbers = tuple[float, float, float]  # alpha, beta and the slope of leaky ReLU
@@ -120,6 +124,16 @@ def machine_of(device: torch.device) -> Machine | None:
     return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 
+def _empty(like: Tensor, device: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    """By the allocator that Inductor's code calls, if it will do: the dispatcher's takes a microsecond longer."""
+    if not _fills_empty_tensors():
+        if device == _HOST:
+            return _empty_on_host(shape, strides, dtype)
+        if device == torch._C._cuda_getDevice():
+            return _empty_on_current_gpu(shape, strides, dtype)
+    return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
 class _Launch:
     """A kernel bound to its problem. It holds no tensor, and nothing derived from a tensor's values."""
 
@@ -134,7 +148,8 @@ class _Launch:
         if _settings.observer:
             _settings.observer(self.plan, self.problem, machine_of(like.device))
         # The workspace is this call's own. PyTorch's allocator hands it on only in stream order.
-        workspace = like.new_empty(self.workspace_bytes, dtype=torch.uint8) if self.workspace_bytes else None
+        size = self.workspace_bytes
+        workspace = _empty(like, self.device, (size,), (1,), torch.uint8) if size else None
         on_host = self.device == _HOST
         self.launcher(
             input,
@@ -169,16 +184,17 @@ class _NoLaunch:
 class Prepared:
     """A checked and planned call."""
 
-    __slots__ = ("dtype", "kept", "mask", "shape", "start", "strides", "sums", "writes_weight")
+    __slots__ = ("kept", "mask", "output", "start", "sums", "writes_weight")
 
     def __init__(self, description: Description, device: torch.device) -> None:
-        problem = description.problem
-        self.shape: Any = description.output and description.output.shape
-        self.strides: Any = description.output and description.output.strides
-        self.kept, self.mask = description.kept and description.kept[:2], description.mask
-        self.dtype = getattr(torch, problem.output_dtype.name)
-        sums_dtype = torch.float32 if problem.extras.float_channels else self.dtype
-        self.sums = (problem.output.size.c, sums_dtype) if description.channel_sums else None
+        problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
+        index = _HOST if device.type == "cpu" else device.index
+        sums_dtype = torch.float32 if problem.extras.float_channels else dtype
+        # The arguments of `_empty` for each result, or None.
+        self.output: Any = description.output and (index, *description.output[:2], dtype)
+        self.kept: Any = description.kept and (index, *description.kept[:2], dtype)
+        self.mask: Any = description.mask and (index, *dense(description.mask, 0, False)[:2], torch.uint8)
+        self.sums: Any = (index, (problem.output.size.c,), (1,), sums_dtype) if description.channel_sums else None
         self.writes_weight = problem.form is Form.weight_gradient
         self.start = _launches(description, device).start
 
@@ -187,19 +203,19 @@ class Prepared:
         x, weight, bias, scale, residual, slopes, mask_address = addresses
         output = kept = mask = None
         output_address = kept_address = 0
-        if self.shape is not None:
-            output = input.new_empty_strided(self.shape, self.strides, dtype=self.dtype)
+        if self.output:
+            output = _empty(input, *self.output)
             output_address = output.data_ptr()
         if self.writes_weight:
             weight, output_address = output_address, weight
         if self.kept:
-            kept = input.new_empty_strided(*self.kept, dtype=self.dtype)
+            kept = _empty(input, *self.kept)
             kept_address = kept.data_ptr()
         if self.mask:
-            mask = input.new_empty(self.mask, dtype=torch.uint8)
+            mask = _empty(input, *self.mask)
             mask_address = mask.data_ptr()
         if self.sums:
-            kept = input.new_empty(self.sums[0], dtype=self.sums[1])
+            kept = _empty(input, *self.sums)
             bias = kept.data_ptr()
         extras = (scale, residual, slopes, kept_address, mask_address, *numbers)
         self.start(input, x, weight, bias, output_address, extras)
@@ -253,18 +269,15 @@ def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any
 
 
 def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat.
-
-    The caller has turned lazily negated tensors away.
-    """
+    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat."""
     try:
         x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
         # fmt: off
         key = (
             options, describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
-            input.shape, input.stride(), input.dtype, input.device, not x,
-            weight.shape, weight.stride(), weight.dtype, weight.device, not w,
-            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, not b),
+            input.shape, input.stride(), input.dtype, input.device, input.is_neg(), not x,
+            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(), not w,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), not b),
         )
         # fmt: on
         prepared = _prepared.get(key)
@@ -276,7 +289,7 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
         raise
     if prepared is None or _settings.chooser or _rehearsal.listener:
         prepared = _prepare(describe, options, (input, weight, bias), key)
-    output = input.new_empty_strided(prepared.shape, prepared.strides)
+    output = _empty(input, *prepared.output)
     prepared.start(input, x, w, b, output.data_ptr())
     return output
 
@@ -301,11 +314,18 @@ def run(
         if site and (last := site.last) and last[0] == options and not _settings.chooser:
             return last[1].run(tensors[0], addresses, numbers)
         parts: list[Any] = [describe, options]
-        for t, address in zip(tensors, addresses, strict=True):
-            if t is None:
-                parts.append(None)
-            else:
-                parts += t.shape, t.stride(), t.dtype, t.device, t.is_neg(), address % VECTOR_BYTES, not address
+        for i, t in enumerate(tensors):
+            if t is not None:
+                parts += (
+                    i,
+                    t.shape,
+                    t.stride(),
+                    t.dtype,
+                    t.device,
+                    t.is_neg(),
+                    addresses[i] % VECTOR_BYTES,
+                    not addresses[i],
+                )
         prepared = _prepared.get(key := tuple(parts))
     except (AttributeError, RuntimeError, TypeError):
         describe(*read(tensors), False, *options)  # names the argument at fault

@@ -109,7 +109,7 @@ def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: La
         raise ValueError(f"pool=2 does not fit the convolution's {_sides(shape[-2:])} output")
     channels_last = epilogue.channels_last
     if channels_last is None:
-        channels_last = _answers_channels_last(operands, layer.rank, on_gpu)
+        channels_last = _answers_channels_last(operands, layer, on_gpu)
     pooled = (*shape[:-2], shape[-2] // 2, shape[-1] // 2) if epilogue.pool else shape
     return Outputs(dense(pooled, layer.rank, channels_last), dense(shape, layer.rank, channels_last))
 
@@ -248,8 +248,13 @@ def _axes(name: str, value: Any, rank: int, least: int) -> Shape:
     return tuple(_integer(name, each, least) for each in values * rank)[:rank]
 
 
-def _answers_channels_last(operands: Operands, rank: int, on_gpu: bool) -> bool:
+def _answers_channels_last(operands: Operands, layer: Layer, on_gpu: bool) -> bool:
     """PyTorch does if either operand has that layout. It has none for float64 on a GPU or in 3-D."""
+    rank = layer.rank
+    if on_gpu and layer.transposed:  # nor where cuDNN declines
+        strides, extras = _axes("stride", layer.stride, rank, 1), _axes("output_padding", layer.output_padding, rank, 0)
+        if any(extra >= stride for extra, stride in zip(extras, strides, strict=True)):
+            return False
     if not rank or (operands.dtype is Dtype.float64 and (on_gpu or rank == 3)):
         return False
     by_input = rank > 1 and _is_channels_last(batched(operands.input, rank))  # it copies a permuted 1-D input

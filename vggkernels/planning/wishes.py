@@ -10,8 +10,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vggkernels.planning import candidates, cost, plans
-from vggkernels.planning.gather.gemm import GemmPlan
-from vggkernels.planning.gather.shapes import SHAPES
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import BLOCK_SHAPES, DirectPlan, MmaPlan, TiledPlan
 from vggkernels.planning.problem import Problem
@@ -135,8 +133,6 @@ def _settings(plan: plans.Plan) -> dict[str, Any]:
         values = plan.tiling.tile, plan.shared.weights.slots, plan.ranks
     elif isinstance(plan, MmaPlan):
         values = plan.tile, BLOCK_SHAPES[plan.shape].stages, 1
-    elif isinstance(plan, GemmPlan):
-        values = SHAPES[plan.shape][:2], plan.stages, plan.splits
     elif isinstance(plan, WeightGradientPlan):
         outputs = 1 if plan.share_outputs else plan.groups
         values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.ring.slots, plan.splits
