@@ -94,7 +94,7 @@ def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
     problem, (depth, across, along) = walk.problem, walk.axes
     loads_per_pixel = 1 if walk.vectors else QUAD
     widening = QUAD * (problem.dtype.bytes == 2)
-    taps = along.taps / walk.segments
+    taps: float = along.taps / walk.segments
     lines = _lines(walk, crew, parts) * loads_per_pixel
     slots = TILE_PIXELS + walk.segment_taps - 1
     if problem.form is Form.weight_gradient:
@@ -102,7 +102,7 @@ def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
         pixels, stores = 2 * TILE_PIXELS + taps - 1, 0
         shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (2 + crew.lanes * taps / 32)
     else:
-        segments = walk.parts
+        segments = float(walk.parts)
         if problem.form is Form.transposed:  # the lanes of a warp wait for those that meet the most taps
             segments *= math.prod(ceil_div(axis.taps, axis.stride) / axis.taps for axis in (depth, across))
             segments /= min(along.stride, along.taps)
