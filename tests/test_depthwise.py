@@ -39,14 +39,14 @@ def random_call(rng, form, device):
 def test_random_layers_are_exact_on_every_instance(form, device):
     rng = random.Random(form.value)
     instances, settings = set(), set()
-    for _ in range(250):
+    for _ in range(400):
         call = random_call(rng, form, device)
         for plan in rng.choices(plans_of(call), k=3):
             call.check(plan)
             instances.add((call.problem.dtype, plan.vectors, plan.width, plan.segment_taps))
             settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.crew.rounds > 1)}
             settings |= {("partial sums", plan.workspace_bytes > 0)}
-    assert len(instances) == 18
+    assert len(instances) == (24 if form is Form.weight_gradient else 18)
     assert len(settings) == 7 + (form is Form.weight_gradient)
 
 

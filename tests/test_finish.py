@@ -2,6 +2,7 @@
 
 import math
 import random
+from itertools import product
 
 import pytest
 import torch
@@ -43,6 +44,19 @@ def test_random_epilogues_are_exact_in_every_access(device):
             continue
         call.check(FinishPlan(float_input, channel_sums))
     assert len(reached) == 3 * 4 * 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("mask", [Mask.none, Mask.apply, Mask.unpool])
+def test_the_gates_of_channels_last_gradients_are_exact(mask, dtype, device):
+    def uneven(*shape):
+        return small(*shape) * 2.0 ** torch.randint(0, 10, shape)  # with a residual, these need rounding
+
+    for residual, odd, output in product((False, True), ((0, 0), (1, 1)), (False, True)):
+        epilogue = Epilogue(mask=mask, residual=residual, odd=odd, float_channels=True)
+        call = finish_call((3, 40, 1, 9, 11), epilogue, dtype, device, ["pixels"] * 4, make=uneven)
+        call.check(plan_of(call))
+        with_channel_sums(call, output).check(plan_of(call, channel_sums=True))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:2])

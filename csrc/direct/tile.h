@@ -172,14 +172,17 @@ VK_PORTABLE void store_tile(T* tensor, const Spots& at, Access access, const Til
   }
 }
 
+// A block keeps these in shared memory for each of its quads of channels.
+struct Factors {
+  Floats scale, bias, slope;
+};
+
+constexpr int kFactorFloats = sizeof(Factors) / sizeof(float);
+
 // The epilogue of whole tiles. It asks what to do once for a tile, not for each element.
-template <typename T>
+template <typename T, bool kMayWiden = true>
 struct TileEpilogue : Epilogue<T> {
-  // A block keeps these in shared memory for each of its quads of channels.
-  struct Factors {
-    Floats scale, bias, slope;
-  };
-  static constexpr int kFloats = sizeof(Factors) / sizeof(float);
+  VK_PORTABLE bool widens() const { return kMayWiden && sizeof(T) == 2 && this->wide; }
 
   template <int kPixels = kTilePixels>
   static VK_PORTABLE Tile<kPixels> load(const void* tensor, bool floats, const Spots& spots, Access access) {
@@ -189,7 +192,7 @@ struct TileEpilogue : Epilogue<T> {
 
   template <int kPixels>
   VK_PORTABLE void store(void* tensor, const Spots& spots, Access access, const Tile<kPixels>& tile) const {
-    if (sizeof(T) == 2 && this->wide) return store_tile(static_cast<float*>(tensor), spots, access, tile);
+    if (widens()) return store_tile(static_cast<float*>(tensor), spots, access, tile);
     store_tile(static_cast<T*>(tensor), spots, access, tile);
   }
 
@@ -210,8 +213,7 @@ struct TileEpilogue : Epilogue<T> {
   }
 
   VK_PORTABLE void add_residual(Tile<>& tile, const Spots& spots, Access access) const {
-    if (sizeof(T) == 2 && this->wide)
-      return add<kStrip>(tile, static_cast<const float*>(this->residuals), spots, access);
+    if (widens()) return add<kStrip>(tile, static_cast<const float*>(this->residuals), spots, access);
     const T* const residuals = static_cast<const T*>(this->residuals);
     if (access == Access::kElements) return add<kStrip>(tile, residuals, spots, Access::kElements);
     add<kTilePixels>(tile, residuals, spots, access);
@@ -240,7 +242,7 @@ struct TileEpilogue : Epilogue<T> {
   }
 
   VK_PORTABLE void round(Tile<>& tile) const {
-    if (!this->wide) VK_EACH(p, kTilePixels) tile.pixel[p] = Packed<T>::of(tile.pixel[p]).floats();
+    if (!widens()) VK_EACH(p, kTilePixels) tile.pixel[p] = Packed<T>::of(tile.pixel[p]).floats();
   }
 
   template <int kPixels, typename Function>

@@ -21,11 +21,14 @@ struct Steps {
       : n(view.stride.n), c(view.stride.c), z(view.stride.z), y(view.stride.y), x(view.stride.x), access(view.access) {}
 };
 
-template <typename T>
+// A 16-bit gradient leaves few instructions for each byte. So its commonest passes in channels_last, with no factors
+// and at most a mask and sums, have instances that ask nothing else.
+enum class Instance { kAny, kGate, kUnpool };
+
+template <typename T, Instance kInstance>
 struct TiledFinish : Phases {
-  static constexpr bool kBefore = true, kAfter = true;
-  static constexpr int kResidentBlocks = 2;
-  using Factors = typename TileEpilogue<T>::Factors;
+  static constexpr bool kAny = kInstance == Instance::kAny, kBefore = kAny, kAfter = true;
+  static constexpr int kResidentBlocks = kAny ? 2 : 3;
   using MaskBytes = uint32_t[kTilePixels];
 
   struct Corner {
@@ -34,13 +37,13 @@ struct TiledFinish : Phases {
   };
 
   Seating seating;
-  TileEpilogue<T> epilogue;
+  TileEpilogue<T, kAny> epilogue;
   Modulus interleaved, tiles_across, rows, depth;  // a row's tiles come in sets that interleave
   int set_pixels, lane_pixels;                     // from one set to the next, and from one of its tiles to the next
   Modulus pixel_step;
   int strip_pixels;  // from the first strip to the second, in one row
   int channels, height, width;
-  bool windowed, float_input;
+  bool has_windows, float_input;
   Keep keep;
   Mask masking;
   Steps input_steps, output_steps, residual_steps, kept_steps, mask_steps;
@@ -49,8 +52,10 @@ struct TiledFinish : Phases {
   uint8_t* mask;
   float* partial_sums;  // null without channel sums
 
+  VK_PORTABLE bool windowed() const { return kAny ? has_windows : kInstance == Instance::kUnpool; }
+  VK_PORTABLE Access access(const Steps& steps) const { return kAny ? steps.access : Access::kChannels; }
   VK_PORTABLE int slab_channels() const { return seating.columns.value * kQuad; }
-  VK_PORTABLE int totals_offset() const { return seating.columns.value * TileEpilogue<T>::kFloats; }
+  VK_PORTABLE int totals_offset() const { return seating.columns.value * kFactorFloats; }
 
   VK_PORTABLE uint32_t strip_bits(int x) const {
     return x < width ? bit_range(0, lesser(pixel_step.ceiling(width - x), kStrip)) : 0;
@@ -58,17 +63,16 @@ struct TiledFinish : Phases {
 
   VK_PORTABLE Corner locate(int item, int c) const {
     const int lane = interleaved.take(item), x = tiles_across.take(item) * set_pixels + lane * lane_pixels;
-    const int y = rows.take(item) << windowed, z = depth.take(item);
-    const uint32_t first = strip_bits(x), second = !windowed        ? strip_bits(x + strip_pixels)
-                                                   : y + 1 < height ? first
-                                                                    : 0;
+    const int y = rows.take(item) << windowed(), z = depth.take(item);
+    const uint32_t first = strip_bits(x), below = y + 1 < height ? first : 0;
+    const uint32_t second = windowed() ? below : strip_bits(x + strip_pixels);
     return {item, c, z, y, x, first | second << kStrip, (second >> 1 & 1) | (second >> 2 & 2)};
   }
 
   VK_PORTABLE Spots spots(const Steps& steps, const Corner& at, int c) const {
     return {at.n * steps.n + (c * steps.c + at.z * steps.z + at.y * steps.y + at.x * steps.x),
             pixel_step.value * steps.x,
-            windowed ? steps.y : strip_pixels * steps.x,
+            windowed() ? steps.y : strip_pixels * steps.x,
             steps.c,
             at.valid,
             channels - at.c};
@@ -80,10 +84,15 @@ struct TiledFinish : Phases {
     return spots(steps, {at.n, at.c, at.z, at.y / 2, at.x / 2, at.whole, 0});
   }
 
+  template <int kPixels>
+  VK_PORTABLE Tile<kPixels> scaled_input(const Spots& where, const Factors& factors) const {
+    Tile<kPixels> tile = epilogue.template load<kPixels>(input, kAny && float_input, where, access(input_steps));
+    if (kAny) epilogue.scale(tile, factors);
+    return tile;
+  }
+
   VK_PORTABLE Tile<> unpool(const Corner& at, const Factors& factors, const MaskBytes& bytes) const {
-    auto pooled =
-        epilogue.template load<kWindows>(input, float_input, pooled_spots(input_steps, at), input_steps.access);
-    epilogue.scale(pooled, factors);
+    const Tile<kWindows> pooled = scaled_input<kWindows>(pooled_spots(input_steps, at), factors);
     Tile<> tile;
     VK_EACH(window, kWindows) VK_EACH(corner, kCorners) {
       const int p = pixel_of(window, corner);
@@ -111,7 +120,7 @@ struct TiledFinish : Phases {
 
   template <int kPixels>
   VK_PORTABLE void emit(const Tile<kPixels>& tile, const Spots& where, Floats& totals) const {
-    if (epilogue.outputs) epilogue.store(epilogue.outputs, where, output_steps.access, tile);
+    if (epilogue.outputs) epilogue.store(epilogue.outputs, where, access(output_steps), tile);
     if (!partial_sums) return;
     Floats sums{};
     VK_EACH(p, kPixels) {
@@ -121,7 +130,8 @@ struct TiledFinish : Phases {
   }
 
   VK_PORTABLE void finish(const Corner& at, const Factors& factors, Floats& totals) const {
-    const bool gated = masking == Mask::kApply || masking == Mask::kUnpool, pools = windowed && !gated;
+    const bool gated = kInstance == Instance::kUnpool || masking == Mask::kApply || masking == Mask::kUnpool;
+    const bool pools = windowed() && !gated, writes_mask = kAny && masking == Mask::kWrite;
     const Spots mask_spots = spots(mask_steps, at, at.c / kQuad);
     MaskBytes bytes = {};
     if (gated) {
@@ -131,26 +141,25 @@ struct TiledFinish : Phases {
     }
 
     Tile<> tile;
-    if (masking == Mask::kUnpool) {
+    if (windowed() && gated) {
       tile = unpool(at, factors, bytes);
     } else {
-      tile = epilogue.load(input, float_input, spots(input_steps, at), input_steps.access);
-      epilogue.scale(tile, factors);
+      tile = scaled_input<kTilePixels>(spots(input_steps, at), factors);
     }
-    if (epilogue.residuals) epilogue.add_residual(tile, spots(residual_steps, at), residual_steps.access);
+    if (kAny && epilogue.residuals) epilogue.add_residual(tile, spots(residual_steps, at), access(residual_steps));
 
     if (gated) {
       VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) tile.pixel[p].at[c] = bytes[p] >> c & 1 ? tile.pixel[p].at[c] : 0;
-    } else {
+    } else if (kAny) {
       VK_ROLLED
       for (int turn = 0; turn < 2; ++turn) {  // one copy of the code serves both orders
         if (turn == (keep == Keep::kBefore)) epilogue.activate(tile, factors);
         if (turn == 0 && kept) epilogue.store(kept, spots(kept_steps, at), kept_steps.access, tile);
       }
     }
-    if (pools || masking == Mask::kWrite || partial_sums) epilogue.round(tile);
+    if (pools || writes_mask || (kAny && partial_sums)) epilogue.round(tile);
 
-    if (masking == Mask::kWrite) {
+    if (writes_mask) {
       VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) bytes[p] |= tile.pixel[p].at[c] <= 0 ? 0 : 1 << c;
     }
     if (pools) {
@@ -158,7 +167,7 @@ struct TiledFinish : Phases {
     } else {
       emit(tile, spots(output_steps, at), totals);
     }
-    if (masking == Mask::kWrite) {
+    if (writes_mask) {
       const uint32_t real = bit_range(0, lesser(mask_spots.channels, kQuad)) * (1 << kQuad | 1);
       VK_EACH(p, kTilePixels) {
         store_words<1>(mask_spots.strip(mask, p), p % kStrip, mask_spots.step, mask_spots.has(p), {bytes[p] & real});
@@ -167,6 +176,7 @@ struct TiledFinish : Phases {
   }
 
   VK_PORTABLE void before(float* shared, int block, int thread) const {
+    if (!kAny) return;
     const int first = seating.slabs.take(block) * slab_channels();
     epilogue.stage(reinterpret_cast<Factors*>(shared), first, slab_channels(), channels, thread, seating.threads());
   }
@@ -179,8 +189,8 @@ struct TiledFinish : Phases {
     for (int item = seating.first_item(seat); item < end; item += seating.lanes) {
       finish(locate(item, c), reinterpret_cast<const Factors*>(shared)[seat.column], totals);
     }
-    if (partial_sums)
-      VK_EACH(i, kQuad) shared[totals_offset() + seating.slot(i, seat.column, seat.lane)] = totals.at[i];
+    if (!partial_sums) return;
+    VK_EACH(i, kQuad) shared[totals_offset() + seating.slot(i, seat.column, seat.lane)] = totals.at[i];
   }
 
   VK_PORTABLE void after(float* shared, int block, int thread) const {
@@ -193,7 +203,7 @@ struct TiledFinish : Phases {
   }
 };
 
-template <typename T>
+template <typename T, Instance kInstance>
 void run_as(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
   const Dims& size = plan.size;
   const bool windowed = problem.pool > 1 || problem.extras.mask == Mask::kUnpool;
@@ -204,32 +214,32 @@ void run_as(const TiledFinishPlan& plan, const Problem& problem, const Call& cal
   const int64_t sets = ceil_div<int64_t>(size.x, set_pixels), rows = ceil_div<int64_t>(size.y, windowed ? 2 : 1);
   const Seating seating(plan.crew, ceil_div<int64_t>(size.c, plan.crew.columns * kQuad),
                         size.n * size.z * rows * sets * interleaved);
-  TiledFinish<T> body{.seating = seating,
-                      .epilogue = {Epilogue<T>::of(problem, call)},
-                      .interleaved = interleaved,
-                      .tiles_across = sets,
-                      .rows = rows,
-                      .depth = size.z,
-                      .set_pixels = set_pixels,
-                      .lane_pixels = strips ? kStrip : 1,
-                      .pixel_step = strips ? 1 : interleaved,
-                      .strip_pixels = interleaved * kStrip,
-                      .channels = static_cast<int>(size.c),
-                      .height = static_cast<int>(size.y),
-                      .width = static_cast<int>(size.x),
-                      .windowed = windowed,
-                      .float_input = plan.float_input,
-                      .keep = problem.extras.keep,
-                      .masking = problem.extras.mask,
-                      .input_steps = plan.input,
-                      .output_steps = plan.output,
-                      .residual_steps = plan.residual,
-                      .kept_steps = plan.kept,
-                      .mask_steps = View{plan.mask_stride, Access::kElements},
-                      .input = call.input,
-                      .kept = problem.extras.keep == Keep::kNothing ? nullptr : call.extras.kept,
-                      .mask = static_cast<uint8_t*>(call.extras.mask),
-                      .partial_sums = plan.channel_sums ? static_cast<float*>(call.workspace) : nullptr};
+  TiledFinish<T, kInstance> body{.seating = seating,
+                                 .epilogue = {Epilogue<T>::of(problem, call)},
+                                 .interleaved = interleaved,
+                                 .tiles_across = sets,
+                                 .rows = rows,
+                                 .depth = size.z,
+                                 .set_pixels = set_pixels,
+                                 .lane_pixels = strips ? kStrip : 1,
+                                 .pixel_step = strips ? 1 : interleaved,
+                                 .strip_pixels = interleaved * kStrip,
+                                 .channels = static_cast<int>(size.c),
+                                 .height = static_cast<int>(size.y),
+                                 .width = static_cast<int>(size.x),
+                                 .has_windows = windowed,
+                                 .float_input = plan.float_input,
+                                 .keep = problem.extras.keep,
+                                 .masking = problem.extras.mask,
+                                 .input_steps = plan.input,
+                                 .output_steps = plan.output,
+                                 .residual_steps = plan.residual,
+                                 .kept_steps = plan.kept,
+                                 .mask_steps = View{plan.mask_stride, Access::kElements},
+                                 .input = call.input,
+                                 .kept = problem.extras.keep == Keep::kNothing ? nullptr : call.extras.kept,
+                                 .mask = static_cast<uint8_t*>(call.extras.mask),
+                                 .partial_sums = plan.channel_sums ? static_cast<float*>(call.workspace) : nullptr};
   if (plan.channel_sums) body.epilogue.biases = nullptr;
   run_crews(body, seating.grid(), body.totals_offset() + kQuad * seating.pitch(), plan.crew.overlap, call);
   if (!plan.channel_sums) return;
@@ -237,10 +247,26 @@ void run_as(const TiledFinishPlan& plan, const Problem& problem, const Call& cal
   sum_partials({seating.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, plan.crew.overlap, call);
 }
 
+bool only_gates(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
+  const Extras& extras = problem.extras;
+  const bool factors = extras.scaled || (call.bias && !plan.channel_sums) || problem.activation != Activation::kNone;
+  const bool forward = problem.pool > 1 || extras.keep != Keep::kNothing || extras.mask == Mask::kWrite;
+  const bool vectors = plan.input.access == Access::kChannels && plan.output.access == Access::kChannels;
+  return vectors && !factors && !forward && !extras.has_residual && !extras.wide && !plan.float_input;
+}
+
 }  // namespace
 
 void run_tiled_finish(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
-  with_float_dtype(problem.dtype, [&]<typename T>() { run_as<T>(plan, problem, call); });
+  with_float_dtype(problem.dtype, [&]<typename T>() {
+    if constexpr (sizeof(T) == 2) {
+      if (only_gates(plan, problem, call)) {
+        const bool unpools = problem.extras.mask == Mask::kUnpool;
+        return (unpools ? run_as<T, Instance::kUnpool> : run_as<T, Instance::kGate>)(plan, problem, call);
+      }
+    }
+    run_as<T, Instance::kAny>(plan, problem, call);
+  });
 }
 
 }  // namespace vk::direct

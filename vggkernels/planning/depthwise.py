@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from vggkernels.planning.crew import (
@@ -23,7 +23,7 @@ from vggkernels.planning.model.depthwise import estimate_depthwise
 from vggkernels.planning.model.estimate import Estimate
 from vggkernels.planning.plans import WARP, Plan, ceil_div
 from vggkernels.planning.problem import Dtype, Form, Keep, Mask, Problem
-from vggkernels.planning.segments import LONG_SEGMENT, SHORT_SEGMENT, Walk
+from vggkernels.planning.segments import LONG_SEGMENT, MEDIUM_SEGMENT, SHORT_SEGMENT, Walk
 
 WIDEST_GROUP = 16  # input channels
 FLOAT_BYTES = Dtype.float32.bytes
@@ -42,6 +42,7 @@ class DepthwisePlan:
     spread: int
     parts: int = 1
     workspace_bytes: int = 0
+    prefetch: int = 0
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -115,8 +116,13 @@ def _walks(problem: Problem) -> Iterator[Walk]:
     for along_y, spread in runs:
         short = Walk(problem, vectors, width, SHORT_SEGMENT, along_y, spread)
         yield short
-        if width == 1 and short.segments > short.residues:
-            yield Walk(problem, vectors, width, LONG_SEGMENT, along_y, spread)
+        longer = (MEDIUM_SEGMENT, LONG_SEGMENT) if problem.form is Form.weight_gradient else (LONG_SEGMENT,)
+        segments = short.segments
+        for taps in longer if width == 1 else ():
+            walk = replace(short, segment_taps=taps)
+            if walk.segments < segments:
+                segments = walk.segments
+                yield walk
 
 
 def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
@@ -137,7 +143,7 @@ def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
 def _gradient_crews(walk: Walk, machine: Machine) -> Iterator[tuple[Crew, int]]:
     thread_bytes = QUAD * walk.width * walk.segment_taps * FLOAT_BYTES
     most_threads = min(MOST_THREADS, SHARED_BYTES // thread_bytes - 1)
-    for threads, side in product((128, most_threads), (4, 8, 16) if walk.channels_adjacent else (8, WARP)):
+    for threads, side in product((128, most_threads), (4, 8, 16) if walk.channels_adjacent else (8, 16, WARP)):
         if walk.channels_adjacent:
             quads, adjacent = evened(walk.quads, side, QUAD), 1
         else:

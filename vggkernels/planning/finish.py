@@ -14,8 +14,8 @@ from vggkernels.planning.problem import Dims, Dtype, Layout, Mask, Problem
 
 STRIP = TILE_PIXELS // 2
 MIXED_LANES = 8  # with four quads to a warp, both layouts then fill their sectors
-MOST_ROUNDS = 32  # bounds the length of a thread's sums
-BLOCKS_PER_SM = 4  # two waves
+MOST_ROUNDS = 8  # longer blocks leave a tail, and drift apart in DRAM
+BLOCKS_PER_SM = 2
 
 
 class Access(Enum):
@@ -137,5 +137,5 @@ def _crew(channels: int, items: int, adjacent: int, machine: Machine | None) -> 
     columns = evened(quads, 2 if adjacent == WARP else min(WARP, MOST_THREADS // adjacent), QUAD)
     lanes = min(MOST_THREADS // (columns * adjacent), ceil_div(items, adjacent)) * adjacent
     blocks = ceil_div(quads, columns) * ceil_div(items, lanes)
-    rounds = min(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), MOST_ROUNDS)
+    rounds = evened(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), MOST_ROUNDS)
     return Crew(columns, lanes, adjacent, rounds, bool(machine and machine.capability >= HOPPER))

@@ -11,7 +11,7 @@ from vggkernels.planning.crew import QUAD, TILE_PIXELS, Crew
 from vggkernels.planning.plans import ceil_div
 from vggkernels.planning.problem import Form, Problem
 
-SHORT_SEGMENT, LONG_SEGMENT = 3, 7
+SHORT_SEGMENT, MEDIUM_SEGMENT, LONG_SEGMENT = 3, 5, 7
 
 
 class Axis(NamedTuple):
