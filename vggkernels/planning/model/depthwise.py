@@ -98,7 +98,7 @@ def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
     lines = _lines(walk, crew, parts) * loads_per_pixel
     slots = TILE_PIXELS + walk.segment_taps - 1
     if problem.form is Form.weight_gradient:
-        segments, taps, slots = 1.0, walk.segment_taps, slots + TILE_PIXELS
+        segments, taps, slots = 1.0, float(walk.segment_taps), slots + TILE_PIXELS
         pixels, stores = 2 * TILE_PIXELS + taps - 1, 0
         shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (2 + crew.lanes * taps / 32)
     else:
