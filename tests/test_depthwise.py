@@ -27,7 +27,7 @@ def random_call(rng, form, device):
     dtype = rng.choice(DTYPES[:3])
     widths = rng.choice(WIDTHS)
     groups = rng.choice((2, 3, 4, 8, 20, 36, 72) if widths == (1, 1) else (2, 3, 9))
-    layer = Layer.draw(rng, groups, widths, range(1, 22), taps=(1, 2, 3, 3, 3, 4, 5, 7, 9))
+    layer = Layer.draw(rng, groups, widths, range(1, 22), taps=(1, 2, 3, 3, 4, 5, 5, 7, 9))
     layouts = rng.choice([["pixels"] * 5, ["pixels"] * 5, ["planes"] * 5, rng.choices(LAYOUTS, k=5)])
     layouts[1] = rng.choice(LAYOUTS)
     if math.prod(layer.fine) * math.prod(layer.filter) * groups * math.prod(widths) > 2_000_000:
@@ -41,7 +41,9 @@ def test_random_layers_are_exact_on_every_instance(form, device):
     instances, settings = set(), set()
     for _ in range(400):
         call = random_call(rng, form, device)
-        for plan in rng.choices(plans_of(call), k=3):
+        plans = plans_of(call)
+        rng.shuffle(plans)
+        for plan in {(plan.segment_taps, plan.along_y, plan.spread): plan for plan in plans}.values():
             call.check(plan)
             instances.add((call.problem.dtype, plan.vectors, plan.width, plan.segment_taps))
             settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.crew.rounds > 1)}
