@@ -9,12 +9,12 @@ from raw_calls import LAYOUTS, Epilogue, Layer
 
 from vggkernels.planning.machine import H100
 from vggkernels.planning.plans import Drain, Loader
-from vggkernels.planning.problem import Form
+from vggkernels.planning.problem import Activation, Form, Keep, Mask
 from vggkernels.planning.tiled import tiled_plans
 from vggkernels.planning.unfolding import unfolding
 from vggkernels.planning.weight_gradient import WeightGradientPlan, weight_gradient_plans
 
-CASES = 110
+CASES = 160
 PLANS_PER_CASE = 4
 WIDTHS = (8, 24, 32, 40, 64, 64, 72, 136, 200)
 
@@ -26,6 +26,8 @@ def draw_layer(rng, widths):
     dilation = rng.choice(((1, 1), (1, 1), (1, 1), (2, 1), (1, 2)))
     sides = (rng.choice((9, 10, 14, 16, 23, 24)) for _ in range(2))
     padding = (rng.choice((count // 2, count // 2, 0, count - 1)) for count in taps)
+    if rng.random() < 0.2:
+        return Layer(2, 1, *widths, (4, *sides), (rng.randint(1, 3), *taps), (rng.randint(1, 2), 1, 1), (1, *padding))
     return Layer(rng.randint(1, 2), 1, *widths, (1, *sides), (1, *taps), (1, 1, 1), (0, *padding), (1, *dilation))
 
 
@@ -37,7 +39,15 @@ def draw_call(rng, precision, form, device):
     elif rng.random() < 0.2:
         widths[rng.randrange(2)] = rng.choice((3, 5, 21))
     epilogue = replace(Epilogue.draw(rng, dtype, windows=rng.random() < 0.6), odd=(0, 0))
-    if rng.random() < 0.3:
+    if form is not Form.weight_gradient and rng.random() < 0.35:  # as in training
+        layouts[2:], mask = ["pixels"] * 3, rng.choice(list(Mask))
+        gated, pools = mask in (Mask.apply, Mask.unpool), rng.random() < 0.5
+        epilogue = Epilogue(Activation.none if gated else rng.choice(list(Activation)[:2]), bias=not gated, mask=mask)
+        if pools and not gated:
+            epilogue.pool, epilogue.keep = 2, rng.choice(list(Keep))
+        else:
+            epilogue.residual = rng.random() < 0.6
+    elif rng.random() < 0.3:
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
     call = draw_layer(rng, widths).call(form, dtype, device, layouts, epilogue)
     call.problem = replace(call.problem, tf32=precision == "tf32")
@@ -49,6 +59,7 @@ def variants(plan, problem):
         return {
             ("team", plan.groups, plan.units, plan.share_outputs),
             ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
+            ("depth", plan.tile_rows > 0, problem.pixels.z > 1),
         }
     feed, extras, many_jobs = plan.feed, problem.extras, plan.jobs * plan.ranks > plan.blocks
     phased = feed.loader is Loader.im2col and unfolding(problem).phases > 1
@@ -59,6 +70,10 @@ def variants(plan, problem):
         ("phases", phased, plan.teaming, many_jobs, plan.ranks > 1),
         ("activation", problem.activation, plan.drain is Drain.general, plan.float_stage),
     }
+    if feed.loader is Loader.tma:
+        found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.drain))
+    if plan.drain is Drain.packed:
+        found.add(("packed", extras.mask, problem.pool, extras.keep, extras.residual is not None))
     if plan.drain is Drain.general:
         found.add(("mask", extras.mask, problem.pool, feed.loader is Loader.im2col, plan.ranks > 1))
         found.add(("tensors", extras.keep, extras.wide, extras.residual is not None))

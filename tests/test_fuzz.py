@@ -21,7 +21,7 @@ def test_fuzzer_reaches_every_variant(precision):
     assert {v[1] for v in reached if v[0] == "feed"} == {loader for loader in Loader if split or loader.name != "quads"}
     assert {v[1] for v in reached if v[0] == "style"} == {"tall", "wide", "flat", "lines", "wrapped", "dense", "run"}
     assert {v[1:] for v in reached if v[0] == "ranks"} == {(ranks, team) for ranks in RANKS for team in Teaming}
-    assert {v[1] for v in reached if v[0] == "copy"} == set(Drain) - {Drain.general}
+    assert {v[1] for v in reached if v[0] == "copy"} == set(Drain) - {Drain.general, Drain.packed}
     assert {v[0] for v in reached} >= {"StreamPlan", "MatvecPlan", "DirectPlan"}
     assert precision.endswith("32") or {("first layer", "pool", 1), ("first layer", "pool", 2)} <= reached
 

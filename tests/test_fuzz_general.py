@@ -28,12 +28,16 @@ def test_the_fuzzer_reaches_every_general_path():
     assert (True, True) in of("phases", 1, 4)
     assert of("mask", 1, 3) == {(mask, unfolded) for mask in Mask for unfolded in (False, True)}
     assert of("activation", 1, 2) >= {(kind, True) for kind in Activation} | {(Activation.prelu, False)}
+    assert of("boxes", 2, 3) == {(strided, deep) for strided in (False, True) for deep in (False, True)}
+    assert of("packed", 1, 4) >= {(mask, True) for mask in Mask} | {(mask, False) for mask in Mask}
+    assert of("packed", 2, 3) >= {(2, keep) for keep in Keep}
     assert of("tensors", 1, 3) == {(keep, residual) for keep in Keep for residual in (False, True)}
 
 
 def test_the_fuzzer_reaches_every_weight_gradient():
     of = reached("bf16", Form.weight_gradient)
     assert of("team", 1, 2, 3) == set(TEAMS)
+    assert (True, True) in of("depth", 1, 2)
     assert of("pixels", 1, 3) >= {(True, True), (False, True), (False, False)}
 
 

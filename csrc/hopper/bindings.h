@@ -20,7 +20,7 @@ inline void read_feed(py::handle from, TiledPlan& to) {
 
 inline void read_tiling(py::handle from, TiledPlan& to) {
   VK_READ(columns), VK_READ(tile), VK_READ(part), VK_READ(second_part), VK_READ(tiles), VK_READ(column_step);
-  VK_READ(box), VK_READ(row_step), VK_READ(octet_step), VK_READ(shifts), VK_READ(transposed);
+  VK_READ(box), VK_READ(row_step), VK_READ(octet_step), VK_READ(shifts), VK_READ(dense), VK_READ(transposed);
 }
 
 inline void read_shared_memory(py::handle from, TiledPlan& to) {

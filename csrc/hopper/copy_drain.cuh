@@ -16,8 +16,7 @@ VK_PORTABLE int plane_swizzle(int row_bytes) { return row_bytes & (row_bytes - 1
 template <typename T, int kCount>
 __device__ __forceinline__ void stage_planes(const float (&d)[kCount], const Terms& terms, int width, uint32_t buffer) {
   const int row_bytes = width * sizeof(T), swizzle = plane_swizzle(row_bytes);
-  int lane = lane_index();
-  asm volatile("" : "+r"(lane));    // as in stage()
+  const uint32_t lane = group_lane();
   const bool swaps = lane / 4 % 2;  // odd channels take their rows in the other order, and so use the other banks
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -39,16 +38,18 @@ __device__ __forceinline__ void stage_planes(const float (&d)[kCount], const Ter
 
 // Called by one warp. A part whose columns have gaps leaves row by row.
 template <typename T>
-__device__ __forceinline__ void copy_stage(const TiledArguments& a, const Job& part, uint32_t buffer) {
+__device__ __forceinline__ void copy_stage(const Schedule& s, const Job& part, uint32_t buffer) {
+  const TiledArguments& a = s.a;
   const Raster& copies = a.output.copies;
 #pragma unroll 1
   for (int copy = lane_index(); copy < copies.count; copy += kWarp) {
-    const Pixels index = copies.pixel(copy), row{index.n, index.y, 0}, at = part.origin + row;
+    const Pixels index = copies.pixel(copy), row{index.n, index.y, 0};
+    const Voxel at = s.voxel(part.origin + row);
     const int channel = part.channel + index.x * kRowBytes / sizeof(T);  // floats take two rows
     const uint32_t from = buffer + (index.x * a.plan.columns + dot(row, a.plan.column_step)) * kRowBytes;
-    int4 to{channel, at.x, at.y, at.n};
-    if (a.plan.transposed) to = {channel, at.y, at.x, at.n};
-    if (a.plan.drain == DrainKind::kCopyPlanes) to = {at.x, at.y, channel, at.n};
+    Coordinates to{channel, at.x, at.y, at.n, at.z};
+    if (a.plan.transposed) to = {channel, at.y, at.x, at.n, at.z};
+    if (a.plan.drain == DrainKind::kCopyPlanes) to = {at.x, at.y, channel, at.n, at.z};
     tma_store(a.output_map, from, to);
   }
   commit_stores();

@@ -31,7 +31,7 @@ class Drain {
   // Neighbouring threads take neighbouring channels.
   __device__ __forceinline__ void run_vectors() const {
     constexpr int kPixels = kWarpgroup / kVectors;
-    const int thread = threadIdx.x % kWarpgroup, step = kPixels * ranks_;
+    const int thread = group_thread(), step = kPixels * ranks_;
 #pragma unroll 1
     for (int first = rank_ * kPixels + thread / kVectors; first < out_.part.count; first += kBatch * step) {
       Place places[kBatch];
@@ -51,13 +51,13 @@ class Drain {
   // Neighbouring threads take neighbouring pixels.
   __device__ __forceinline__ void run_planes() const {
     constexpr int kBatches = kVectors / kBatch;
-    const int tasks = ceil_div(out_.part.count, kWarp) * kBatches, warp = threadIdx.x % kWarpgroup / kWarp;
+    const int tasks = ceil_div(out_.part.count, kWarp) * kBatches, warp = group_thread() / kWarp;
 #pragma unroll 1
     for (int task = warp * ranks_ + rank_; task < tasks; task += kGroupWarps * ranks_) {
       Place place[1];
       Piece pieces[kBatch];
       uint4 values[kBatch];
-      staged_.locate(task / kBatches * kWarp + lane_index(), 0, place);
+      staged_.locate(task / kBatches * kWarp + group_lane(), 0, place);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i)
         pieces[i] = piece_of(place[0], task % kBatches * kBatch + i, out_.output.stride_c);

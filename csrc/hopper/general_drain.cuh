@@ -22,10 +22,10 @@ class GeneralDrain {
 
   // Neighbouring threads take neighbouring channels if those are adjacent in the output, and otherwise pixels.
   __device__ __forceinline__ void run() const {
-    const int thread = threadIdx.x % kWarpgroup;
+    const int thread = group_thread();
     const bool by_channel = to_.output.vectors;
     const int pixels = by_channel ? kWarpgroup / kVectors : kWarp, step = pixels * plan_.ranks;
-    const int start = rank_ * pixels + (by_channel ? thread / kVectors : lane_index());
+    const int start = rank_ * pixels + (by_channel ? thread / kVectors : group_lane());
 #pragma unroll 1
     for (int vector = by_channel ? thread % kVectors : thread / kWarp; vector < kVectors;
          vector += by_channel ? kVectors : kGroupWarps) {
@@ -37,18 +37,17 @@ class GeneralDrain {
     }
   }
 
-  // Brings the residual and the mask into L2 while the job multiplies.
+  // Brings the residual and the mask into L2 while the job multiplies. An un-pooled residual would not stay there.
   __device__ __forceinline__ void prefetch() const {
     if (to_.residual.data == nullptr && !gated()) return;
 #pragma unroll 1
-    for (int first = threadIdx.x % kWarpgroup; first < out_.part.count;
-         first += kWarpgroup * (windows() ? 1 : kCorners)) {
+    for (int first = group_thread(); first < out_.part.count; first += kWarpgroup * (windows() ? 1 : kCorners)) {
       const Batch batch = locate(first, kWarpgroup, 0);
 #pragma unroll
       for (int i = 0; i < kCorners; ++i) {
         if (!batch.real[i] || batch.channels <= 0) continue;
         if (gated()) prefetch_line(mask_of(batch, i));
-        if (to_.residual.data == nullptr || !to_.residual.vectors || to_.wide) continue;
+        if (to_.residual.data == nullptr || !to_.residual.vectors || to_.wide || unpools()) continue;
         const T* line = address<T>(to_.residual, batch.at[i], batch.channel);
         prefetch_line(line);
         if (sizeof(T) == 4 && batch.channels > kGroupChannels / 2) prefetch_line(line + kGroupChannels / 2);

@@ -27,7 +27,7 @@ __device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Ring& 
   if (sizeof(Element<kMath>) == 2 && a.plan.weights_across) {
 #pragma unroll 1
     for (int first = 0; first < a.job_channels; first += kGroupChannels) {
-      const int4 at{channel + first, tap, 0, chunk * kRowElements<kMath>};
+      const Coordinates at{channel + first, tap, 0, chunk * kRowElements<kMath>};
       tma_load(ring.data() + first * kRowBytes, a.weight_map, ring.full(), at);
     }
   } else {
@@ -52,10 +52,8 @@ __device__ __forceinline__ void copy_weights(const Schedule& s, Ring ring) {
       continue;
     }
     for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
-      for (int shift = 0; shift < a.plan.shifts; ++shift) {
 #pragma unroll 1
-        for (int tap = 0; tap < a.taps; ++tap) copy(chunk, a.tap[tap].index + shift * a.shift_taps);
-      }
+      for (int tap = 0; tap < a.taps; ++tap) copy(chunk, a.tap[tap].index);
     }
   }
 }
@@ -84,16 +82,17 @@ template <Math kMath>
 __device__ __forceinline__ void copy_inputs(const Schedule& s, Ring ring) {
   const TiledArguments& a = s.a;
   prefetch_tensor_map(a.input_map);
-  Pixels corner = s.job(0).origin + a.first_input;
+  Voxel tile = s.voxel(s.job(0).origin);
   await_previous_kernel();
-  for (int job = 0; job < s.jobs; corner = s.job(++job).origin + a.first_input) {
+  for (int job = 0; job < s.jobs; tile = s.voxel(s.job(++job).origin)) {
     for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
 #pragma unroll 1
-      for (int x = corner.x; x < corner.x + a.plan.shifts; ++x, ring.advance()) {
+      for (int load = 0; load < a.loads; ++load, ring.advance()) {
+        const auto [z, y, x] = a.load[load] + Pixels{tile.z * a.stride.n, tile.y * a.stride.y, tile.x * a.stride.x};
+        const int inner = a.plan.transposed ? y : x, outer = a.plan.transposed ? x : y;
         ring.await_vacant();
         mbarrier_expect(ring.full(), a.box.count * kRowBytes);
-        const int inner = a.plan.transposed ? corner.y : x, outer = a.plan.transposed ? x : corner.y;
-        tma_load(ring.data(), a.input_map, ring.full(), {chunk * kRowElements<kMath>, inner, outer, corner.n});
+        tma_load(ring.data(), a.input_map, ring.full(), {chunk * kRowElements<kMath>, inner, outer, tile.n, z});
       }
     }
   }

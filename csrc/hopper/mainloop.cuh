@@ -26,16 +26,16 @@ struct Turn {
 template <Math kMath>
 class TapWalk {
  public:
-  __device__ __forceinline__ TapWalk(const Schedule& s, int job, uint32_t first_load, int group, Ring inputs,
+  __device__ __forceinline__ TapWalk(const Schedule& s, int job, uint32_t first_round, int group, Ring inputs,
                                      Ring weights)
-      : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.loads(job) * s.a.taps) {
+      : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.rounds(job) * s.a.taps) {
     const TiledPlan& plan = a_.plan;
-    inputs_.seek(first_load, a_.input_slots);
-    weights_.seek(plan.resident ? 0 : first_load * a_.taps, a_.weight_slots);
+    inputs_.seek(first_round * a_.loads, a_.input_slots);
+    weights_.seek(plan.resident ? 0 : first_round * a_.taps, a_.weight_slots);
     const uint32_t block_bits = inputs.data() & ~Matrix::kAddressMask;
     input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes - block_bits;
     weight_offset_ = (plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0) - block_bits;
-    half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? s.loads_per_chunk(job) * a_.taps : 0;
+    half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? s.rounds_per_chunk(job) * a_.taps : 0;
   }
 
   __device__ __forceinline__ bool done() const { return remaining_ == 0; }
@@ -44,7 +44,7 @@ class TapWalk {
   __device__ __forceinline__ void step(float (&d)[kCount], bool accumulate) {
     const Matrix weight{weights_.data() + weight_offset_, 8 * kRowBytes};
     const Matrix input{inputs_.data() + input_offset_ + tap_offset_, uint32_t(a_.plan.octet_step) * kRowBytes};
-    if (tap_ == 0) inputs_.await_filled();
+    if (fresh_) inputs_.await_filled();
     weights_.await_filled();
     multiply(d, weight, input, accumulate);
     const Held now = advance();  // while the tensor cores work
@@ -67,11 +67,11 @@ class TapWalk {
   };
 
   __device__ __forceinline__ Held advance() {
-    const bool last_tap = tap_ + 1 == a_.taps;
+    const bool last_tap = fresh_ = a_.tap[tap_].last;
     const Held held{a_.plan.resident ? 0 : weights_.empty(), last_tap ? inputs_.empty() : 0};
     weights_.advance();
     if (last_tap) inputs_.advance();
-    tap_ = last_tap ? 0 : tap_ + 1;
+    tap_ = tap_ + 1 == a_.taps ? 0 : tap_ + 1;
     tap_offset_ = a_.tap[tap_].offset;
     --remaining_;
     return held;
@@ -123,8 +123,9 @@ class TapWalk {
   const TiledArguments& a_;
   Ring inputs_, weights_;
   int remaining_, half_empty_taps_, tap_ = 0;
-  uint32_t input_offset_, weight_offset_, tap_offset_ = 0;
-  Held held_;  // of the tap that may still be running
+  uint32_t input_offset_, weight_offset_, tap_offset_ = a_.tap[0].offset;
+  bool fresh_ = true;  // the next tap is the first of its load
+  Held held_;          // of the tap that may still be running
 };
 
 // The tensor cores truncate their running sum, so its error grows with its length. For full fp32, short

@@ -70,6 +70,27 @@ __device__ __forceinline__ uint4 vector_max(uint4 a, uint4 b) {
   return {word_max<T>(a.x, b.x), word_max<T>(a.y, b.y), word_max<T>(a.z, b.z), word_max<T>(a.w, b.w)};
 }
 
+// All bits of each element of `a` that is NaN, or greater than that of `b`.
+template <typename T>
+__device__ __forceinline__ uint4 beats(uint4 a, uint4 b) {
+  const auto word = [](uint32_t a, uint32_t b) {
+#define VK_BEATS(type)                                                                                   \
+  asm("{.reg .b32 g; set.gt.u32." type " g, %0, %1; set.nan.u32." type " %0, %0, %0; or.b32 %0, %0, g;}" \
+      : "+r"(a)                                                                                          \
+      : "r"(b))
+    if constexpr (std::is_same_v<T, __half>) {
+      VK_BEATS("f16x2");
+    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      VK_BEATS("bf16x2");
+    } else {
+      a = __uint_as_float(a) > __uint_as_float(b) || isnan(__uint_as_float(a)) ? ~0u : 0;
+    }
+#undef VK_BEATS
+    return a;
+  };
+  return {word(a.x, b.x), word(a.y, b.y), word(a.z, b.z), word(a.w, b.w)};
+}
+
 // Tensor cores truncate fp32 to TF32, which would bias every sum towards zero, so round first.
 __device__ __forceinline__ uint32_t round_tf32(uint32_t bits) {
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));

@@ -26,6 +26,7 @@ enum class Teaming {
 enum class DrainKind {
   kPlain,       // the warpgroup, which adds up ranks, pools and applies ReLU
   kGeneral,     // the warpgroup, through every epilogue
+  kPacked,      // the warpgroup, through the commonest of those
   kCopyRows,    // the copy engine, to channels-last memory
   kCopyPlanes,  // the copy engine, to NCHW memory
 };
@@ -57,7 +58,8 @@ struct TiledPlan {
   Pixels box;            // input pixels of one load
   Pixels row_step;       // shared-memory rows between neighbouring input pixels
   int octet_step;        // shared-memory rows between accumulator columns 0 and 8
-  int shifts;            // loads per chunk of channels: 1, or one per filter column, or for kIm2col per tap
+  int shifts;            // loads per chunk of channels: for kIm2col, one per tap
+  bool dense;            // each filter column has a load of its own
   bool transposed;       // the box lies column by column
   int chunks;            // 128-byte rows that hold one pixel's channels
   bool half_last_chunk;  // its second half is all zeros
@@ -69,6 +71,7 @@ struct TiledPlan {
   int barrier_offset, shared_bytes;
   int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
 
+  VK_PORTABLE bool has_extras() const { return drain == DrainKind::kGeneral || drain == DrainKind::kPacked; }
   VK_PORTABLE bool copies() const { return drain >= DrainKind::kCopyRows; }
 };
 

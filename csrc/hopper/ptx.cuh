@@ -94,20 +94,26 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Coordinates run from the innermost dimension out. What lies outside the tensor arrives as zeros.
-__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int4 at) {
+// From a tensor map's innermost dimension out. The last is the depth.
+struct Coordinates {
+  int first, second, third, fourth, depth;
+};
+
+// What lies outside the tensor arrives as zeros.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, Coordinates at) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];"
       :
-      : "r"(to), "l"(&map), "r"(barrier), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
       : "memory");
 }
 
 // What lies outside the tensor is not stored.
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int4 at) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, Coordinates at) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
                :
-               : "l"(&map), "r"(from), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "l"(&map), "r"(from), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
                : "memory");
 }
 

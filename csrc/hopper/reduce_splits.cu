@@ -30,20 +30,20 @@ struct Recount {
   const ReduceArguments& a;
   int output, channel;
 
-  __device__ __forceinline__ float input(int n, int y, int x) const {
+  __device__ __forceinline__ float input(int n, int z, int y, int x) const {
     const Layout& layout = a.problem.input;
-    const bool inside = uint32_t(y) < layout.size.y && uint32_t(x) < layout.size.x;
-    return inside ? float(static_cast<const T*>(a.input)[layout.offset(n, channel, y, x)]) : 0;
+    const bool inside = uint32_t(z) < layout.size.z && uint32_t(y) < layout.size.y && uint32_t(x) < layout.size.x;
+    return inside ? float(static_cast<const T*>(a.input)[layout.offset(n, channel, z, y, x)]) : 0;
   }
 
   __device__ __forceinline__ bool edge_is_finite() const {
     const Problem& p = a.problem;
-    const int bottom = p.output.size.y - p.padding.y, right = p.output.size.x - p.padding.x;
-    for (int n = 0; n < p.input.size.n; ++n) {
+    const int bottom = p.output.size.y - p.padding.y, right = p.output.size.x - p.padding.x, depth = p.input.size.z;
+    for (int plane = 0; plane < p.input.size.n * depth; ++plane) {
       for (int y = 0; y < p.input.size.y; ++y) {
 #pragma unroll 1
         for (int x = y < bottom ? right : 0; x < p.input.size.x; ++x) {
-          if (!isfinite(input(n, y, x))) return false;
+          if (!isfinite(input(plane / depth, plane % depth, y, x))) return false;
         }
       }
     }
@@ -52,13 +52,15 @@ struct Recount {
 
   __device__ __forceinline__ float sum(Pixels tap) const {
     const Problem& p = a.problem;
+    const int depth = p.output.size.z;
     double total = 0;
-    for (int n = 0; n < p.output.size.n; ++n) {
+    for (int plane = 0; plane < p.output.size.n * depth; ++plane) {
+      const int n = plane / depth, z = plane % depth, input_z = z * p.stride.z + tap.n * p.dilation.z - p.padding.z;
       for (int y = 0; y < p.output.size.y && total == total; ++y) {
 #pragma unroll 1
         for (int x = 0; x < p.output.size.x; ++x) {
-          const float gradient = static_cast<const T*>(a.gradient)[p.output.offset(n, output, y, x)];
-          total += gradient * input(n, y + tap.y - p.padding.y, x + tap.x - p.padding.x);
+          const float gradient = static_cast<const T*>(a.gradient)[p.output.offset(n, output, z, y, x)];
+          total += gradient * input(n, input_z, y + tap.y - p.padding.y, x + tap.x - p.padding.x);
         }
       }
     }

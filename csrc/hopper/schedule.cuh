@@ -13,7 +13,7 @@ namespace vk::hopper {
 constexpr int kGroups = 2;          // warpgroups that multiply
 constexpr int kGroupChannels = 64;  // wgmma's M
 constexpr int kGroupWarps = kWarpgroup / kWarp;
-constexpr int kMaxTaps = 25;
+constexpr int kMaxLoads = 12, kMaxTaps = 50;
 
 struct TiledArguments {
   CUtensorMap input_map, weight_map, output_map;
@@ -21,14 +21,20 @@ struct TiledArguments {
   Source input;
   Raster box;
   Destination output;
-  Pixels first_input;  // the input pixel that output pixel 0 reads first: minus the padding
+  Pixels first_input;  // the input pixel that output pixel 0 reads first, for the loading warps
   Raster tiles;
   Divisor channel_blocks, ranks, clusters, input_slots, weight_slots;
   int job_channels, jobs;
-  int taps;        // per input load
-  int shift_taps;  // from one load's taps to the next one's
+  Divisor depth;  // a tile's n counts the planes of all images
+  Pixels stride;  // along z, y and x
+
+  // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
+  int loads, taps;
+  Pixels load[kMaxLoads];  // where output pixel 0 has it start, along z, y and x
   struct Tap {
-    int index, offset;  // in the filter, and into the input slot in bytes
+    int offset;     // into the input slot, in bytes
+    int16_t index;  // in the filter
+    bool last;      // of its load
   } tap[kMaxTaps];
   Unfolding unfolding;  // Loader::kIm2col's. Its tiles are runs along x, and their y is the phase
 };
@@ -50,6 +56,14 @@ struct Schedule {
     chunks = a.ranks.quotient((rank + 1) * a.plan.chunks) - first_chunk;
   }
 
+  // The same schedule, made anew. Otherwise the compiler reads all that a drain needs before the first job, and
+  // spills it to make room for the sums.
+  __device__ __forceinline__ Schedule anew() const {
+    int zero;
+    asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(zero));
+    return Schedule((&a)[zero]);
+  }
+
   // Channel blocks vary fastest, so blocks that run together share their input in L2.
   __device__ __forceinline__ Job job(int index) const {
     const int id = cluster + index * a.clusters.value;
@@ -57,12 +71,17 @@ struct Schedule {
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
   }
 
-  __device__ __forceinline__ int loads_per_chunk(int index) const {
+  __device__ __forceinline__ Voxel voxel(Pixels at) const {
+    return {a.depth.quotient(at.n), a.depth.remainder(at.n), at.y, at.x};
+  }
+
+  __device__ __forceinline__ int rounds_per_chunk(int index) const {
+    if (a.plan.loader != Loader::kIm2col) return 1;
     return a.unfolding.phases.count > 1 ? a.unfolding.taps(job(index).origin.y) : a.plan.shifts;
   }
 
-  // A phase without taps still makes one load, of zeros.
-  __device__ __forceinline__ int loads(int index) const { return max(chunks * loads_per_chunk(index), 1); }
+  // A phase without taps still has one round, of zeros.
+  __device__ __forceinline__ int rounds(int index) const { return max(chunks * rounds_per_chunk(index), 1); }
 };
 
 }  // namespace vk::hopper

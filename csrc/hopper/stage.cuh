@@ -14,9 +14,20 @@ __device__ __forceinline__ uint32_t stage_offset(int columns, int column, int ve
   return row * kRowBytes + ((vector ^ column ^ column >> 3) & 7) * kVectorBytes;
 }
 
+// The thread's place in its warpgroup, read anew each time. Otherwise the compiler keeps what follows from it in
+// registers throughout the main loop.
+__device__ __forceinline__ uint32_t group_thread() {
+  uint32_t thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpgroup;
+}
+
+__device__ __forceinline__ uint32_t group_lane() { return group_thread() % kWarp; }
+
 // A thread's accumulators cover two channels, 8 apart, and two adjacent columns of every 8.
 __device__ __forceinline__ int first_channel_of_thread() {
-  return threadIdx.x % kWarpgroup / kWarp * 16 + lane_index() / 4;
+  const uint32_t thread = group_thread();
+  return thread / kWarp * 16 + thread % kWarp / 4;
 }
 
 // A channel's number, left as bits so that nothing waits for the load until it is used.
@@ -56,7 +67,8 @@ struct Terms {
   }
 };
 
-// What a thread does to its two channels while they are still in its registers.
+// What a thread does to its two channels while they are still in its registers. The main loop leaves room only for
+// the bias to be fetched ahead.
 template <typename T>
 class ChannelTerms {
  public:
@@ -64,32 +76,38 @@ class ChannelTerms {
     const Destination& out = s.a.output;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int channel = group_channel + first_channel_of_thread() + 8 * i;
-      if (s.rank == 0) bias_[i].load(out, out.bias, channel);
-      scale_[i].load(out, out.scale, channel);
-      slope_[i].load(out, out.slopes, channel);
+      if (s.rank == 0) bias_[i].load(out, out.bias, group_channel + first_channel_of_thread() + 8 * i);
     }
   }
 
   // Returns what remains to be done to each channel. A slope is applied here unless the general drain does it.
   template <int kCount>
-  __device__ __forceinline__ Terms prepare(const TiledArguments& a, float (&d)[kCount]) const {
-    Terms terms{.relu = a.plan.copies() && a.output.activation == Activation::kRelu};
-    Affine(&rest)[2] = terms.channel;
+  __device__ __forceinline__ Terms prepare(const TiledArguments& a, int group_channel, float (&d)[kCount]) const {
     const Destination& out = a.output;
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      rest[i] = {out.alpha * (out.scale.data ? scale_[i].value(out) : 1), bias_[i].value(out)};
+    Terms terms{{{out.alpha, bias_[0].value(out)}, {out.alpha, bias_[1].value(out)}},
+                a.plan.copies() && out.activation == Activation::kRelu};
+    if (out.scale.data != nullptr) {
+      const float2 scales = pair(out, out.scale, group_channel);
+      terms.channel[0].scale *= scales.x, terms.channel[1].scale *= scales.y;
+    }
     if (!out.sloped() || a.plan.drain == DrainKind::kGeneral) return terms;
-    const float slopes[] = {out.slope + slope_[0].value(out), out.slope + slope_[1].value(out)};
+    const float2 slopes = pair(out, out.slopes, group_channel);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) d[i] = leak(rest[i / 2 % 2](d[i]), slopes[i / 2 % 2]);
-    rest[0] = rest[1] = {1, -0.f};
-    return terms;
+    for (int i = 0; i < kCount; ++i)
+      d[i] = leak(terms.channel[i / 2 % 2](d[i]), out.slope + (i & 2 ? slopes.y : slopes.x));
+    return {{{1, -0.f}, {1, -0.f}}};
   }
 
  private:
-  ChannelValue<T> bias_[2], scale_[2], slope_[2];
+  static __device__ __forceinline__ float2 pair(const Destination& out, const ChannelValues& values,
+                                                int group_channel) {
+    const int channel = group_channel + first_channel_of_thread();
+    ChannelValue<T> low, high;
+    low.load(out, values, channel), high.load(out, values, channel + 8);
+    return {low.value(out), high.value(out)};
+  }
+
+  ChannelValue<T> bias_[2];
 };
 
 template <typename S, int kCount>
@@ -97,8 +115,7 @@ __device__ __forceinline__ void stage(const float (&d)[kCount], const Terms& ter
   constexpr int kColumns = 2 * kCount;
   const Affine low = terms.channel[0], high = terms.channel[1];
   const uint32_t floor = terms.floor<S>(), twists = for_tma ? 0 : 7 * kVectorBytes;
-  int lane = lane_index();
-  asm volatile("" : "+r"(lane));  // or every offset below is hoisted out of the job loop into registers
+  const uint32_t lane = group_lane();
   const int channel = first_channel_of_thread();
 #pragma unroll
   for (int octet = 0; octet < kCount / 4; ++octet) {
@@ -135,9 +152,9 @@ struct Place {
 class Staged {
  public:
   __device__ __forceinline__ Staged(const Schedule& s, const Job& part, uint32_t buffer)
-      : a_(s.a),
-        buffer_(buffer),
-        origin_{part.origin.n, part.origin.y >> s.a.output.pool, part.origin.x >> s.a.output.pool} {}
+      : a_(s.a), buffer_(buffer), origin_(s.voxel(part.origin)) {
+    origin_.y >>= a_.output.pool, origin_.x >>= a_.output.pool;
+  }
 
   // Of the pixels first, first + step and so on.
   template <int kCount>
@@ -152,9 +169,9 @@ class Staged {
     } else {
 #pragma unroll
       for (int i = 0, index = first; i < kCount; ++i, index += step) {
-        const Pixels at = out.part.pixel(index), to = origin_ + at;
+        const Pixels at = out.part.pixel(index);
         const int column = dot({at.n, at.y << out.pool, at.x << out.pool}, a_.plan.column_step);
-        places[i] = {{to.n, 0, to.y, to.x}, column, index < out.part.count};
+        places[i] = {{origin_.n + at.n, origin_.z, origin_.y + at.y, origin_.x + at.x}, column, index < out.part.count};
       }
     }
   }
@@ -169,12 +186,14 @@ class Staged {
     return wanted ? int(stage_offset<S>(a_.plan.columns, column, vector)) : -1;
   }
 
+  __device__ __forceinline__ uint4 read_own(int offset) const { return load_shared(buffer_ + max(offset, 0)); }
+
   // Adds up the ranks of a cluster.
   template <typename S>
   __device__ __forceinline__ void read(const int (&offsets)[kDrainBatch], uint4 (&values)[kDrainBatch]) const {
     if (sizeof(S) == 4 && a_.plan.ranks > 1) return add_ranks(offsets, values);
 #pragma unroll
-    for (int i = 0; i < kDrainBatch; ++i) values[i] = load_shared(buffer_ + max(offsets[i], 0));
+    for (int i = 0; i < kDrainBatch; ++i) values[i] = read_own(offsets[i]);
   }
 
  private:
@@ -205,7 +224,7 @@ class Staged {
 
   const TiledArguments& a_;
   uint32_t buffer_;
-  Pixels origin_;
+  Voxel origin_;
 };
 
 }  // namespace vk::hopper

@@ -10,7 +10,7 @@ namespace vk::hopper {
 
 inline int element_bytes(Math math) { return math == Math::kFloat16 || math == Math::kBfloat16 ? 2 : 4; }
 
-// The order in which a box's dimensions lie in shared memory, innermost first.
+// The order in which a box's dimensions lie in shared memory, innermost first. A box is one plane deep.
 using Order = std::array<int64_t Dims::*, 4>;
 constexpr Order kByRows{&Dims::c, &Dims::x, &Dims::y, &Dims::n}, kByColumns{&Dims::c, &Dims::y, &Dims::x, &Dims::n},
     kByPlanes{&Dims::x, &Dims::y, &Dims::c, &Dims::n}, kByOutputs{&Dims::n, &Dims::x, &Dims::y, &Dims::c};
@@ -38,18 +38,20 @@ struct TmaTensor {
   Math math;
   bool rounds = math == Math::kTf32;  // fp32 to TF32, on the way in
 
-  void encode_boxes(CUtensorMap& map, Dims box, const Order& order, int swizzle_bytes = kRowBytes) const {
+  void encode_boxes(CUtensorMap& map, Dims box, const Order& order, int swizzle_bytes = kRowBytes,
+                    Dims step = {1, 1, 1, 1, 1}) const {
     static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-    cuuint64_t sizes[4], strides[4];
-    cuuint32_t extents[4], steps[4];
-    for (int i = 0; i < 4; ++i) {
-      sizes[i] = layout.size.*order[i];
-      strides[i] = layout.stride.*order[i] * element_bytes(math);
-      extents[i] = box.*order[i];
-      steps[i] = 1;
+    cuuint64_t sizes[5], strides[5];
+    cuuint32_t extents[5], steps[5];
+    for (int i = 0; i < 5; ++i) {
+      const auto axis = i < 4 ? order[i] : &Dims::z;
+      sizes[i] = layout.size.*axis;
+      strides[i] = layout.stride.*axis * element_bytes(math);
+      steps[i] = step.*axis;
+      extents[i] = box.*axis * steps[i];
     }
     const auto swizzle = CUtensorMapSwizzle(std::bit_width(unsigned(swizzle_bytes) / 32));  // none, 32, 64, 128
-    check(encode(&map, type(), 4, data, sizes, strides + 1, extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+    check(encode(&map, type(), 5, data, sizes, strides + 1, extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encoding a tensor map");
   }

@@ -34,7 +34,7 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
     input.encode_runs(a.input_map, a.unfolding, plan.box.x);
   } else if (plan.loader == Loader::kTma) {
     input.encode_boxes(a.input_map, {plan.box.n, row, 1, plan.box.y, plan.box.x},
-                       plan.transposed ? kByColumns : kByRows);
+                       plan.transposed ? kByColumns : kByRows, kRowBytes, {1, 1, 1, p.stride.y, p.stride.x});
   } else if (plan.loader == Loader::kTranspose) {
     input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, 0);
   }
@@ -66,28 +66,41 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
   a.channel_blocks = Divisor::of(ceil_div<int64_t>(p.output.size.c, a.job_channels));
   a.tiles = Raster::of(plan.tiles);
   a.jobs = a.tiles.count * a.channel_blocks.value;
+  a.depth = Divisor::of(p.output.size.z);
   a.ranks = Divisor::of(plan.ranks);
   a.clusters = Divisor::of(plan.blocks / plan.ranks);
   a.input_slots = Divisor::of(plan.inputs.slots);
   a.weight_slots = Divisor::of(plan.weights.slots);
 }
 
-// At stride 1, a transposed convolution is an ordinary one that takes the taps backwards.
+// Taps whose places in the input differ by multiples of the stride can share a load, which takes every stride-th
+// pixel. At stride 1, a transposed convolution is an ordinary one that takes the taps backwards.
 void list_taps(TiledArguments& a, const Problem& p) {
-  const Dims filter = packed_filter(a.plan, p);
+  const Triple filter = {packed_filter(a.plan, p).z, packed_filter(a.plan, p).y, packed_filter(a.plan, p).x};
   const bool backwards = p.form == Form::kTransposed;
-  for (int y = 0; y < filter.y; ++y) {
-    for (int x = 0; x < filter.x / a.plan.shifts; ++x) {
-      const int index = y * filter.x + x,
-                rows = dot({0, int(y * p.dilation.y), int(x * p.dilation.x)}, a.plan.row_step);
-      a.tap[a.taps++] = {backwards ? int(filter.y * filter.x) - 1 - index : index, rows * kRowBytes};
-    }
-  }
-  a.shift_taps = backwards ? -1 : 1;
-  const auto first = [&](int64_t taps, int64_t padding, int64_t dilation) {
-    return int(backwards ? padding - (taps - 1) * dilation : -padding);
+  const auto first = [&](int64_t Triple::* axis) {
+    return int(backwards ? p.padding.*axis - (filter.*axis - 1) * p.dilation.*axis : -(p.padding.*axis));
   };
-  a.first_input = {0, first(filter.y, p.padding.y, p.dilation.y), first(filter.x, p.padding.x, p.dilation.x)};
+  const auto period = [&](int64_t Triple::* axis) {
+    return int(p.stride.*axis / std::gcd(p.stride.*axis, p.dilation.*axis));
+  };
+  const int period_y = period(&Triple::y), period_x = a.plan.dense ? filter.x : period(&Triple::x);
+  const int rows = lesser<int>(period_y, filter.y), columns = lesser<int>(period_x, filter.x);
+  for (a.loads = 0; a.loads < filter.z * rows * columns; ++a.loads) {
+    const int z = a.loads / columns / rows, top = a.loads / columns % rows, left = a.loads % columns;
+    a.load[a.loads] = {int(first(&Triple::z) + z * p.dilation.z), int(first(&Triple::y) + top * p.dilation.y),
+                       int(first(&Triple::x) + left * p.dilation.x)};
+    for (int y = top; y < filter.y; y += period_y) {
+      for (int x = left; x < filter.x; x += period_x) {
+        const Pixels shift{0, int((y - top) * p.dilation.y / p.stride.y), int((x - left) * p.dilation.x / p.stride.x)};
+        const int index = (z * filter.y + y) * filter.x + x, last = filter.z * filter.y * filter.x - 1;
+        a.tap[a.taps++] = {dot(shift, a.plan.row_step) * kRowBytes, int16_t(backwards ? last - index : index)};
+      }
+    }
+    a.tap[a.taps - 1].last = true;
+  }
+  a.first_input = {0, a.load[0].y, a.load[0].x};
+  a.stride = {int(p.stride.z), int(p.stride.y), int(p.stride.x)};
 }
 
 Voxel pixels_of(Dims size) { return {int(size.n), int(size.z), int(size.y), int(size.x)}; }
@@ -128,7 +141,7 @@ Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& 
   out.alpha = p.extras.scaled ? call.extras.alpha : 1;
   if (p.activation == Activation::kPrelu) out.slopes = {call.extras.slopes, p.extras.slope_stride};
   if (p.activation == Activation::kLeaky) out.slope = call.extras.slope;
-  if (plan.drain == DrainKind::kGeneral) out.general = general_targets(plan, p, call);
+  if (plan.has_extras()) out.general = general_targets(plan, p, call);
   return out;
 }
 
@@ -141,7 +154,7 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   describe_jobs(a, problem);
   a.output = destination_of(plan, problem, call);
   if (plan.loader == Loader::kIm2col) {
-    a.unfolding = Unfolding::of(problem), a.taps = 1;
+    a.unfolding = Unfolding::of(problem), a.loads = a.taps = 1, a.tap[0].last = true;
   } else {
     list_taps(a, problem);
   }

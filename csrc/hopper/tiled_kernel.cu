@@ -9,6 +9,7 @@
 #include "hopper/launch.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/mainloop.cuh"
+#include "hopper/packed_drain.cuh"
 #include "hopper/tiled_kernel.cuh"
 #include "hopper/transpose.cuh"
 
@@ -60,11 +61,11 @@ struct Group {
     const int first = alternates() ? group : 0, step = alternates() ? kGroups : 1;
     if (first >= s.jobs) return;
     Job part = part_of(first);
-    uint32_t loads = first > 0 ? s.loads(0) : 0;  // of the block's earlier jobs
+    uint32_t rounds = first > 0 ? s.rounds(0) : 0;  // of the block's earlier jobs
     await_previous_kernel();
     for (int job = first; job < s.jobs; job += step, part = part_of(job)) {
-      run_job(job, part, loads);
-      loads += s.loads(job) + (alternates() ? s.loads(job + 1) : 0);
+      run_job(job, part, rounds);
+      rounds += s.rounds(job) + (alternates() ? s.rounds(job + 1) : 0);
     }
     await_stores_read();
   }
@@ -82,14 +83,14 @@ struct Group {
 
   __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || plan.float_stage; }
 
-  __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_load) const {
-    if (plan.drain == DrainKind::kGeneral && s.rank == 0) GeneralDrain<T>(s, part, buffer).prefetch();
+  __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_round) const {
+    if (plan.has_extras() && s.rank == 0) GeneralDrain<T>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
-    const TapWalk<kMath> walk(s, job, first_load, group, inputs, weights);
+    const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
     with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
       float sums[columns.value / 2] = {};
       accumulate_job(sums, walk, multiply_turn(job));
-      const Terms terms = channels.prepare(s.a, sums);
+      const Terms terms = channels.prepare(s.a, part.channel, sums);
       await_stage(job);
       if (plan.drain == DrainKind::kCopyPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
       floats() ? stage<float>(sums, terms, plan.copies(), buffer) : stage<T>(sums, terms, plan.copies(), buffer);
@@ -101,10 +102,12 @@ struct Group {
 
   __device__ __forceinline__ void drain(const Job& part) const {
     if (plan.copies()) {
-      if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s.a, part, buffer);
+      if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
       if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.drain == DrainKind::kGeneral) {
-      GeneralDrain<T>(s, part, buffer).run();
+      GeneralDrain<T>(s.anew(), part, buffer).run();
+    } else if (plan.drain == DrainKind::kPacked) {
+      PackedDrain<T>(s.anew(), part, buffer).run();
     } else if (floats()) {
       Drain<float, T>(s, part, buffer).run();
     } else {

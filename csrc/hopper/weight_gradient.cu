@@ -1,7 +1,7 @@
 // The weight gradient of 16-bit channels-last layers on wgmma: output channels are M, (tap, input channel) is N,
 // and the sum runs over pixels. Both operands lie in shared memory as TMA brings them, a row for each pixel.
 //
-// A unit is 64 input channels of one tap. Usually each unit is an im2col load of its own. For a 3x3 filter, one
+// A unit is 64 input channels of one tap. Usually each unit is an im2col load of its own. For 3x3 in a plane, one
 // load of a tile eight pixels wide serves all nine: a warpgroup takes a row of taps, whose units lie one pixel apart.
 // Blocks divide the pixels, and reduce_splits.cu adds up what they leave in the workspace.
 #include "hopper/launch.cuh"
@@ -54,16 +54,18 @@ __device__ __forceinline__ uint32_t input_offset(const WeightGradientArguments& 
 }
 
 __device__ __forceinline__ void copy_tiles(const WeightGradientArguments& a, const Share& share, Ring ring) {
+  const Unfolding& u = a.unfolding;
   const int rows = a.plan.tile_rows, channel = a.taps.quotient(share.unit) * kUnit;
+  const int front = u.z.lower + a.taps.remainder(share.unit) / a.input_units * u.z.offset_step;
   await_previous_kernel();
   for (int load = share.first_load; load < share.first_load + share.loads; ++load, ring.advance()) {
     const Pixels tile = a.tiles.pixel(load);
-    const int x = tile.x * kTileWidth, y = tile.y * rows;
+    const int x = tile.x * kTileWidth, y = tile.y * rows, n = u.z.grid.quotient(tile.n), z = u.z.grid.remainder(tile.n);
     ring.await_vacant();
     mbarrier_expect(ring.full(), (a.pixels + (rows + kHalo) * (kTileWidth + kHalo)) * kRowBytes);
-    tma_load(ring.data(), a.gradient_map, ring.full(), {share.output, x, y, tile.n});
+    tma_load(ring.data(), a.gradient_map, ring.full(), {share.output, x, y, n, z});
     tma_load(ring.data() + input_offset(a), a.input_map, ring.full(),
-             {channel, x + a.unfolding.x.lower, y + a.unfolding.y.lower, tile.n});
+             {channel, x + u.x.lower, y + u.y.lower, n, z * u.z.stride + front});
   }
 }
 
@@ -195,7 +197,7 @@ void describe_loads(WeightGradientArguments& a, const Problem& p, const Call& ca
   a.unfolding = Unfolding::of(p);
   a.pixels = rows ? rows * kTileWidth : kRunPixels;
   if (rows) {
-    a.tiles = Raster::of({int(size.n), ceil_div(a.height, rows), ceil_div<int>(size.x, kTileWidth)});
+    a.tiles = Raster::of({int(size.n * size.z), ceil_div(a.height, rows), ceil_div<int>(size.x, kTileWidth)});
     input.encode_boxes(a.input_map, {1, kUnit, 1, rows + kHalo, kTileWidth + kHalo}, kByRows);
     TmaTensor{call.output, p.output, math}.encode_boxes(a.gradient_map, {1, kUnit, 1, rows, kTileWidth}, kByRows);
   } else {

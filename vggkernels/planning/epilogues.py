@@ -27,10 +27,23 @@ def plane_grain(problem: Problem) -> int:
     return aligned * VECTOR_BYTES // problem.dtype.bytes
 
 
+def _packable(problem: Problem) -> bool:
+    extras = problem.extras
+    dense = all(
+        layout.has_vectors(problem.dtype) and folds(layout, "nzyxc")
+        for layout in (problem.output, extras.kept, extras.residual)
+        if layout
+    )
+    simple = problem.activation in (Activation.none, Activation.relu) and not extras.wide
+    if problem.pool == 1:
+        return dense and simple and not extras.kept
+    return dense and simple and not extras.residual and problem.pixels.y % 2 == problem.pixels.x % 2 == 0
+
+
 def lone_drain(problem: Problem, style: str) -> Drain:
     """Where no cluster divides the sums."""
     if general_drain(problem, 1):
-        return Drain.general
+        return Drain.packed if _packable(problem) else Drain.general
     one_row = folds(problem.output, "nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
     if _copyable(problem) and problem.output.has_vectors(problem.dtype) and (style != "run" or one_row):
         return Drain.copy_rows

@@ -4,29 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
+from math import gcd
 
 from vggkernels.planning.limits import MAX_COUNT, packed_weight_limit
 from vggkernels.planning.plans import ROW_BYTES, Feed, Loader, Math, ceil_div
-from vggkernels.planning.problem import Dims, Form, Layout, Problem
-from vggkernels.planning.unfolding import unfolding
+from vggkernels.planning.problem import Dims, Form, Layout, Pair, Problem
+from vggkernels.planning.unfolding import MAX_STRIDE, unfolding
 
 FEW_WARPS, MANY_WARPS = 3, 7
 GATHER_CHANNELS = 4
 K_STEPS = 4  # wgmmas across one row
-MAX_BOX_TAPS = 25
+MAX_BOXES, MAX_BOX_TAPS = 12, 50
 MAX_TMA_STRIDE_BYTES = 2**40
 MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
 
 
-def has_boxes(problem: Problem) -> bool:
-    """Whether a box of input can serve all taps."""
+def is_flat(problem: Problem) -> bool:
+    """2-D, and of stride 1."""
     flat = (problem.input.size.z, problem.output.size.z, problem.filter.z, problem.padding.z) == (1, 1, 1, 0)
-    return flat and problem.stride.volume == 1 and problem.filter.volume <= MAX_BOX_TAPS
+    return flat and problem.stride.volume == 1
+
+
+def sharing(problem: Problem) -> tuple[int, Pair]:
+    """How many boxes of input serve all taps, and the rows and columns that each has beyond its tile."""
+    loads, halo = problem.filter.z, []
+    for taps, stride, dilation in zip(problem.filter[1:], problem.stride[1:], problem.dilation[1:], strict=True):
+        period = stride // gcd(stride, dilation)
+        loads *= min(period, taps)
+        halo.append((taps - 1) // period * period * dilation // stride)
+    return loads, Pair(*halo)
+
+
+def has_boxes(problem: Problem) -> bool:
+    phased = problem.form is Form.transposed and problem.stride.volume > 1
+    fits = problem.filter.volume <= MAX_BOX_TAPS and sharing(problem)[0] <= MAX_BOXES
+    return fits and not phased and max(problem.stride) <= MAX_STRIDE
 
 
 def is_vgg_like(problem: Problem) -> bool:
     """A linear layer, or a 3×3 filter of stride 1."""
-    return problem.linear or (has_boxes(problem) and (problem.filter, problem.dilation[1:]) == ((1, 3, 3), (1, 1)))
+    return problem.linear or (is_flat(problem) and (problem.filter, problem.dilation[1:]) == ((1, 3, 3), (1, 1)))
 
 
 def in_tma_range(layout: Layout, problem: Problem) -> bool:
@@ -90,8 +107,10 @@ def _box_feeds(problem: Problem) -> Iterator[Feed]:
         yield from _feeds(problem, Loader.gather, MANY_WARPS)
     elif tma_reads(problem.input, problem):
         yield from _feeds(problem, Loader.tma, FEW_WARPS)
-    else:
+    elif folds(problem.input, "zy"):
         yield from _feeds(problem, Loader.tma, FEW_WARPS, pack_input=True)
+        if not is_flat(problem):
+            return
         if problem.input.has_aligned_rows(problem.dtype) and in_tma_range(problem.input, problem):
             yield from _feeds(problem, Loader.transpose, FEW_WARPS)
         quads = Math.of(problem) is Math.fp32 and problem.input.has_vectors(problem.dtype)

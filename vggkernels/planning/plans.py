@@ -56,8 +56,9 @@ class Teaming(Enum):
 class Drain(Enum):
     plain = 0
     general = 1
-    copy_rows = 2
-    copy_planes = 3
+    packed = 2
+    copy_rows = 3
+    copy_planes = 4
 
 
 class Pixels(NamedTuple):
@@ -90,6 +91,10 @@ class Tiling(NamedTuple):
     octet_step: int
     shifts: int
     transposed: bool
+
+    @property
+    def dense(self) -> bool:
+        return self.style == "dense"
 
 
 class Feed(NamedTuple):

@@ -20,7 +20,7 @@ class Demand(NamedTuple):
     weight_slot_bytes: int
     stage_bytes: int
     stages: int
-    taps_per_load: int
+    taps_per_job: int
     loads_per_job: int
     jobs: int
     same_weights: bool  # all the block's jobs have the same output channels
@@ -32,9 +32,9 @@ class Demand(NamedTuple):
 
 def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:
     """Input slots, weight slots, and whether the weights stay."""
-    weight_bytes, taps = demand.weight_slot_bytes, demand.taps_per_load
+    weight_bytes, job_taps = demand.weight_slot_bytes, demand.taps_per_job
+    taps = job_taps // demand.loads_per_job
     most_inputs = min(demand.loads_per_job * demand.jobs, demand.most_inputs)
-    job_taps = demand.loads_per_job * taps
     if demand.same_weights and demand.jobs > 1 and job_taps <= MAX_SLOTS:
         inputs = min((room - job_taps * weight_bytes) // input_bytes, most_inputs)
         if inputs >= 2:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from vggkernels.planning.epilogues import fits_general_drain, float_stage, general_drain, lone_drain, plane_grain
-from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, feeds, is_vgg_like
+from vggkernels.planning.feeds import FEW_WARPS, K_STEPS, MANY_WARPS, MAX_BOXES, feeds, is_vgg_like, sharing
 from vggkernels.planning.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import (
@@ -47,16 +47,18 @@ def _left_padding(problem: Problem) -> int:
 
 def _canvas(problem: Problem, feed: Feed) -> Canvas:
     _, height, width = (round_up(side, problem.pool) for side in problem.pixels)
-    spans = ((taps - 1) * step for taps, step in zip(problem.filter[1:], problem.dilation[1:], strict=True))
-    halo = Pair(0, 0) if feed.taps == 1 else Pair(*spans)
+    loads, halo = (1, Pair(0, 0)) if feed.taps == 1 else sharing(problem)
     zero_sides = is_vgg_like(problem) and _left_padding(problem) == 1 and problem.input.size.x == width
-    return Canvas(Pixels(problem.output.size.n, height, width), halo, problem.pool, zero_sides, plane_grain(problem))
+    size = Pixels(problem.output.size.n * problem.pixels.z, height, width)
+    stride, stacks = max(problem.stride[1:]), problem.pixels.z == 1
+    return Canvas(size, halo, problem.pool, zero_sides, plane_grain(problem), loads, stride, stacks)
 
 
 def _styles(problem: Problem, feed: Feed) -> tuple[str, ...]:
     if feed.taps == 1:
         return ("flat", "lines", "wide") if plane_grain(problem) else ("flat", "lines")
-    dense = feed.loader is Loader.tma and problem.dilation.x == 1
+    dense = feed.loader is Loader.tma and problem.dilation.x == problem.stride.x == 1
+    dense &= sharing(problem)[0] * problem.filter.x <= MAX_BOXES
     return ("tall", "wide", "flat", "wrapped", "dense" if dense else "lines")
 
 
@@ -128,7 +130,7 @@ class _Schedules:
                     weight_slot_bytes=job_channels * ROW_BYTES,
                     stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
                     stages=stages,
-                    taps_per_load=feed.taps // tiling.shifts,
+                    taps_per_job=max(ceil_div(feed.chunks, ranks) * feed.taps, 2 * self.phased),
                     loads_per_job=max(ceil_div(feed.chunks, ranks) * tiling.shifts, 2 * self.phased),
                     jobs=block_jobs,
                     same_weights=blocks % channel_blocks == 0 and not self.phased,

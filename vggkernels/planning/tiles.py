@@ -22,6 +22,9 @@ class Canvas(NamedTuple):
     grain: int  # a tile's sides are multiples of this, so that no pooling window crosses tiles
     zero_sides: bool  # the input is as wide as the canvas, and has zeros just beyond both sides
     wide_grain: int = 1  # a wide tile's width is a multiple of this too
+    loads: int = 1  # for each chunk, unless each filter column has its own
+    stride: int = 1  # the larger of the two
+    stacks: bool = True  # a tile may hold several images
 
 
 def even_share(total: int, most: int, grain: int) -> int:
@@ -44,7 +47,7 @@ def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pi
         column_step, octet_step = Pixels(0, OCTET, 1), box.x
     elif style == "wide":
         row_step, column_step, octet_step = Pixels(box.y * box.x, 1, box.y), Pixels(0, 1, OCTET), box.y
-    shifts = canvas.halo.x + 1 if style == "dense" else 1
+    shifts = canvas.loads * (canvas.halo.x + 1 if style == "dense" else 1)
     return Tiling(
         style, columns, tile, part, second, tiles, column_step, box, row_step, octet_step, shifts, style == "wide"
     )
@@ -66,7 +69,7 @@ def _rows(canvas: Canvas, style: str, columns: int, halves: int, width: int) -> 
     size = canvas.size
     pitch = width + {"dense": 0, "wrapped": 1}.get(style, canvas.halo.x)
     rows = (columns - width) // pitch + 1
-    if rows >= size.y and size.n >= halves:
+    if rows >= size.y and size.n >= halves and canvas.stacks:
         image_rows = size.y + canvas.halo.y + (style == "wrapped")
         images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
         yield _assemble(canvas, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
@@ -100,5 +103,9 @@ def best_tiling(canvas: Canvas, style: str, columns: int, halves: int) -> Tiling
     wrapped      rows of a whole image, which share one column of zeros
     dense        rows without halo columns, loaded once for each filter column
     """
-    fitting = [tiling for tiling in _of_style(canvas, style, columns, halves) if max(tiling.box) <= MAX_BOX_SIDE]
+    fitting = [
+        tiling
+        for tiling in _of_style(canvas, style, columns, halves)
+        if max(tiling.box) * canvas.stride <= MAX_BOX_SIDE
+    ]
     return min(fitting, key=lambda tiling: (tiling.tiles.volume, tiling.box.volume), default=None)

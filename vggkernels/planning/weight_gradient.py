@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vggkernels.planning.feeds import folds, is_vgg_like, tma_reads
+from vggkernels.planning.feeds import folds, tma_reads
 from vggkernels.planning.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import (
@@ -37,8 +37,10 @@ TEAMS = [(1, 1, True), (1, 2, True)] + [
 
 STEP_CYCLES = 32  # of one unit by 16 pixels
 READ_CYCLES = 16  # for shared memory to deliver as much of either operand
-BUSY_CLOCK = 0.82  # the share of its clock that the card keeps while all tensor cores work
-PORT_BYTES = 48  # per cycle, from L2 into one multiprocessor
+ROW_CYCLES, RAGGED_ROW_CYCLES = 3.4, 5.8  # of TMA's im2col mode for one pixel, and if its row has fewer channels
+BUSY_CLOCK = 0.85  # the share of its clock that the card keeps while all tensor cores work
+SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks read the same lines
+PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
 
 
 class WeightGradientPlan(NamedTuple):
@@ -83,21 +85,26 @@ class WeightGradientPlan(NamedTuple):
         waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[self.units - 1], self.shared_bytes))
         cycles = _steps(problem, self.tile_rows) / self.loads * self.groups
         cycles *= max(STEP_CYCLES * self.units, READ_CYCLES * (1 + self.units))
-        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * BUSY_CLOCK / active)
+        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active)
         inputs, weights, outputs = operand_bytes(problem)
         written, read = self.workspace_bytes or weights, inputs + outputs
+        unfolded_rows = 0 if self.tile_rows else self.units * RUN_PIXELS * (self.groups if self.share_outputs else 1)
+        ragged = (problem.input.size.c % UNIT > 0) / ceil_div(problem.input.size.c, UNIT)
+        row_cycles = ROW_CYCLES + ragged * (RAGGED_ROW_CYCLES - ROW_CYCLES)
         bounds = {
             TENSOR_CORES: turns * loads * cycles / (machine.clock_ghz * (1 - (1 - BUSY_CLOCK) * busy)),
             L2: turns * loads * self.load_bytes / rate,
+            "TMA": turns * loads * unfolded_rows * row_cycles / machine.clock_ghz,
             DRAM: (read + weights) / machine.dram_gbs,
             LATENCY: waves * loads * 2 * machine.dram_latency_ns / max(self.ring.slots - 1, 1),
         }
-        ends = waves * 4 * machine.dram_latency_ns + written / (rate * active) * 2
-        ends += self.through_workspace * (4 * machine.dram_latency_ns + 2 * written / machine.l2_gbs)
+        # A block's first load and its stores overlap with nothing. The second kernel finds half its input in L2.
+        ends = (waves + 1) * 3 * machine.dram_latency_ns + written / (rate * active) * 2
+        ends += self.through_workspace * (4 * machine.dram_latency_ns + written / machine.dram_gbs)
         fetched = self.jobs * self.loads * self.load_bytes
         return Estimate(
-            machine.launch_ns + ends + slowest(*bounds.values()),
-            bounds | {LAUNCH: machine.launch_ns + ends},
+            ends + slowest(*bounds.values()),
+            bounds | {LAUNCH: ends},
             busy,
             Level(self.shared_bytes, fetched + written),
             Level(self.workspace_bytes, fetched + 2 * written),
@@ -110,7 +117,7 @@ def _steps(problem: Problem, tile_rows: int) -> int:
     """The wgmmas of one warpgroup, if one block took all pixels."""
     size = problem.output.size
     if tile_rows:
-        return size.n * round_up(size.y, TILE_GRAIN) * round_up(size.x, TILE_WIDTH) // STEP_PIXELS
+        return size.n * size.z * round_up(size.y, TILE_GRAIN) * round_up(size.x, TILE_WIDTH) // STEP_PIXELS
     return round_up(size.n * size.pixels.volume, RUN_PIXELS) // STEP_PIXELS
 
 
@@ -120,7 +127,7 @@ def weight_gradient_plans(problem: Problem, machine: Machine) -> Iterator[Weight
     readable = tma_reads(problem.input, problem) and tma_reads(problem.output, problem) and unfolding(problem)
     if not readable or problem.weight.elements > MAX_COUNT:
         return
-    if is_vgg_like(problem) and not problem.linear:
+    if (problem.filter[1:], problem.stride[1:], problem.dilation[1:]) == ((3, 3), (1, 1), (1, 1)):
         height = problem.output.size.y
         yield from _plans(
             problem, machine, 3, 3, True, round_up(ceil_div(height, ceil_div(height, MOST_TILE_ROWS)), TILE_GRAIN)
@@ -140,7 +147,7 @@ def _plans(
         return
     jobs = ceil_div(size.c, output_units * UNIT) * ceil_div(all_units, input_units)
     if tile_rows:
-        loads = size.n * ceil_div(size.y, tile_rows) * ceil_div(size.x, TILE_WIDTH)
+        loads = size.n * size.z * ceil_div(size.y, tile_rows) * ceil_div(size.x, TILE_WIDTH)
         rows = tile_rows * TILE_WIDTH + (tile_rows + HALO) * (TILE_WIDTH + HALO)
     else:
         loads, rows = ceil_div(size.n * size.pixels.volume, RUN_PIXELS), (output_units + input_units) * RUN_PIXELS
@@ -158,5 +165,5 @@ def _plans(
 def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[int]:
     """The fewest that the precision allows, and those that fill half the card or a few whole waves."""
     first = ceil_div(jobs * least, machine.multiprocessors)
-    filling = (int(waves * machine.multiprocessors) // jobs for waves in (0.25, 0.5, first, first + 1, first + 2))
+    filling = (int(waves * machine.multiprocessors) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
     return {min(max(count, least), loads) for count in (least, *filling)}
