@@ -39,17 +39,19 @@ def draw_call(rng, precision, form, device):
     elif rng.random() < 0.2:
         widths[rng.randrange(2)] = rng.choice((3, 5, 21))
     epilogue = replace(Epilogue.draw(rng, dtype, windows=rng.random() < 0.6), odd=(0, 0))
+    layer = draw_layer(rng, widths)
     if form is not Form.weight_gradient and rng.random() < 0.35:  # as in training
         layouts[2:], mask = ["pixels"] * 3, rng.choice(list(Mask))
         gated, pools = mask in (Mask.apply, Mask.unpool), rng.random() < 0.5
         epilogue = Epilogue(Activation.none if gated else rng.choice(list(Activation)[:2]), bias=not gated, mask=mask)
         if pools and not gated:
             epilogue.pool, epilogue.keep = 2, rng.choice(list(Keep))
+            layer = Layer(2, 1, *widths, (1, 2 * rng.randint(1, 12), 2 * rng.randint(1, 12)), (1, 3, 3), padding=(0, 1, 1))
         else:
             epilogue.residual = rng.random() < 0.6
     elif rng.random() < 0.3:
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
-    call = draw_layer(rng, widths).call(form, dtype, device, layouts, epilogue)
+    call = layer.call(form, dtype, device, layouts, epilogue)
     call.problem = replace(call.problem, tf32=precision == "tf32")
     return call
 
