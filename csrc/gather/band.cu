@@ -191,11 +191,8 @@ class Band {
 template <Math kMath, int kWidth>
 __global__ void __launch_bounds__(kThreads, kWidth == 4 ? 2 : 3)
     band_convolution(const __grid_constant__ Arguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    Band<kMath, kWidth>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  Band<kMath, kWidth>(a).run();
 }
 
 // Where one tap along one axis reads the patch, and the phase of the pixels that use it.

@@ -84,11 +84,8 @@ class BandGradient {
 template <Math kMath, int kColumns>
 __global__ void __launch_bounds__(kThreads, 2)
     band_gradient(const __grid_constant__ GradientArguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    BandGradient<kMath, kColumns>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  BandGradient<kMath, kColumns>(a).run();
 }
 
 }  // namespace

@@ -203,11 +203,8 @@ class Gemm {
 template <Math kMath, typename Shape, typename Role>
 __global__ void __launch_bounds__(kThreads, Shape::kResidentBlocks / (kMath == Math::kSplit ? 2 : 1))
     gathered_product(const __grid_constant__ GemmArguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    Gemm<kMath, Shape, Role>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  Gemm<kMath, Shape, Role>(a).run();
 }
 
 // The operand as the plan wants it, after packing it if need be. `size.c` counts the channels of one group.

@@ -13,7 +13,6 @@ namespace vk::gather {
 namespace {
 
 constexpr int kChunkBytes = 2 * kSliceBytes;  // of one pixel's channels: a vector for each lane of a row
-constexpr int kPitch = kThreads + 8;          // of a column of sums, so that a fragment's stores spread over the banks
 constexpr int kMostPhases = 32;               // along x
 
 template <typename T>
@@ -27,6 +26,7 @@ struct Arguments {
   int tile_y, tile_x, box_pixels, first_x;  // the box of coarse pixels starts at first_x from its tile
   int inputs, chunks, fragments, count, blocks;
   bool vectors;
+  int pitch;  // of a column of sums: eight past whole warps, so that a fragment's stores spread over the banks
 };
 
 template <Math kMath, int kColumns>
@@ -42,7 +42,7 @@ class Scatter {
     if (threadIdx.x < a_.x.phases.value) {
       const Phase phase = a_.x.phase(threadIdx.x);
       tables().taps[threadIdx.x] = {phase.count,
-                                    int(phase.first_tap * a_.outputs.value * kPitch) + phase.origin - a_.first_x};
+                                    int(phase.first_tap * a_.outputs.value * a_.pitch) + phase.origin - a_.first_x};
     }
     await_earlier_kernels();
     if (threadIdx.x < kFewChannels) a_.target.fetch(tables().channels, threadIdx.x, 0, threadIdx.x);
@@ -211,11 +211,11 @@ class Scatter {
 
   __device__ __forceinline__ void park(const WarpSums& sums, int first) const {
     const int thread = thread_here(), column = first * kSide + thread % kWarp / 4;
-    float* own = columns() + column * kPitch + thread / kWarp * kWarp + thread % 4 * 2;
+    float* own = columns() + column * a_.pitch + thread / kWarp * kWarp + thread % 4 * 2;
     WarpSums::for_each([&](int i, int j, int k) {
       const int down = i * kSide + k / 2 * 8;
       if (k % 2 != 0 || column + down >= column_count()) return;
-      *reinterpret_cast<float2*>(own + down * kPitch + j * 8) = {sums.at[i][j][k], sums.at[i][j][(k + 1) % 4]};
+      *reinterpret_cast<float2*>(own + down * a_.pitch + j * 8) = {sums.at[i][j][k], sums.at[i][j][(k + 1) % 4]};
     });
   }
 
@@ -227,8 +227,8 @@ class Scatter {
                           int(corner.at[2] * a_.x.phases.value) + x}};
     if (pixel.at[1] >= a_.y.output_size || pixel.at[2] >= a_.x.output_size) return;
     const auto [count, first] = tables().taps[a_.x.phases.remainder(x)];
-    const int step_y = a_.x.taps * outputs * kPitch + a_.y.tap_step.value * a_.box_width.value;
-    const int step_x = a_.x.tap_skip * outputs * kPitch + a_.x.tap_step.value;
+    const int step_y = a_.x.taps * outputs * a_.pitch + a_.y.tap_step.value * a_.box_width.value;
+    const int step_x = a_.x.tap_skip * outputs * a_.pitch + a_.x.tap_step.value;
     const float* line = columns() + first + index * a_.box_width.value + a_.x.phases.quotient(x);
     float sums[kFewChannels] = {};
 #pragma unroll 1
@@ -237,7 +237,7 @@ class Scatter {
       for (int tap_x = 0; tap_x < count; tap_x += 2) {
 #pragma unroll
         for (int c = 0; c < kFewChannels; ++c) {
-          const float* own = line + tap_x * step_x + c * kPitch;
+          const float* own = line + tap_x * step_x + c * a_.pitch;
           sums[c] += (c < outputs ? own[0] : 0) + (c < outputs && tap_x + 1 < count ? own[step_x] : 0);
         }
       }
@@ -252,11 +252,8 @@ class Scatter {
 template <Math kMath, int kColumns>
 __global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 1 : 2)
     scatter_columns(const __grid_constant__ Arguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    Scatter<kMath, kColumns>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  Scatter<kMath, kColumns>(a).run();
 }
 
 template <Math kMath, int kColumns>
@@ -292,7 +289,8 @@ void run_with(const ScatterPlan& plan, const Problem& problem, const Call& call)
                           ceil_div<int>(y.most_taps.value * x.taps * outputs, kSide),
                           int(problem.input.size.n * tiles.volume),
                           plan.blocks,
-                          plan.vectors};
+                          plan.vectors,
+                          ceil_div(width * height, kWarp) * kWarp + 8};
   launch<scatter_columns<kMath, kColumns>>(plan.blocks * y.phases.value, kThreads, plan.shared_bytes, call, a);
 }
 

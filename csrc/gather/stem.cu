@@ -42,7 +42,7 @@ class Stem {
 #pragma unroll 1
     for (int tile = a_.channel_sets.quotient(blockIdx.x); tile < a_.tiling.count; tile += a_.blocks) {
       const Point corner = a_.tiling.corner(tile);
-      Patch::template fill<kChannels == 32 ? 4 : 6>(patch(), a_.tiling, corner, a_.input, a_.input_steps, a_.inputs);
+      Patch::template fill<kChannels == 32 ? 4 : 5>(patch(), a_.tiling, corner, a_.input, a_.input_steps, a_.inputs);
       Point pixel;
       const bool real = a_.tiling.find_coarse(corner, thread_here(), pixel);
       tables().outputs[thread_here()] = a_.target.spot(pixel, 0, real).output;
@@ -233,11 +233,8 @@ __global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 1
                                             : kChannels == 32     ? 3
                                                                   : 2)
     stem_convolution(const __grid_constant__ Arguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    Stem<kMath, kChannels>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  Stem<kMath, kChannels>(a).run();
 }
 
 template <Math kMath, int kChannels>

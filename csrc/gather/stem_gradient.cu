@@ -134,11 +134,8 @@ class StemGradient {
 template <Math kMath, int kChannels>
 __global__ void __launch_bounds__(kThreads, 2)
     stem_gradient(const __grid_constant__ GradientArguments<Element<kMath>> a) {
-  if constexpr (kHasMma<kMath>) {
-    StemGradient<kMath, kChannels>(a).run();
-  } else {
-    __trap();
-  }
+  if (!kHasMma<kMath>) return __trap();
+  StemGradient<kMath, kChannels>(a).run();
 }
 
 }  // namespace

@@ -18,12 +18,13 @@ from vggkernels.planning.gather.timing import (
 )
 from vggkernels.planning.machine import REGISTERS, Machine
 from vggkernels.planning.model.estimate import Estimate
-from vggkernels.planning.plans import WARP, Math, ceil_div
+from vggkernels.planning.plans import WARP, Math, ceil_div, round_up
 from vggkernels.planning.problem import Form, Pair, Problem
 
 # As in csrc/gather/scatter.cu.
-CHUNK_BYTES, COLUMN_BYTES, MOST_PHASES = 2 * SLICE_BYTES, 4 * (THREADS + 8), 32
+CHUNK_BYTES, MOST_PHASES = 2 * SLICE_BYTES, 32
 TABLE_BYTES = FEW_CHANNELS * CHANNEL_BYTES + 8 * MOST_PHASES
+BOXES = (THREADS, 224, 192, 128)  # coarse pixels of a block. Fewer can make room for a second block
 MOST_CHUNKS = 256  # keep every precision's error limit
 # Instructions of one warp.
 BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, TAP_INSTRUCTIONS = 250, 200, 100, 14
@@ -85,16 +86,21 @@ def scatter_plans(problem: Problem, machine: Machine) -> Iterator[ScatterPlan]:
         return
     halo, (_, height, width) = _halo(problem), map(ceil_div, problem.output.size.pixels, problem.stride)
     columns = 32 if Math.of(problem) is Math.fp32 or _columns(problem) <= 32 else 64
-    for x in sorted({even_side(width, box - halo.x) for box in (16, 18, 21, 25, 32, 64, THREADS) if box > halo.x}):
-        if (rows := THREADS // (x + halo.x) - halo.y) > 0:
-            plan = scatter_plan(problem, machine, columns, Pair(even_side(height, rows), x))
-            if plan.shared_bytes <= machine.shared_bytes:
-                yield plan
+    tiles = {
+        Pair(even_side(height, rows), x)
+        for x in {even_side(width, box - halo.x) for box in (16, 18, 21, 25, 32, 64, THREADS) if box > halo.x}
+        for pixels in BOXES
+        if (rows := pixels // (x + halo.x) - halo.y) > 0
+    }
+    plans = (scatter_plan(problem, machine, columns, tile) for tile in sorted(tiles))
+    yield from (plan for plan in plans if plan.shared_bytes <= machine.shared_bytes)
 
 
 def scatter_plan(problem: Problem, machine: Machine, columns: int, tile: Pair) -> ScatterPlan:
+    halo = _halo(problem)
+    box = round_up((tile.y + halo.y) * (tile.x + halo.x), WARP)
     weights = _chunks(problem) * ceil_div(_columns(problem), SIDE) * SIDE * CHUNK_BYTES
-    shared_bytes, math = TABLE_BYTES + weights + _columns(problem) * COLUMN_BYTES, Math.of(problem)
+    shared_bytes, math = TABLE_BYTES + weights + _columns(problem) * 4 * (box + 8), Math.of(problem)
     blocks = walkers(_tiles(problem, tile), problem.stride.y, _resident(math, shared_bytes, machine), machine)
     return ScatterPlan(math, columns, tile, blocks, operands_of(problem)[0].has_vectors, shared_bytes)
 
