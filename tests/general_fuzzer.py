@@ -46,7 +46,9 @@ def draw_call(rng, precision, form, device):
         epilogue = Epilogue(Activation.none if gated else rng.choice(list(Activation)[:2]), bias=not gated, mask=mask)
         if pools and not gated:
             epilogue.pool, epilogue.keep = 2, rng.choice(list(Keep))
-            layer = Layer(2, 1, *widths, (1, 2 * rng.randint(1, 12), 2 * rng.randint(1, 12)), (1, 3, 3), padding=(0, 1, 1))
+            layer = Layer(
+                2, 1, *widths, (1, 2 * rng.randint(1, 12), 2 * rng.randint(1, 12)), (1, 3, 3), padding=(0, 1, 1)
+            )
         else:
             epilogue.residual = rng.random() < 0.6
     elif rng.random() < 0.3:

@@ -275,6 +275,12 @@ def test_only_the_gradients_asked_for_are_computed():
     assert Form.weight_gradient not in forms
 
 
+def test_a_layer_before_flatten_writes_what_flatten_would_copy(device):
+    model = Written(lambda m, x: m.b(m.a(x)).flatten(1)).to(device, memory_format=torch.channels_last)
+    steps = check(model.requires_grad_(False), images(2, WIDTH, 4, 4, device=device))
+    assert [step.epilogue.channels_last for step in steps] == [True, False]
+
+
 def test_a_graph_that_reshapes_in_place_is_left_whole():
     model = Written(lambda m, x: m.a(x).relu().mul(2).unsqueeze_(0))
     assert not check(model, images(1, WIDTH, 4, 4))

@@ -19,7 +19,7 @@ from models import (
     package,
     with_statistics,
 )
-from oracle import LAYOUTS, following
+from oracle import ERROR_LIMITS, LAYOUTS, following
 
 from vggkernels import runtime
 from vggkernels.fusion import policy
@@ -120,7 +120,7 @@ def test_on_hopper_the_error_is_near_pytorchs(name, precision, layout, dtype):
     theirs = outputs_and_gradients(model, inputs)
     assert [each.stride() for each in got[0]] == [each.stride() for each in theirs[0]]
     # A ReLU or a pool that flips on a rounding error moves a gradient by more than fp32's rounding.
-    for *results, floor in zip(got, theirs, exact, (1e-6, 2e-3), strict=True):
+    for *results, floor in zip(got, theirs, exact, (ERROR_LIMITS[precision], 2e-3), strict=True):
         ours, vendor, want = (torch.cat([each.flatten() for each in result]).double() for result in results)
         assert (ours - want).norm() <= max(3 * (vendor - want).norm(), floor * want.norm())
 

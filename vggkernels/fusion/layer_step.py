@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from vggkernels.planning.arguments import Epilogue, Layer
 from vggkernels.runtime import Site
 
 ACTIVATION_NAMES = {"relu": "ReLU", "leaky_relu": "leaky ReLU", "prelu": "PReLU", "silu": "SiLU"}
+_MASKED = (None, "relu")  # a mask is all that their gradient needs
 _aten = torch.ops.aten
 
 
@@ -45,13 +47,8 @@ class LayerStep:
     def record(self, operands: Sequence[Any], needs: Sequence[bool], site: Site) -> tuple[Sequence[Any], Any, Any]:
         """The results, the tensors to save and a note. Of a frozen layer's activations only the mask is saved."""
         x, weight, bias, scale, _, slopes = operands
-        activation, pool, keep, *_ = self.epilogue
-        sloped = activation not in (None, "relu")
-        epilogue = self.epilogue._replace(
-            mask=activation == "relu" or bool(pool), keep="before" if sloped and not self._sign_survives else keep
-        )
-        output, kept, mask = results = self.run(operands, site, epilogue)
-        activations = None if not sloped else output if self._sign_survives else kept
+        output, kept, mask = results = self.run(operands, site, self._recording_epilogue)
+        activations = None if self.epilogue.activation in _MASKED else output if self._sign_survives else kept
         saved = (x if needs[1] or needs[3] else None, weight, scale, slopes, mask, activations)
         return results, saved, (x.shape, primitives.channels_innermost(x), None if bias is None else bias.dtype)
 
@@ -98,6 +95,12 @@ class LayerStep:
         }
         after = getattr(F, activation)(before, *extra.get(activation, [])) if activation else before
         return F.max_pool2d(after, 2) if pool else after, before if keep == "before" else after, None
+
+    @functools.cached_property
+    def _recording_epilogue(self) -> Epilogue:
+        activation, pool, keep, *_ = self.epilogue
+        keep = keep if activation in _MASKED or self._sign_survives else "before"
+        return self.epilogue._replace(mask=activation == "relu" or bool(pool), keep=keep)
 
     @property
     def _sign_survives(self) -> bool:

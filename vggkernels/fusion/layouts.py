@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from vggkernels.fusion.calls import in_place, operation
+from vggkernels.fusion.calls import in_place, operation, sole_user
 from vggkernels.fusion.facts import facts, known, revise
 from vggkernels.fusion.layer_step import LayerStep
 from vggkernels.fusion.matches import Match
@@ -53,7 +53,9 @@ def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
     for match in layers:
         assert isinstance(match.step, LayerStep)
         output = match.writes[0]
-        channels_last = not changed.isdisjoint(match.results) or not facts(output).is_dense(False)
+        channels_last = not changed.isdisjoint(match.results) or not (
+            facts(output).is_dense(False) or _flattened(match)
+        )
         match.step = replace(match.step, epilogue=match.step.epilogue._replace(channels_last=channels_last))
     sources = followers | {match.writes[0] for match in layers}
     for node in [node for node in graph.nodes if node in sources and not _has_layout(node)]:
@@ -69,6 +71,16 @@ def _follows(node: Node) -> bool:
     if operation(node) not in _INDIFFERENT or not known(node) or "out" in node.kwargs:
         return False
     return facts(node).has_layout or (facts(node).is_dense(False) and not in_place(node))
+
+
+def _flattened(match: Match) -> bool:
+    """Whether only `flatten` reads the layer, and would have to copy it from channels_last."""
+    output, *kept = match.results
+    return not kept and not facts(output).requires_grad and _has_layout(output) and _flattens_images(sole_user(output))
+
+
+def _flattens_images(node: Any) -> bool:
+    return operation(node) == "flatten" and facts(node).shape[:-1] == facts(node.all_input_nodes[0]).shape[:1]
 
 
 def _asks_size(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -30,12 +31,19 @@ class Wired(NamedTuple):
     writes: range
 
 
+class Needs(NamedTuple):
+    """What needs a gradient, given the inputs that do."""
+
+    operands: list[Sequence[bool] | None]  # of each step; None if none of its results does
+    outputs: list[bool]
+
+
 class Region:
     """`varying` are the inputs whose shapes or strides may differ between calls."""
 
     def __init__(self, steps: Sequence[Wired], outputs: Sequence[int], varying: Sequence[int]) -> None:
         self.steps, self.outputs, self._varying = steps, outputs, varying
-        self.blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
+        self._blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
         last_use = {slot: index for index, wired in enumerate(steps) for slot in (*wired.writes, *wired.reads)}
         self._program = [
             (
@@ -47,6 +55,7 @@ class Region:
             for index, (step, reads, writes) in enumerate(steps)
         ]
         self._sites: dict[Any, list[Site]] = {}
+        self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 
     def call(self, *inputs: Tensor) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
@@ -56,7 +65,7 @@ class Region:
 
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
         """`launch(index, operands, site)` stands in for each step's own `run`."""
-        values: list[Any] = [*inputs, *self.blanks]
+        values: list[Any] = [*inputs, *self._blanks]
         listener = listening.current()
         for index, site in enumerate(self._sites_for(inputs)):
             step, fetch, results, spent = self._program[index]
@@ -67,12 +76,12 @@ class Region:
                 values[slot] = None
         return [values[slot] for slot in self.outputs]
 
-    def needs(self, of_inputs: Sequence[bool]) -> list[Any]:
-        """For each slot, whether it needs a gradient if these inputs do."""
-        needs: list[Any] = [*of_inputs, *self.blanks]
+    def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
+        slots: list[Any] = [*of_inputs, *self._blanks]
         for step, fetch, results, _ in self._program:
-            needs[results] = step.differentiable(fetch(needs))
-        return needs
+            slots[results] = step.differentiable(fetch(slots))
+        steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
+        return Needs(steps, [slots[slot] for slot in self.outputs])
 
     def _sites_for(self, inputs: Sequence[Tensor]) -> list[Site]:
         key = tuple([(inputs[slot].shape, inputs[slot].stride()) for slot in self._varying])
@@ -88,20 +97,21 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Any, ...]:
         needs, saved = region.needs(ctx.needs_input_grad[1:]), list(inputs)
-        ctx.region, ctx.records = region, []
+        records: list[tuple[int, int, Any]] = []
 
         def launch(index: int, operands: Sequence[Any], site: Site) -> Sequence[Any]:
-            step, reads, writes = region.steps[index]
-            if not any(needs[slot] for slot in writes):
+            step, wanted = region.steps[index].step, needs.operands[index]
+            if wanted is None:
                 return step.run(operands, site)
-            results, tensors, note = step.record(operands, [needs[slot] for slot in reads], site)
-            ctx.records.append((index, len(saved), note))
+            results, tensors, note = step.record(operands, wanted, site)
+            records.append((index, len(saved), note))
             saved.extend(tensors)
             return results
 
         outputs = region.run(inputs, launch)
-        constants = (each for each, slot in zip(outputs, region.outputs, strict=True) if not needs[slot])
-        ctx.mark_non_differentiable(*(each for each in constants if each is not None))
+        constants = [each for each, need in zip(outputs, needs.outputs, strict=True) if each is not None and not need]
+        ctx.region, ctx.records = region, records
+        ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         return tuple(outputs)
@@ -109,37 +119,50 @@ class _Differentiated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         region: Region = ctx.region
-        wanted = [_is_wanted(node) for node, _ in ctx.next_functions]
-        saved = list(ctx.saved_tensors)
+        wanted, saved = _wanted(ctx), list(ctx.saved_tensors)
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(region, saved[: len(wanted)], wanted, gradients)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
         needs = region.needs(wanted)
         shares: dict[int, list[Share]] = defaultdict(list)
-        for slot, gradient in zip(region.outputs, gradients, strict=True):
-            if gradient is not None and needs[slot]:
+        for slot, gradient, need in zip(region.outputs, gradients, needs.outputs, strict=True):
+            if gradient is not None and need:
                 shares[slot].append(gradient)
         for index, start, note in reversed(ctx.records):
-            _step_back(region.steps[index], shares, saved[start:], note, needs)
+            _step_back(region.steps[index], shares, saved[start:], note, needs.operands[index])
             del saved[start:]
-        return None, *(total(shares.pop(slot)) if shares[slot] else None for slot in range(len(wanted)))
+        return None, *[total(shares.pop(slot)) if slot in shares else None for slot in range(len(wanted))]
 
 
-def _step_back(wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: list[Any]) -> None:
-    arriving = [shares.pop(slot, []) for slot in wired.writes]
-    if any(arriving):
-        leaving = wired.step.backward(arriving, saved, note, [needs[slot] for slot in wired.reads])
-        for slot, share in zip(wired.reads, leaving, strict=True):
-            if needs[slot] and share is not None:
+def _step_back(
+    wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: Sequence[bool] | None
+) -> None:
+    arriving = [shares.pop(slot, ()) for slot in wired.writes]
+    if needs and any(arriving):
+        for slot, need, share in zip(
+            wired.reads, needs, wired.step.backward(arriving, saved, note, needs), strict=True
+        ):
+            if need and share is not None:
                 shares[slot].append(share)
 
 
-def _is_wanted(node: Any) -> bool:
-    """`torch.autograd.grad` may ask for only some of the inputs that require a gradient."""
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # raised for a leaf that it does ask for
-        return True
+def _wanted(ctx: Any) -> tuple[bool, ...]:
+    """`torch.autograd.grad` may ask for only some of the inputs that require a gradient.
+
+    Of a leaf that it does ask for, the engine tells only by a slow exception. So one parameter speaks for the rest.
+    """
+    required: tuple[bool, ...] = ctx.needs_input_grad[1:]
+    if sum(required) == 1 or torch.autograd._is_checkpoint_valid():  # true in a plain backward()
+        return required
+    wanted, trains = [], False
+    for node, _ in ctx.next_functions:
+        parameter = isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+        try:
+            wanted.append(node is not None and ((parameter and trains) or torch._C._will_engine_execute_node(node)))
+        except RuntimeError:
+            wanted.append(True)
+            trains |= parameter
+    return tuple(wanted)
 
 
 def _differentiable_gradients(

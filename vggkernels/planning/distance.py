@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from enum import Enum
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ class DistanceProblem(NamedTuple):
     outer_epsilon: float
 
 
+@functools.lru_cache(1024)
 def describe_distance(distance: Distance, dtype: Dtype, shape: tuple[int, ...], channels_last: bool) -> DistanceProblem:
     """The channels must fill whole vectors."""
     images, channels, height, width = shape
