@@ -4,9 +4,14 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from general_fuzzer import runs
+from oracle import LAYOUTS, assert_same, integers, layer
 from raw_calls import Layer, small
 
+import vggkernels as vk
+from vggkernels import primitives, runtime
+from vggkernels.planning.candidates import candidates
 from vggkernels.planning.machine import H100
 from vggkernels.planning.plans import Loader, Teaming
 from vggkernels.planning.problem import Activation, Form, Keep, Mask
@@ -68,9 +73,31 @@ def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding):
             values[-1, 5, 0, -1, -1] = poison
         return values
 
-    layer = Layer(2, 1, 16, 24, fine, (1, 3, 3), padding=(0, padding, padding))
-    call = layer.call(Form.weight_gradient, torch.float16, "cuda", ["pixels"] * 5, make=make)
+    ragged = Layer(2, 1, 16, 24, fine, (1, 3, 3), padding=(0, padding, padding))
+    call = ragged.call(Form.weight_gradient, torch.float16, "cuda", ["pixels"] * 5, make=make)
     plans = list(weight_gradient_plans(call.problem, H100))
     assert any(plan.overhangs for plan in plans)
     for plan in plans:
         call.check(plan)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("pool", "size"), [(None, (13, 16)), (2, (14, 14)), (2, (9, 27))])
+def test_a_frozen_layers_input_gradient_masks_and_unpools_as_it_loads(monkeypatch, dtype, layout, pool, size):
+    monkeypatch.setattr(primitives, "_gates_while_loading", lambda *_: True)
+    x, w, b = layer((2, 24, *size), 80, dtype, "cuda", layout)
+    exact = x.cpu().double().requires_grad_()
+    result = F.conv2d(exact, w.cpu().double(), b.cpu().double(), padding=1)
+    result = (result + (result.to(dtype).double() - result).detach()).relu()  # stored values decide the winners
+    result = F.max_pool2d(result, pool) if pool else result
+    upstream = integers(result.shape, dtype, "cuda", layout)
+    (want,) = torch.autograd.grad(result, exact, upstream.cpu().double())
+    output = vk.conv2d(x.requires_grad_(), w, b, padding=1, activation="relu", pool=pool)
+    offered = []
+    with runtime.observing(lambda _, problem, machine: offered.extend(candidates(problem, machine))):
+        assert_same(torch.autograd.grad(output, x, upstream, retain_graph=True)[0], want)
+    assert all(any(plan.feed.gate) for plan in offered)
+    for plan in {(plan.tiling.style, plan.feed.input_warps): plan for plan in offered}.values():
+        with runtime.choosing(lambda *_, plan=plan: plan):
+            assert_same(torch.autograd.grad(output, x, upstream, retain_graph=True)[0], want, plan)

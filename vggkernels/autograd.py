@@ -102,8 +102,13 @@ class _FusedLayer(torch.autograd.Function):
         if gradient is None:
             gradient, after = after, None
         if gradient is not None and mask is not None:
-            summed = bias_dtype if needs[2] and late is None and before is None and not epilogue.wide else None
             mask = mask if epilogue.activation == "relu" else mask | ALL_PASS
+            plain = kept_gradient is None and before is None and scale is None and alpha == 1
+            if plain and backend is primitives and needs[0] and not any(needs[1:]) and _lies_as(gradient, strides):
+                to_input = primitives.gated_input_gradient(layer, gradient, mask, weight, *input_form)
+                if to_input is not None:
+                    return to_input, *[None] * 6
+            summed = bias_dtype if needs[2] and late is None and before is None and not epilogue.wide else None
             gradient, to_bias = backend.gate(gradient, strides[1] == 1, mask, after, sums=summed)
         elif gradient is not None and after is not None:
             gradient = gradient + after
@@ -171,6 +176,10 @@ def _through_activation(name: str, gradient: Tensor, before: Tensor, slopes: Any
     if differentiable:  # the derivative of PyTorch's kernel takes the other branch at zero
         return gradient.where(before > 0, gradient * slopes), (gradient * before).masked_fill(before > 0, 0)
     return tuple(aten._prelu_kernel_backward(gradient, before, slopes))
+
+
+def _lies_as(gradient: Tensor, strides: tuple[int, ...]) -> bool:
+    return gradient.stride(1 if strides[1] == 1 else -1) == 1
 
 
 def _laid_out(gradient: Tensor, channels_last: bool) -> Tensor:

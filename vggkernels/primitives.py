@@ -5,19 +5,24 @@ Except in `forward`, activations are batched, and a linear layer's are matrices.
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vggkernels.planning.arguments import Epilogue, Layer, Shape
+from vggkernels.operands import read
+from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands, Shape
 from vggkernels.planning.describe import (
     describe_forward,
     describe_gate,
+    describe_gated_input_gradient,
     describe_input_gradient,
     describe_weight_gradient,
 )
-from vggkernels.runtime import Site, run
+from vggkernels.planning.gating import gates_while_loading
+from vggkernels.planning.machine import Machine
+from vggkernels.runtime import Site, machine_of, run
 
 __all__ = ["Epilogue", "Layer", "Site"]
 
@@ -80,6 +85,25 @@ def input_gradient(
     options = (layer, input_shape, channels_last, alpha != 1)
     result: Tensor = run(describe_input_gradient, options, tensors, (alpha, beta, 0.0), site)[0]
     return result
+
+
+def gated_input_gradient(
+    layer: Layer, gradient: Tensor, mask: Tensor, weight: Tensor, input_shape: Shape, channels_last: bool
+) -> Tensor | None:
+    """`input_gradient` of `gate(gradient, mask=mask)` in one kernel; None where two are modelled to be faster."""
+    machine = machine_of(gradient.device)
+    if not (machine and machine.hopper) or layer.rank != 2 or layer.plan or gradient.dtype is not weight.dtype:
+        return None
+    tensors, options = (gradient, weight, None, None, None, None, mask), (layer, input_shape, channels_last)
+    if not _gates_while_loading(*read(tensors), machine, *options):
+        return None
+    result: Tensor = run(describe_gated_input_gradient, options, tensors, _NO_NUMBERS)[0]
+    return result
+
+
+@lru_cache(maxsize=1024)
+def _gates_while_loading(operands: Operands, extra: ExtraOperands, machine: Machine, *options: Any) -> bool:
+    return gates_while_loading(describe_gated_input_gradient(operands, extra, True, *options).problem, machine)
 
 
 def _unpools_to_odd_size(mask: Shape, input: Shape) -> bool:

@@ -14,7 +14,7 @@ inline void read(py::handle from, MatvecPlan& to) { VK_READ(outputs), VK_READ(wa
 inline void read(py::handle from, FirstLayerPlan& to) { VK_READ(blocks); }
 
 inline void read_feed(py::handle from, TiledPlan& to) {
-  VK_READ(loader), VK_READ(input_warps), VK_READ(chunks), VK_READ(half_last_chunk);
+  VK_READ(loader), VK_READ(input_warps), VK_READ(gate), VK_READ(chunks), VK_READ(half_last_chunk);
   VK_READ(pack_input), VK_READ(pack_weight), VK_READ(weights_across), VK_READ(packed_input_offset);
 }
 

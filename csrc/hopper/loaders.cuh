@@ -103,7 +103,7 @@ __device__ __forceinline__ int bundles_per_slot(const TiledArguments& a) { retur
 
 // Warps take bundles in turn, across slots and jobs. A warp starts its loads before it waits for the slot,
 // so its registers are one more stage of the pipeline.
-template <Math kMath, Loader kLoader>
+template <Math kMath, Loader kLoader, bool kGated = false>
 __device__ __forceinline__ void convert_inputs(const Schedule& s, Ring ring, int warp) {
   const TiledArguments& a = s.a;
   const int bundles = bundles_per_slot(a);
@@ -118,7 +118,11 @@ __device__ __forceinline__ void convert_inputs(const Schedule& s, Ring ring, int
         const Pixels pixel = a.box.pixel(index);
         const uint32_t address = ring.data() + dot(pixel, a.plan.row_step) * kRowBytes;
         Row<kMath> row;
-        row.template load<kLoader>(a.input, corner + pixel, chunk);
+        if constexpr (kGated) {
+          row.template load_gated<kLoader>(a.input, a.gate, corner + pixel, chunk);
+        } else {
+          row.template load<kLoader>(a.input, corner + pixel, chunk);
+        }
         ring.await_writable();
         if (bundle * kWarp + lane_index() < a.box.count) row.store(address, Role::kInput);
         fence_async_proxy();

@@ -16,7 +16,7 @@ struct MatvecArguments {
   int64_t weight_stride;  // in vectors
   int64_t bias_stride;
   int outputs, vectors;
-  bool relu;
+  bool relu, keep_weights;
 };
 
 template <typename T>
@@ -42,7 +42,8 @@ __device__ __forceinline__ void accumulate(float (&sums)[kOutputs], const Matvec
 #pragma unroll
       for (int o = 0; o < kOutputs; ++o) {
         if (at < a.vectors)
-          w[step][o] = load_once(a.weight + min(first_output + o, a.outputs - 1) * a.weight_stride + at);
+          w[step][o] = load_once(a.weight + min(first_output + o, a.outputs - 1) * a.weight_stride + at,
+                                 l2_policy(a.keep_weights));
       }
       if (at < a.vectors) x[step] = a.input[at];
     }
@@ -88,7 +89,8 @@ void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
                           .bias_stride = p.bias_stride,
                           .outputs = int(p.weight.size.n),
                           .vectors = int(p.weight.size.c / kPerVector<T>),
-                          .relu = p.relu()};
+                          .relu = p.relu(),
+                          .keep_weights = p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes};
   const auto kernel = plan.outputs == 1 ? matvec<T, 1> : plan.outputs == 2 ? matvec<T, 2> : matvec<T, 4>;
   launch(kernel, {ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
 }

@@ -9,7 +9,7 @@ namespace vk::hopper {
 enum class Loader {
   kTma,        // the copy engine, from channels-last memory
   kPlanes,     // warps that read one element at a time, through any strides
-  kQuads,      // warps that read four adjacent channels at a time
+  kQuads,      // warps that read a vector of adjacent channels at a time
   kGather,     // warps that lay all nine taps of up to four channels side by side
   kTranspose,  // warps that transpose what the copy engine has fetched from NCHW memory
   kIm2col,     // the copy engine, once for each tap of any filter
@@ -46,6 +46,7 @@ struct TiledPlan {
   bool pack_input, pack_weight;  // convert into the workspace first
   bool weights_across;           // their rows run along the output channels, as those of an input gradient do
   bool float_stage;
+  Pair gate;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller; or 0
   int64_t packed_input_offset;  // in the workspace, after the weights
 
   int columns;         // wgmma's N

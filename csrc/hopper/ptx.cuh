@@ -126,12 +126,23 @@ __device__ __forceinline__ void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Weights of more bytes than this would only push the other layers' weights and code out of L2.
+constexpr int64_t kMostKeptBytes = 16 << 20;
+
+// What L2 does with the lines that a load brings.
+__device__ __forceinline__ uint64_t l2_policy(bool keep) {
+  uint64_t kept, dropped;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(kept));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(dropped));
+  return keep ? kept : dropped;
+}
+
 // For data that is read once, and should not push the rest out of L1.
-__device__ __forceinline__ uint4 load_once(const uint4* address) {
+__device__ __forceinline__ uint4 load_once(const uint4* address, uint64_t policy) {
   uint4 v;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
+               : "l"(address), "l"(policy));
   return v;
 }
 

@@ -44,6 +44,12 @@ struct Source {
   Pixels size;
 };
 
+struct Gate {
+  const uint32_t* mask;  // null for none
+  int height, width;
+  bool unpools;
+};
+
 inline Source source_of(const void* data, const Layout& layout) {
   const auto [size, stride] = layout;
   return {data, stride.n, stride.c, stride.y, stride.x, int(size.c), {int(size.n), int(size.y), int(size.x)}};
@@ -67,6 +73,26 @@ class Row {
     }
   }
 
+  // The same for a gradient that lies behind a mask of ReLU and pooling, whose channels come in sixteens.
+  template <Loader kLoader>
+  __device__ __forceinline__ void load_gated(const Source& source, const Gate& gate, Pixels at, int chunk) {
+    constexpr int kWordChannels = sizeof(uint32_t) * kMaskChannels, kWords = kChunkChannels<kMath> / kWordChannels;
+    const Pixels from{at.n, at.y >> gate.unpools, at.x >> gate.unpools};
+    const int pixel_words = source.channels / kWordChannels;
+    const int words = inside(source, from.n, from.y, from.x) ? pixel_words - chunk * kWords : 0;
+    const uint32_t* mask = gate.mask + ((int64_t{at.n} * gate.height + at.y) * gate.width + at.x) * pixel_words;
+    uint32_t open[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) open[i] = i < words ? mask[chunk * kWords + i] : 0;
+    load<kLoader>(source, from, chunk);
+#pragma unroll
+    for (int c = 0; c < kChunkChannels<kMath>; ++c) {
+      uint32_t& word = open[c / kWordChannels];
+      if (c % kWordChannels == 0 && gate.unpools) word &= word >> kMaskChannels;
+      if (!(word & 1u << (c % kWordChannels / kMaskChannels * 8 + c % kMaskChannels))) bits_[c] = 0;
+    }
+  }
+
   // Converts, and writes the row to its swizzled place in shared memory.
   __device__ __forceinline__ void store(uint32_t row_address, Role role) const {
 #pragma unroll
@@ -83,11 +109,14 @@ class Row {
 
   template <Loader kLoader>
   __device__ __forceinline__ void load_channels(const Bits* first, int64_t stride, int count, bool whole) {
-    if constexpr (kLoader == Loader::kQuads && sizeof(Bits) == 4) {
+    if constexpr (kLoader == Loader::kQuads) {
 #pragma unroll
-      for (int c = 0; c < kChunkChannels<kMath>; c += kQuad) {
-        const uint4 quad = c < count ? *reinterpret_cast<const uint4*>(first + c) : uint4{};
-        bits_[c] = quad.x, bits_[c + 1] = quad.y, bits_[c + 2] = quad.z, bits_[c + 3] = quad.w;
+      for (int c = 0; c < kChunkChannels<kMath>; c += kPerVector<Bits>) {
+        const uint4 vector = c < count ? *reinterpret_cast<const uint4*>(first + c) : uint4{};
+        const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+        for (int i = 0; i < kPerVector<Bits>; ++i)
+          bits_[c + i] = sizeof(Bits) == 4 ? words[i] : words[i / 2] >> i % 2 * 16;
       }
     } else if (whole) {  // one test for the pixel, not one for each channel
       if (count > 0) load_run<kChunkChannels<kMath>>(bits_, first, stride, kChunkChannels<kMath>);

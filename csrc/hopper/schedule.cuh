@@ -19,6 +19,7 @@ struct TiledArguments {
   CUtensorMap input_map, weight_map, output_map;
   TiledPlan plan;
   Source input;
+  Gate gate;
   Raster box;
   Destination output;
   Pixels first_input;  // the input pixel that output pixel 0 reads first, for the loading warps

@@ -21,7 +21,7 @@ struct StreamArguments {
   int64_t input_stride, weight_stride;  // in vectors
   int64_t bias_stride;
   int rows, outputs, vectors, row_blocks;
-  bool relu;
+  bool relu, keep_weights;
 };
 
 // Sixteen bytes of an operand, as the tensor cores take them.
@@ -93,7 +93,7 @@ __device__ __forceinline__ void accumulate(Sums<kMath> (&sums)[kOctets], const S
       const int at = first + step * kLanesPerRow + lane_index() % kLanesPerRow;
 #pragma unroll
       for (int o = 0; o < kOctets; ++o) {
-        if (at < a.vectors) w[step][o] = load_once(weights[o] + at);
+        if (at < a.vectors) w[step][o] = load_once(weights[o] + at, l2_policy(a.keep_weights));
       }
     }
 #pragma unroll
@@ -157,6 +157,7 @@ void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
   a.vectors = p.input.size.c / kPerVector<T>;
   a.row_blocks = ceil_div(a.rows, kRows);
   a.relu = p.relu();
+  a.keep_weights = a.row_blocks > 1 || p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes;
   const auto kernel = plan.outputs == kOctet       ? stream<kMath, 1>
                       : plan.outputs == 2 * kOctet ? stream<kMath, 2>
                                                    : stream<kMath, 4>;

@@ -39,6 +39,10 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
     input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, 0);
   }
   a.input = source_of(call.input, p.input);
+  if (plan.gate.y > 0) {
+    a.gate = {static_cast<uint32_t*>(call.extras.mask), int(plan.gate.y), int(plan.gate.x),
+              plan.gate.y > p.input.size.y};
+  }
   a.box = Raster::of(plan.box);
 }
 

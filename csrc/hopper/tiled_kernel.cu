@@ -137,6 +137,10 @@ __device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
 template <Math kMath>
 __device__ __forceinline__ void convert_with_loader(const Schedule& s, Ring inputs, int warp) {
   if (s.a.plan.loader == Loader::kGather) return convert_inputs<kMath, Loader::kGather>(s, inputs, warp);
+  if (s.a.gate.mask != nullptr) {
+    if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads, true>(s, inputs, warp);
+    return convert_inputs<kMath, Loader::kPlanes, true>(s, inputs, warp);
+  }
   if constexpr (kMath == Math::kSplit) {
     if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads>(s, inputs, warp);
   }

@@ -40,12 +40,16 @@ def candidates(problem: Problem, machine: Machine | None) -> Iterator[Plan]:
     """`machine` is None for the host."""
     if machine:
         yield from chain.from_iterable(families(problem, machine))
-    yield DirectPlan()
+    if not problem.gate:
+        yield DirectPlan()
 
 
 def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
     """Groups of plans that compete by their modelled time. A later group is for what no earlier one can run."""
     if _beyond_all(problem):
+        return
+    if problem.gate:
+        yield tiled.tiled_plans(problem, machine) if machine.hopper else iter(())
         return
     general = chain(depthwise_plans(problem, machine), gather_plans(problem, machine))
     if machine.hopper:

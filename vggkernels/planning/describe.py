@@ -20,7 +20,7 @@ from vggkernels.planning.arguments import (
     outputs_of,
     steps_of,
 )
-from vggkernels.planning.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Problem, Triple
+from vggkernels.planning.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Pair, Problem, Triple
 
 __all__ = ["Operand", "dense_strides"]
 
@@ -85,6 +85,16 @@ def describe_input_gradient(
     output, extras = _gated(tuple(input_shape), extra, channels_last, scaled)
     problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
     return Description(replace(problem, extras=extras), output, plan=layer.plan, direction="input_gradient")
+
+
+def describe_gated_input_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, input_shape: Shape, channels_last: bool
+) -> Description:
+    """The mask is the 2-D layer's own, which the output's gradient has yet to pass."""
+    assert extra.mask
+    description = describe_input_gradient(operands, ExtraOperands(), on_gpu, layer, input_shape, channels_last)
+    gate = Pair(*gated_shape(operands.input.shape, extra.mask.shape)[2:])
+    return description._replace(problem=replace(description.problem, gate=gate))
 
 
 def describe_weight_gradient(

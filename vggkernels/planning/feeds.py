@@ -13,6 +13,7 @@ from vggkernels.planning.unfolding import MAX_STRIDE, unfolding
 
 FEW_WARPS, MANY_WARPS = 3, 7
 GATHER_CHANNELS = 4
+GATE_CHANNELS = 16  # in a word of a mask
 K_STEPS = 4  # wgmmas across one row
 MAX_BOXES, MAX_BOX_TAPS = 12, 50
 MAX_TMA_STRIDE_BYTES = 2**40
@@ -118,7 +119,17 @@ def _box_feeds(problem: Problem) -> Iterator[Feed]:
             yield from _feeds(problem, Loader.quads if quads else Loader.planes, warps)
 
 
+def _gated_feeds(problem: Problem, gate: Pair) -> Iterator[Feed]:
+    if is_flat(problem) and has_boxes(problem) and problem.input.size.c % GATE_CHANNELS == 0:
+        loader = Loader.quads if problem.input.has_vectors(problem.dtype) else Loader.planes
+        for warps in (FEW_WARPS, MANY_WARPS):
+            yield from (feed._replace(gate=gate) for feed in _feeds(problem, loader, warps))
+
+
 def feeds(problem: Problem) -> Iterator[Feed]:
+    if problem.gate:
+        yield from _gated_feeds(problem, problem.gate)
+        return
     if has_boxes(problem):
         yield from _box_feeds(problem)
     if problem.pool == 1 and not problem.linear and unfolding(problem):

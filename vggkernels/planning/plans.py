@@ -110,6 +110,7 @@ class Feed(NamedTuple):
     taps: int  # of the whole filter, as the main loop walks it; on average, where there are phases
     packed_input_offset: int
     workspace_bytes: int
+    gate: Pair = Pair(0, 0)
 
 
 class Ring(NamedTuple):
@@ -160,6 +161,7 @@ class TiledPlan(NamedTuple):
             self.teaming.name,
             feed.loader.name
             + ("" if feed.loader in (Loader.tma, Loader.transpose, Loader.im2col) else f"×{feed.input_warps}"),
+            *["masked input"] * any(feed.gate),
             *["packed input"] * feed.pack_input,
             *["packed weights"] * feed.pack_weight,
             *["weights across"] * feed.weights_across,

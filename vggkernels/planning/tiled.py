@@ -48,7 +48,9 @@ def _left_padding(problem: Problem) -> int:
 def _canvas(problem: Problem, feed: Feed) -> Canvas:
     _, height, width = (round_up(side, problem.pool) for side in problem.pixels)
     loads, halo = (1, Pair(0, 0)) if feed.taps == 1 else sharing(problem)
-    zero_sides = is_vgg_like(problem) and _left_padding(problem) == 1 and problem.input.size.x == width
+    zero_sides = (
+        is_vgg_like(problem) and _left_padding(problem) == 1 and (problem.gate or problem.input.size).x == width
+    )
     size = Pixels(problem.output.size.n * problem.pixels.z, height, width)
     stride, stacks = max(problem.stride[1:]), problem.pixels.z == 1
     return Canvas(size, halo, problem.pool, zero_sides, plane_grain(problem), loads, stride, stacks)
