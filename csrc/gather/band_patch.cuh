@@ -22,20 +22,22 @@ struct BandPatch {
   }
 
  private:
-  // A lane takes a vector of each half of the row, which halves the cost of finding pixels.
+  // Four lanes take two adjacent sectors at a time.
   __device__ __forceinline__ static void copy_vectors(char* rows, const Tiling& t, const Point& corner,
                                                       const Operand& input, int first, int count) {
-    constexpr int kLanes = kVectors / 2, kHalf = kBandChannels / 2;
+    constexpr int kLanes = 4;
     const int thread = thread_here(), channel = thread % kLanes * kPerVector<T>;
-#pragma unroll 1
+#pragma unroll 2
     for (int index = thread / kLanes; index < t.patch_pixels; index += kThreads / kLanes) {
       Point pixel;
       const bool real = t.find_fine(corner, index, pixel);
       const T* from =
           static_cast<const T*>(input.data) + int(pixel.offset(input.steps.n, input.steps) + first + channel);
       char* to = rows + index * kPitch + channel * sizeof(T);
-      portable::copy_async<uint4>(to, from, real && channel < count);
-      portable::copy_async<uint4>(to + kHalf * sizeof(T), from + kHalf, real && channel + kHalf < count);
+#pragma unroll
+      for (int c = 0; c < kBandChannels; c += kLanes * kPerVector<T>) {
+        portable::copy_async<uint4>(to + c * sizeof(T), from + c, real && channel + c < count);
+      }
     }
   }
 

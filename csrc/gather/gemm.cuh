@@ -201,7 +201,7 @@ class Gemm {
 };
 
 template <Math kMath, typename Shape, typename Role>
-__global__ void __launch_bounds__(kThreads, Shape::kResidentBlocks / (kMath == Math::kSplit ? 2 : 1))
+__global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 2 : Shape::kResidentBlocks)
     gathered_product(const __grid_constant__ GemmArguments<Element<kMath>> a) {
   if (!kHasMma<kMath>) return __trap();
   Gemm<kMath, Shape, Role>(a).run();

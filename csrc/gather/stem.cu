@@ -67,7 +67,8 @@ class Stem {
   // Shared memory holds these, the weights, the places, the patch, and a unit of zeros.
   struct Tables {
     Channels<kChannels> channels;
-    int outputs[kThreads];
+    int pixels[kThreads], outputs[kThreads];  // where the tile's pixels lie in the patch, in bytes, and in the output
+    float lines[kThreads / kWarp][8][kWarp + kQuad];
   };
 
   __device__ __forceinline__ static Tables& tables() { return *reinterpret_cast<Tables*>(portable::shared_memory()); }
@@ -94,9 +95,7 @@ class Stem {
 
   __device__ __forceinline__ void locate() {
     const Tiling& t = a_.tiling;
-#pragma unroll
-    for (int j = 0; j < kEighths; ++j)
-      pixels_[j] = t.pixel_place(threadIdx.x / kWarp * kWarp + pixel_of(threadIdx.x % kWarp / 4, j)) * sizeof(Unit);
+    tables().pixels[threadIdx.x] = t.pixel_place(threadIdx.x) * sizeof(Unit);
     for (int quarter = threadIdx.x; quarter < a_.slices * 4; quarter += kThreads) {
 #pragma unroll
       for (int half = 0; half < kSliceUnits / 4; ++half) {
@@ -142,9 +141,9 @@ class Stem {
   }
 
   // Terms past the filter's end read the zeros, as a zero weight would not hide a NaN.
-  __device__ __forceinline__ uint2 load_pixel(int eighth, const Places& own) const {
+  __device__ __forceinline__ uint2 load_pixel(int place, const Places& own) const {
     const auto unit = [&](int half) {
-      const int offset = lesser<int>(pixels_[eighth] + own.at[half], patch_units() * sizeof(Unit));
+      const int offset = lesser<int>(place + own.at[half], patch_units() * sizeof(Unit));
       return *reinterpret_cast<const Unit*>(reinterpret_cast<const char*>(patch()) + offset);
     };
     if constexpr (Patch::kPlanar) {
@@ -156,7 +155,10 @@ class Stem {
 
   __device__ __forceinline__ void multiply(WarpSums& total) const {
     const int run = kMath == Math::kSplit ? 4 : a_.slices;
-    const int lane = thread_here() % kWarp;
+    const int thread = thread_here(), lane = thread % kWarp;
+    int pixels[kEighths];
+#pragma unroll
+    for (int j = 0; j < kEighths; ++j) pixels[j] = tables().pixels[thread - lane + pixel_of(lane / 4, j)];
     for (int first = 0; first < a_.slices; first += run) {
       total.add_run([&](WarpSums& sums) {
 #pragma unroll(kChannels == 32 ? 1 : 2)
@@ -164,7 +166,7 @@ class Stem {
           const Places own = places()[slice * 4 + lane % 4];
           sums.add_slice([&](int i) { return weights()[(slice * kFragments + i) * kWarp + lane]; },
                          [&](int j) {
-                           const uint2 low = load_pixel(2 * j, own), high = load_pixel(2 * j + 1, own);
+                           const uint2 low = load_pixel(pixels[2 * j], own), high = load_pixel(pixels[2 * j + 1], own);
                            return uint4{low.x, low.y, high.x, high.y};
                          });
         }
@@ -192,13 +194,32 @@ class Stem {
   }
 
   __device__ __forceinline__ void store(const WarpSums& sums) const {
-    if (sizeof(T) == 2 && a_.target.epilogue.wide) {
-      if (a_.channel_vectors) return store_blocks<float, kQuad, 1>(sums);
-      return store_blocks<float, 1, 1>(sums);
+    const bool wide = sizeof(T) == 2 && a_.target.epilogue.wide;
+    if (a_.channel_vectors) return wide ? store_blocks<float, kQuad, 1>(sums) : store_blocks<T, kRun, 1>(sums);
+    if (a_.pixel_quads && !wide) return store_blocks<T, 1, kQuad>(sums);
+    store_lines(sums);
+  }
+
+  // Turns eight channels at a time around, so that a store takes the warp's 32 pixels and fills whole sectors.
+  __device__ __forceinline__ void store_lines(const WarpSums& sums) const {
+    const int thread = thread_here(), lane = thread % kWarp, offset = tables().outputs[thread];
+    auto& lines = tables().lines[thread / kWarp];
+#pragma unroll
+    for (int own = 0; own < kOwnChannels; ++own) {
+#pragma unroll
+      for (int pixel = 0; pixel < 2 * kEighths; ++pixel) {
+        lines[lane / 4][pixel_of(lane % 4 * 2 + pixel % 2, pixel / 2)] =
+            sums.at[own / 2][pixel / 2][own % 2 * 2 + pixel % 2];
+      }
+      __syncwarp();
+#pragma unroll 2
+      for (int row = 0; row < 8; ++row) {
+        const int channel = first_channel() + channel_of(row, own);
+        if (offset == Spot::kNone || channel >= a_.target.columns) break;
+        a_.target.epilogue.store(int(offset + channel * a_.target.steps.c), lines[row][lane]);
+      }
+      __syncwarp();
     }
-    if (a_.channel_vectors) return store_blocks<T, kRun, 1>(sums);
-    if (a_.pixel_quads) return store_blocks<T, 1, kQuad>(sums);
-    store_blocks<T, 1, 1>(sums);
   }
 
   // One store takes kWide adjacent channels, or kLong adjacent pixels.
@@ -225,7 +246,6 @@ class Stem {
   }
 
   const Arguments<T>& a_;
-  int pixels_[kEighths];  // where this lane's pixels start in the patch, in bytes
 };
 
 template <Math kMath, int kChannels>

@@ -113,12 +113,13 @@ class StemGradient {
       if (term.lead >= Patch::planes(a_.inputs)) continue;
       if (!Patch::kPlanar) term.lead = column % kFewChannels;
       if (term.lead >= a_.inputs) continue;
-#pragma unroll 1
+#pragma unroll 2
       for (int channel = threadIdx.x / kWarp; channel < channels; channel += kThreads / kWarp) {
         float sum = 0;
-#pragma unroll 1
-        for (int team = 0; team < teams_; ++team)
-          sum += stage_of(team * sheaves_ + sheaf)[channel * kStagePitch + column];
+#pragma unroll
+        for (int team = 0; team < kThreads / kWarp; ++team) {
+          sum += team < teams_ ? stage_of(team * sheaves_ + sheaf)[channel * kStagePitch + column] : 0;
+        }
         walk_.store(term, 0, walk_.first_channel + channel, sum);
       }
     }

@@ -53,12 +53,15 @@ struct Target {
   int64_t split_stride;  // between the parts of a split sum
   bool quads;            // four adjacent columns are one aligned word
   bool down;             // rows are nearer to each other than columns
+  bool simple;           // quads of T, with no residual, no split and at most ReLU
 
   static Target of(const Epilogue<T>& epilogue, const Matrix& matrix) {
     const Steps& s = matrix.steps;
     const bool whole = (s.n | s.group | s.axis[0] | s.axis[1] | s.axis[2] | matrix.size.c) % kQuad == 0;
     const bool aligned = reinterpret_cast<uintptr_t>(epilogue.outputs) % kVectorBytes == 0;
-    return {epilogue, s, matrix.residual, int(matrix.size.c), 0, s.c == 1 && whole && aligned, s.c != 1};
+    const bool quads = s.c == 1 && whole && aligned;
+    const bool simple = quads && !epilogue.wide && !epilogue.residuals && epilogue.activation <= Activation::kRelu;
+    return {epilogue, s, matrix.residual, int(matrix.size.c), 0, quads, s.c != 1, simple};
   }
 
   __device__ __forceinline__ Spot spot(const Point& row, int group, bool real) const {
@@ -77,6 +80,7 @@ struct Target {
   __device__ __forceinline__ void drain(const float* stage, const Spot* spots, const Channels<kColumns>& channels,
                                         int first, int split) const {
     constexpr int kQuads = kColumns / kQuad;
+    if (simple) return drain_simply<kRows, kColumns, kTeam>(stage, spots, channels, first);
     const int quad_step = down ? kTeam / kWarp : kQuads, row_step = down ? kWarp : kTeam / kQuads;
     const int thread = threadIdx.x % kTeam, first_row = down ? thread % kWarp : thread / kQuads;
 #pragma unroll 1
@@ -112,6 +116,30 @@ struct Target {
 
   __device__ __forceinline__ static Four four(const float* values, int quad) {
     return reinterpret_cast<const Four*>(values)[quad];
+  }
+
+  // The usual case, with no branch in its loop.
+  template <int kRows, int kColumns, int kTeam>
+  __device__ __forceinline__ void drain_simply(const float* stage, const Spot* spots,
+                                               const Channels<kColumns>& channels, int first) const {
+    constexpr int kQuads = kColumns / kQuad, kRowStep = kTeam / kQuads, kTogether = lesser(kRows / kRowStep, 4);
+    const int thread = threadIdx.x % kTeam, quad = thread % kQuads, column = first + quad * kQuad;
+    if (column >= columns) return;
+    const Four scale = four(channels.scale, quad), bias = four(channels.bias, quad);
+    const bool relu = epilogue.activation == Activation::kRelu;
+#pragma unroll kTogether
+    for (int i = 0; i < kRows; i += kRowStep) {
+      const int row = thread / kQuads + i, offset = spots[row].output;
+      const Four sums = four(stage + row * kStagePitch<kColumns>, quad);
+      Vector<T, kQuad> values;
+#pragma unroll
+      for (int j = 0; j < kQuad; ++j) {
+        const float value = scale.at[j] * sums.at[j] + bias.at[j];
+        values.at[j] = static_cast<T>(relu && value < 0 ? 0 : value);
+      }
+      if (offset != Spot::kNone)
+        *reinterpret_cast<Vector<T, kQuad>*>(static_cast<T*>(epilogue.outputs) + (offset + column)) = values;
+    }
   }
 
   __device__ __forceinline__ void finish(Four& values, const Four& scale, const Four& bias, const Four& slope, int row,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vggkernels.planning.gather.product import Feed
 from vggkernels.planning.gather.shapes import CHANNEL_BYTES, SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planning.gather.tiling import Tile, patch_of, tiles_of
-from vggkernels.planning.gather.timing import Work, launch_estimate, memory_ns
+from vggkernels.planning.gather.timing import Work, launch_estimate, memory_ns, run_waste
 from vggkernels.planning.limits import MAX_COUNT
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import LINE_BYTES, Estimate
@@ -19,8 +19,8 @@ from vggkernels.planning.problem import VECTOR_BYTES, Form, Layout, Problem, Tri
 BAND_CHANNELS, WIDTHS, MOST_TAPS, MOST_PHASES = 32, (4, 8, 16, 32), 64, 16
 STAGE_BYTES = WARP * (4 * BAND_CHANNELS + VECTOR_BYTES + SITE_BYTES)
 # Instructions of one warp.
-BLOCK_INSTRUCTIONS, ITEM_INSTRUCTIONS, UNIT_INSTRUCTIONS, PIXEL_INSTRUCTIONS = 120, 520, 50, 50
-BLOCK_NS, ITEM_NS, TAP_NS = 400, 900, 60
+BLOCK_INSTRUCTIONS, ITEM_INSTRUCTIONS, UNIT_INSTRUCTIONS, PIXEL_INSTRUCTIONS = 160, 750, 70, 110
+BLOCK_NS, ITEM_NS, TAP_NS = 400, 650, 55
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class BandPlan:
         )
         work = own.and_then(tap, loads * taps).and_then(band_fill(_patch(tile, problem), self.input, size, machine))
         resident = machine.resident_blocks(THREADS, 128 if width == 4 else 80, self.shared_bytes)
-        return launch_estimate(work, _blocks(tile, problem), resident, self.shared_bytes, 0, problem, machine)
+        waste = run_waste(problem.output, self.tile.x, problem) ** _phases(problem).x ** 2
+        return launch_estimate(work, _blocks(tile, problem), resident, self.shared_bytes, 0, problem, machine, waste)
 
     def __str__(self) -> str:
         return f"band {self.math.name} ({Tile(self.images, self.tile)} pixels, input {self.input.name})"

@@ -1,4 +1,4 @@
-"""The time of a gathered product. Instruction counts are read from the machine code."""
+"""The time of a gathered product. The constants of these models are fitted to timings on an H100."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from vggkernels.planning.gather.gemm import GemmPlan
 
 # Instructions of one warp.
-BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 300, 80, 50
+BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 275, 80, 55
 VECTOR_INSTRUCTIONS, ELEMENT_INSTRUCTIONS = 8, 7
-BLOCK_NS, STEP_NS = 900, 100  # of chains of dependent instructions and barriers
+BLOCK_NS, STEP_NS = 550, 200  # of chains of dependent instructions and barriers
 
 
 def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimate:

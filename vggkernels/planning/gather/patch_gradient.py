@@ -12,7 +12,7 @@ from vggkernels.planning.gather.product import Feed
 from vggkernels.planning.gather.shapes import SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planning.gather.stem import thin_bytes, thin_fill, thin_units
 from vggkernels.planning.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
-from vggkernels.planning.gather.timing import Work, instructions_per_fragment, launch_estimate, parts_ns
+from vggkernels.planning.gather.timing import Work, instructions_per_fragment, launch_estimate, parts_ns, run_waste
 from vggkernels.planning.limits import MAX_STEPS
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import LINE_BYTES, Estimate
@@ -21,8 +21,8 @@ from vggkernels.planning.problem import VECTOR_BYTES, Form, Problem, Triple
 
 STEM, BAND = "gather_stem_gradient", "gather_band_gradient"
 REGISTERS, SHEAF, BLOCK_TAPS = 128, 32, 12  # as in csrc/gather/stem_gradient.cu and band_gradient.cu
-BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS = 900, 150  # of one warp
-BLOCK_NS, TILE_NS = 1500, 300
+BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS = 800, 250  # of one warp
+BLOCK_NS, TILE_NS = 2000, 330
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class PatchGradientPlan:
         work = block.and_then(own.and_then(fill).and_then(each_slice, slices), tiles)
         resident = machine.resident_blocks(THREADS, REGISTERS, self.shared_bytes)
         passes = parts_ns(problem.weight.elements, self.split_k, machine) * (self.split_k > 1)
-        return launch_estimate(work, sets * self.split_k, resident, self.shared_bytes, passes, problem, machine)
+        waste = run_waste(problem.output, self.tile.x, problem)
+        return launch_estimate(work, sets * self.split_k, resident, self.shared_bytes, passes, problem, machine, waste)
 
     def _stem_slice(self, problem: Problem) -> Work:
         sheaves, fragments = ceil_div(_sheaves(problem), self.tap_sets), self.channels // SIDE

@@ -15,6 +15,7 @@ from vggkernels.planning.gather.timing import (
     launch_estimate,
     memory_ns,
     products_per_mma,
+    run_waste,
 )
 from vggkernels.planning.machine import REGISTERS, Machine
 from vggkernels.planning.model.estimate import Estimate
@@ -27,8 +28,8 @@ TABLE_BYTES = FEW_CHANNELS * CHANNEL_BYTES + 8 * MOST_PHASES
 BOXES = (THREADS, 224, 192, 128)  # coarse pixels of a block. Fewer can make room for a second block
 MOST_CHUNKS = 256  # keep every precision's error limit
 # Instructions of one warp.
-BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, TAP_INSTRUCTIONS = 250, 200, 100, 14
-BLOCK_NS, TILE_NS = 600, 500
+BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, TAP_INSTRUCTIONS = 375, 300, 150, 14
+BLOCK_NS, TILE_NS = 1000, 750
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class ScatterPlan:
         )
         work = start.and_then(tile, ceil_div(_tiles(problem, self.tile), self.blocks))
         resident = _resident(self.math, self.shared_bytes, machine)
-        return launch_estimate(work, self.blocks * stride.y, resident, self.shared_bytes, 0, problem, machine)
+        waste = run_waste(problem.input, self.tile.x, problem)
+        return launch_estimate(work, self.blocks * stride.y, resident, self.shared_bytes, 0, problem, machine, waste)
 
     def __str__(self) -> str:
         return f"scatter {self.math.name} ({self.tile.y}×{self.tile.x} pixels by {self.columns} columns)"

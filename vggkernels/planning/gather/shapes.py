@@ -32,7 +32,7 @@ class Shape(NamedTuple):
         return ceil_div(length, self.depth(element_bytes))
 
     def registers(self, math: Math) -> int:
-        return REGISTERS // THREADS // self.resident_blocks * (2 if math is Math.fp32 else 1)
+        return REGISTERS // THREADS // (2 if math is Math.fp32 else self.resident_blocks)
 
     def shared_bytes(self, slots: int, across_sum: tuple[bool, bool]) -> int:
         """`across_sum` says of each operand which way its tile's lines run."""

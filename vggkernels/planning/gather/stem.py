@@ -7,17 +7,24 @@ from dataclasses import dataclass
 
 from vggkernels.planning.gather.shapes import CHANNEL_BYTES, SIDE, THREADS, WARPS
 from vggkernels.planning.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
-from vggkernels.planning.gather.timing import Work, launch_estimate, memory_ns, products_per_mma, split_instructions
+from vggkernels.planning.gather.timing import (
+    Work,
+    launch_estimate,
+    memory_ns,
+    products_per_mma,
+    run_waste,
+    split_instructions,
+)
 from vggkernels.planning.machine import REGISTERS, Machine
 from vggkernels.planning.model.estimate import Estimate
 from vggkernels.planning.plans import WARP, Math, ceil_div
 from vggkernels.planning.problem import Form, Problem, Triple
 
-FRAGMENT_BYTES = 512
+FRAGMENT_BYTES, TABLE_BYTES = 512, 8 * THREADS + WARPS * 8 * (WARP + 4) * 4
 PIXELS_IN_FLIGHT = 5  # of each thread
 # Instructions of one warp.
-BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, CHANNEL_INSTRUCTIONS = 300, 150, 60, 5
-BLOCK_NS, TILE_NS = 600, 400
+BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, CHANNEL_INSTRUCTIONS = 220, 200, 65, 6
+BLOCK_NS, TILE_NS = 450, 800
 
 
 @dataclass(frozen=True)
@@ -56,7 +63,10 @@ class StemPlan:
         )
         blocks = self.blocks * ceil_div(output.c, self.channels)
         resident = _resident(self.math, self.channels, self.shared_bytes, machine)
-        return launch_estimate(start.and_then(each, tiles), blocks, resident, self.shared_bytes, 0, problem, machine)
+        waste = run_waste(problem.output, self.tile.x, problem)
+        return launch_estimate(
+            start.and_then(each, tiles), blocks, resident, self.shared_bytes, 0, problem, machine, waste
+        )
 
     def __str__(self) -> str:
         return f"stem {self.math.name} ({Tile(self.images, self.tile)} pixels by {self.channels} channels)"
@@ -80,7 +90,7 @@ def stem_plan(problem: Problem, machine: Machine, channels: int, tile: Tile) -> 
     output, math, size = problem.output.size, Math.of(problem), problem.dtype.bytes
     patch = thin_bytes(patch_of(tile, problem), problem)
     filters = _slices(problem) * (channels // SIDE * FRAGMENT_BYTES + 8 * size)
-    shared_bytes = channels * CHANNEL_BYTES + 4 * THREADS + filters + patch
+    shared_bytes = channels * CHANNEL_BYTES + TABLE_BYTES + filters + patch
     resident = _resident(math, channels, shared_bytes, machine)
     blocks = walkers(tile.count_in(output.n, output.pixels), ceil_div(output.c, channels), resident, machine)
     return StemPlan(math, channels, tile.box, tile.images, blocks, shared_bytes)

@@ -8,11 +8,13 @@ from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planning.model import estimate
 from vggkernels.planning.model.estimate import Estimate, Level, l2_nanoseconds, operand_bytes, slowest
 from vggkernels.planning.plans import Math, ceil_div
-from vggkernels.planning.problem import Problem
+from vggkernels.planning.problem import Layout, Problem
 
 MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16. One in TF32 takes as long
 PASS_NS = 1500  # that one more kernel costs, however small
-ISSUE_SHARE, DRAM_SHARE = 0.75, 0.87  # of the peaks, that these kernels reach
+LAUNCH_SHARE = 0.4  # that an overlapped launch still costs
+RUN_BYTES = 16  # that each run of adjacent bytes costs memory on top of its own
+ISSUE_SHARE, DRAM_SHARE = 0.68, 0.78  # of the peaks, that these kernels reach
 
 
 class Work(NamedTuple):
@@ -47,13 +49,25 @@ def memory_ns(machine: Machine) -> float:
     return machine.dram_latency_ns + machine.l2_latency_ns
 
 
+def run_waste(layout: Layout, pixels: int, problem: Problem) -> float:
+    """How much longer memory takes where tiles of this width cut the rows of NCHW into short runs."""
+    return 1 + RUN_BYTES / (pixels * problem.dtype.bytes) * (layout.stride.x == 1 and pixels < layout.size.x)
+
+
 def parts_ns(results: int, splits: int, machine: Machine) -> float:
     """Of the kernel that adds the parts of split sums."""
     return PASS_NS + 4 * results * (splits + 3) / machine.dram_gbs
 
 
 def launch_estimate(
-    work: Work, blocks: int, resident: int, shared_bytes: int, passes_ns: float, problem: Problem, machine: Machine
+    work: Work,
+    blocks: int,
+    resident: int,
+    shared_bytes: int,
+    passes_ns: float,
+    problem: Problem,
+    machine: Machine,
+    dram_waste: float = 1,
 ) -> Estimate:
     """`passes_ns` is the time of the kernels that run before and after this one."""
     busiest, sms = ceil_div(blocks, machine.multiprocessors), machine.multiprocessors
@@ -65,10 +79,10 @@ def launch_estimate(
     bounds = {name: busiest * time for name, time in own.items()}
     moved, traffic = sum(operand_bytes(problem)), blocks * work.l2_bytes
     bounds[estimate.L2] = l2_nanoseconds(traffic, busiest / blocks, machine)
-    bounds[estimate.DRAM] = moved / machine.dram_gbs / DRAM_SHARE
+    bounds[estimate.DRAM] = dram_waste * moved / machine.dram_gbs / DRAM_SHARE
     bounds[estimate.LATENCY] = ceil_div(busiest, resident) * (work.waiting_ns + slowest(*own.values()))
     busy = sum(time**3 for time in bounds.values()) ** (1 / 3)
-    bounds[estimate.LAUNCH] = machine.launch_ns / 2 + passes_ns
+    bounds[estimate.LAUNCH] = machine.launch_ns * LAUNCH_SHARE + passes_ns
     return Estimate(
         bounds[estimate.LAUNCH] + busy,
         bounds,
