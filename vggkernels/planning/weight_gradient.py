@@ -37,7 +37,8 @@ TEAMS = [(1, 1, True), (1, 2, True)] + [
 
 STEP_CYCLES = 32  # of one unit by 16 pixels
 READ_CYCLES = 16  # for shared memory to deliver as much of either operand
-ROW_CYCLES, RAGGED_ROW_CYCLES = 3.4, 5.8  # of TMA's im2col mode for one pixel, and if its row has fewer channels
+ROW_CYCLES, RAGGED_ROW_CYCLES = 2.6, 5.0  # of TMA's im2col mode for one pixel, and if its row has fewer channels
+LOAD_CYCLES = 200  # to issue a slot's loads
 BUSY_CLOCK = 0.85  # the share of its clock that the card keeps while all tensor cores work
 SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks read the same lines
 PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
@@ -94,7 +95,7 @@ class WeightGradientPlan(NamedTuple):
         bounds = {
             TENSOR_CORES: turns * loads * cycles / (machine.clock_ghz * (1 - (1 - BUSY_CLOCK) * busy)),
             L2: turns * loads * self.load_bytes / rate,
-            "TMA": turns * loads * unfolded_rows * row_cycles / machine.clock_ghz,
+            "TMA": turns * loads * (LOAD_CYCLES + unfolded_rows * row_cycles) / machine.clock_ghz,
             DRAM: (read + weights) / machine.dram_gbs,
             LATENCY: waves * loads * 2 * machine.dram_latency_ns / max(self.ring.slots - 1, 1),
         }
