@@ -15,6 +15,7 @@ from vggkernels.planning.depthwise import DepthwisePlan, depthwise_plans
 from vggkernels.planning.machine import H100
 from vggkernels.planning.problem import Form
 
+MOST_PRODUCTS = 1_000_000
 WIDTHS = [(1, 1)] * 6 + [(4, 4)] * 3 + [(1, 2), (1, 4), (2, 2), (3, 1), (3, 5), (8, 4)]
 
 
@@ -23,24 +24,25 @@ def plans_of(call):
     return list(depthwise_plans(call.problem, machine))
 
 
-def random_call(rng, form, device):
-    dtype = rng.choice(DTYPES[:3])
-    widths = rng.choice(WIDTHS)
-    groups = rng.choice((2, 3, 4, 8, 20, 36, 72) if widths == (1, 1) else (2, 3, 9))
-    layer = Layer.draw(rng, groups, widths, range(1, 22), taps=(1, 2, 3, 3, 4, 5, 5, 7, 9))
-    layouts = rng.choice([["pixels"] * 5, ["pixels"] * 5, ["planes"] * 5, rng.choices(LAYOUTS, k=5)])
-    layouts[1] = rng.choice(LAYOUTS)
-    if math.prod(layer.fine) * math.prod(layer.filter) * groups * math.prod(widths) > 2_000_000:
-        return random_call(rng, form, device)
-    return layer.call(form, dtype, device, layouts, Epilogue.draw(rng, dtype, windows=False))
+def random_calls(rng, form, device, layers):
+    """Each layer in every dtype."""
+    while layers:
+        widths = rng.choice(WIDTHS)
+        groups = rng.choice((2, 3, 4, 4, 8, 8, 20, 36, 72) if widths == (1, 1) else (2, 3, 9))
+        layer = Layer.draw(rng, groups, widths, range(1, 22), taps=(1, 2, 3, 3, 4, 5, 7, 7, 11))
+        layouts = rng.choice([["pixels"] * 5, ["pixels"] * 5, ["planes"] * 5, rng.choices(LAYOUTS, k=5)])
+        layouts[1] = rng.choice(LAYOUTS)
+        if math.prod(layer.fine) * math.prod(layer.filter) * groups * math.prod(widths) < MOST_PRODUCTS:
+            layers -= 1
+            for dtype in DTYPES[:3]:
+                yield layer.call(form, dtype, device, layouts, Epilogue.draw(rng, dtype, windows=False))
 
 
 @pytest.mark.parametrize("form", Form)
 def test_random_layers_are_exact_on_every_instance(form, device):
     rng = random.Random(form.value)
     instances, settings = set(), set()
-    for _ in range(400):
-        call = random_call(rng, form, device)
+    for call in random_calls(rng, form, device, layers=200):
         plans = plans_of(call)
         rng.shuffle(plans)
         for plan in {(plan.segment_taps, plan.along_y, plan.spread): plan for plan in plans}.values():
@@ -48,7 +50,7 @@ def test_random_layers_are_exact_on_every_instance(form, device):
             instances.add((call.problem.dtype, plan.vectors, plan.width, plan.segment_taps))
             settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.crew.rounds > 1)}
             settings |= {("partial sums", plan.workspace_bytes > 0)}
-    assert len(instances) == (24 if form is Form.weight_gradient else 18)
+    assert len(instances) == 3 * 2 * 4
     assert len(settings) == 7 + (form is Form.weight_gradient)
 
 

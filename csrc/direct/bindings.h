@@ -24,7 +24,7 @@ inline void read(py::handle from, TiledFinishPlan& to) {
 
 inline void read(py::handle from, DepthwisePlan& to) {
   VK_READ(crew), VK_READ(vectors), VK_READ(width), VK_READ(segment_taps), VK_READ(along_y), VK_READ(spread);
-  VK_READ(parts), VK_READ(prefetch);
+  VK_READ(parts);
 }
 
 inline void bind(py::module_& module) {

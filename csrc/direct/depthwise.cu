@@ -20,25 +20,15 @@ struct Depthwise : Phases {
   int64_t residual_image_stride;
   int residual_channel_stride;
   const T *input, *weight;
-  int prefetch;
 
   VK_PORTABLE int quads() const { return seating.columns.value; }
   VK_PORTABLE int pitch() const { return g.filters.terms.value | 1; }  // odd, so that quads lie in different banks
   VK_PORTABLE int factors_offset() const { return quads() * pitch() * kQuad; }
   VK_PORTABLE int filter_taps() const { return g.depth.taps * g.across.taps * g.along.taps; }
 
-  // Asks for the inputs under a run, so that they travel while the thread does something else.
-  VK_PORTABLE void request(const Seat& seat, int item) const {
-    const int c = (seat.slab * quads() + seat.column) * kQuad;
-    if (!kVectors || !prefetch || item >= seating.end_item(seat) || c >= g.channels) return;
-    g.request(input + g.input_channel<kWidth>(c, 0), g.locate(item), seat.column, quads(), prefetch);
-  }
-
   VK_PORTABLE void before(float* shared, int block, int thread) const {
-    const Seat seat = seating.seat(block, thread);
-    request(seat, seating.first_item(seat));
     constexpr int kInFlight = kTaps / 2 + kWidth / 2;
-    const int first = seat.slab * quads() * kQuad, count = quads() * g.filters.terms.value;
+    const int first = seating.slabs.take(block) * quads() * kQuad, count = quads() * g.filters.terms.value;
     const int threads = seating.threads();
     VK_ROLLED
     for (int slot = thread; slot < count; slot += kInFlight * threads) {
@@ -89,7 +79,13 @@ struct Depthwise : Phases {
       if (!g.across.has_input(row.pixel)) continue;
       const T* const first = stepped(slice, 1, row.pixel * g.across.input_stride + start.pixel * g.along.input_stride);
       const Line<T, kVectors, kInputs> line(first, channels, g.input_step.value * g.along.input_stride, valid);
-      add_segment(sums, line, weights + row.tap * g.along.taps + start.tap, taps);
+      const Floats* const first_tap = weights + row.tap * g.along.taps + start.tap;
+      // A whole segment has no branch between its taps, so that their weights are fetched ahead.
+      if (kWidth == 1 && taps == kTaps) {
+        add_segment(sums, line, first_tap, kTaps);
+      } else {
+        add_segment(sums, line, first_tap, kWidth == 1 ? lesser(taps, kTaps - 1) : taps);
+      }
     }
   }
 
@@ -142,7 +138,6 @@ struct Depthwise : Phases {
     VK_EACH(i, kQuad) channels[i] = g.input_channel<kWidth>(c, i) * g.input_channel_stride;
     VK_ROLLED
     for (int item = seating.first_item(seat); item < seating.end_item(seat); item += seating.lanes) {
-      request(seat, item + seating.lanes);
       const Run run = g.locate(item);
       if (run.along >= g.along.outputs) continue;
       Tile<> tile = convolve(run, channels, reinterpret_cast<const Floats*>(shared) + seat.column * pitch());
@@ -163,7 +158,7 @@ struct Depthwise : Phases {
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call) {
   const Geometry geometry(plan, problem);
   const Seating seating(plan.crew, ceil_div(geometry.channels, plan.crew.columns * kQuad), geometry.runs);
-  with_instance<false>(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
+  with_instance(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
     const Depthwise<T, kVectors, kWidth, kTaps> body{{},
                                                      seating,
                                                      geometry,
@@ -171,8 +166,7 @@ void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call
                                                      problem.extras.residual.stride.n,
                                                      static_cast<int>(problem.extras.residual.stride.c),
                                                      static_cast<const T*>(call.input),
-                                                     static_cast<const T*>(call.weight),
-                                                     plan.prefetch};
+                                                     static_cast<const T*>(call.weight)};
     const int shared_floats = body.factors_offset() + body.quads() * kFactorFloats;
     run_crews(body, seating.grid(), shared_floats, plan.crew.overlap, call);
   });

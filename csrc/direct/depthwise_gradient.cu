@@ -28,7 +28,6 @@ struct DepthwiseGradient : Phases {
   const T *input, *gradient;
   T* weight;
   float* partial_sums;  // null where one block has all runs
-  int prefetch;
 
   VK_PORTABLE Part part_of(int slab, int column) const {
     const int c = (quad_slabs.take(slab) * quads.value + quads.take(column)) * kQuad;
@@ -63,16 +62,6 @@ struct DepthwiseGradient : Phases {
     }
     VK_ROLLED
     for (int item = seating.first_item(seat); item < seating.end_item(seat); item += seating.lanes) {
-      if (kVectors && prefetch && item + seating.lanes < seating.end_item(seat)) {
-        const Run next = g.locate(item + seating.lanes);
-        g.request(input + inputs[0], next, seat.column, seating.columns.value, prefetch);
-        const int along = next.along + seat.column * g.output_step.value;
-        if (seat.column < kTilePixels && along < g.along.outputs) {
-          const int out =
-              next.z * g.depth.output_stride + next.across * g.across.output_stride + along * g.along.output_stride;
-          prefetch_line(gradient + (next.n * g.output_image_stride + out + outputs[0]), prefetch == 3);
-        }
-      }
       const Run run = g.locate(item);
       const int z = read_by(g.depth, run.z, part.z), row = read_by(g.across, run.across, part.row);
       if (!g.depth.has_input(z) || !g.across.has_input(row)) continue;
@@ -138,7 +127,7 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
   const int all_parts = g.group_inputs / plan.width * g.depth.taps * g.across.taps * residues * chunks;
   const Seating seating(plan.crew, quad_slabs * ceil_div(all_parts, plan.parts), g.runs);
   float* const partial_sums = seating.shares() > 1 ? static_cast<float*>(call.workspace) : nullptr;
-  with_instance<true>(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
+  with_instance(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
     const DepthwiseGradient<T, kVectors, kWidth, kTaps> body{.seating = seating,
                                                              .g = g,
                                                              .quads = quads,
@@ -149,8 +138,7 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
                                                              .input = static_cast<const T*>(call.input),
                                                              .gradient = static_cast<const T*>(call.output),
                                                              .weight = static_cast<T*>(call.weight),
-                                                             .partial_sums = partial_sums,
-                                                             .prefetch = plan.prefetch};
+                                                             .partial_sums = partial_sums};
     run_crews(body, seating.grid(), body.kValues * seating.pitch(), plan.crew.overlap, call);
   });
   if (!partial_sums) return;

@@ -46,11 +46,10 @@ struct DepthwisePlan {
   Crew crew;
   bool vectors;      // every tensor of pixels has Access::kChannels
   int width;         // 4 where groups are whole quads of input and output channels; otherwise 1
-  int segment_taps;  // 3 or 7, and in a weight gradient also 5
+  int segment_taps;  // 3, 5 or 7
   bool along_y;      // a thread's pixels lie in a column, not in a row
   int spread;        // they are this many times further apart than they need to be
   int parts;         // of the filter in one block of a weight gradient; crew.columns is a multiple of it
-  int prefetch;
 };
 
 void run_direct(const Problem& problem, const Call& call);

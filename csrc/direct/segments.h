@@ -57,8 +57,6 @@ struct Axis {
     return {taps, 0};
   }
 
-  VK_PORTABLE int under(int output) const { return lesser(down.quotient(output * up), inputs - 1); }
-
   VK_PORTABLE bool has_input(int pixel) const { return static_cast<unsigned>(pixel) < static_cast<unsigned>(inputs); }
 };
 
@@ -115,22 +113,6 @@ struct Geometry {
                      lesser(input_step.ceiling(along.inputs - first), count));
   }
 
-  // Prefetches the inputs under a run. Those of its other channels lie in the same lines, so `team` threads share them.
-  template <typename T>
-  VK_PORTABLE void request(const T* channel, const Run& run, int member, int team, int how) const {
-    const T* const slice = channel + run.n * input_image_stride + depth.under(run.z) * depth.input_stride;
-    const int first = along.under(run.along), row = across.under(run.across);
-    const int step = input_step.value / along.up, count = kTilePixels * along.up;
-    if (how == 1) member = 0, team = 1;
-    VK_ROLLED
-    for (int r = row; r < lesser(row + across.up, across.inputs); ++r) {
-      VK_ROLLED
-      for (int i = member; i < count && first + i * step < along.inputs; i += team) {
-        prefetch_line(slice + (r * across.input_stride + (first + i * step) * along.input_stride), how == 3);
-      }
-    }
-  }
-
   // The input channel that output channel c + i reads first. A thread of width 4 reads a whole quad for all four.
   template <int kWidth>
   VK_PORTABLE int input_channel(int c, int i) const {
@@ -178,17 +160,14 @@ struct Line {
 };
 
 // Calls `action.template operator()<T, kVectors, kWidth, kTaps>()` for the plan's instance.
-// Segments of five taps have instances of their own only where shorter segments do not save their products.
-template <bool kWithMedium, typename Action>
+template <typename Action>
 void with_instance(const DepthwisePlan& plan, Dtype dtype, Action action) {
   constexpr int kShort = 3, kMedium = 5, kLong = 7;
   with_float_dtype(dtype, [&]<typename T>() {
     const auto with_access = [&]<bool kVectors>() {
       if (plan.width == kQuad) return action.template operator()<T, kVectors, kQuad, kShort>();
       if (plan.segment_taps == kShort) return action.template operator()<T, kVectors, 1, kShort>();
-      if constexpr (kWithMedium) {
-        if (plan.segment_taps == kMedium) return action.template operator()<T, kVectors, 1, kMedium>();
-      }
+      if (plan.segment_taps == kMedium) return action.template operator()<T, kVectors, 1, kMedium>();
       action.template operator()<T, kVectors, 1, kLong>();
     };
     plan.vectors ? with_access.template operator()<true>() : with_access.template operator()<false>();

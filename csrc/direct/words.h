@@ -28,16 +28,6 @@ VK_PORTABLE T* stepped(T* base, int index, int step) {
 #endif
 }
 
-VK_PORTABLE void prefetch_line(const void* address, bool near) {
-#ifdef __CUDA_ARCH__
-  if (near) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-  } else {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-  }
-#endif
-}
-
 #ifdef __CUDA_ARCH__
 #define VK_IF(operand, access) "{.reg .pred p; setp.ne.u32 p, " operand ", 0; @p " access ";}"
 

@@ -42,7 +42,6 @@ class DepthwisePlan:
     spread: int
     parts: int = 1
     workspace_bytes: int = 0
-    prefetch: int = 0
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -116,9 +115,8 @@ def _walks(problem: Problem) -> Iterator[Walk]:
     for along_y, spread in runs:
         short = Walk(problem, vectors, width, SHORT_SEGMENT, along_y, spread)
         yield short
-        longer = (MEDIUM_SEGMENT, LONG_SEGMENT) if problem.form is Form.weight_gradient else (LONG_SEGMENT,)
         segments = short.segments
-        for taps in longer if width == 1 else ():
+        for taps in (MEDIUM_SEGMENT, LONG_SEGMENT) if width == 1 else ():
             walk = replace(short, segment_taps=taps)
             if walk.segments < segments:
                 segments = walk.segments
@@ -131,7 +129,7 @@ def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
     if quad_bytes > SHARED_BYTES:
         return
     for threads, most, rounds in product(
-        (128, MOST_THREADS), (4, 8, 16) if walk.channels_adjacent else (1, 4), (1, 2, 4)
+        (128, MOST_THREADS), (4, 8, 16) if walk.channels_adjacent else (1,), (1, 2, 4)
     ):
         most = max(most, threads // walk.runs)
         quads = evened(walk.quads, min(most, SHARED_BYTES // quad_bytes), QUAD)
@@ -143,7 +141,7 @@ def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
 def _gradient_crews(walk: Walk, machine: Machine) -> Iterator[tuple[Crew, int]]:
     thread_bytes = QUAD * walk.width * walk.segment_taps * FLOAT_BYTES
     most_threads = min(MOST_THREADS, SHARED_BYTES // thread_bytes - 1)
-    for threads, side in product((128, most_threads), (4, 8, 16) if walk.channels_adjacent else (8, 16, WARP)):
+    for threads, side in product((128, most_threads), (4, 8) if walk.channels_adjacent else (8, 16, WARP)):
         if walk.channels_adjacent:
             quads, adjacent = evened(walk.quads, side, QUAD), 1
         else:

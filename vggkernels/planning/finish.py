@@ -14,7 +14,9 @@ from vggkernels.planning.problem import Dims, Dtype, Layout, Mask, Problem
 
 STRIP = TILE_PIXELS // 2
 MIXED_LANES = 8  # with four quads to a warp, both layouts then fill their sectors
-MOST_ROUNDS = 8  # longer blocks leave a tail, and drift apart in DRAM
+# Long blocks leave a tail, and drift apart in DRAM. Only sums, which each block must add up, make up for that.
+ROUNDS, ROUNDS_WITH_SUMS = 2, 8
+PLANAR_WINDOW_QUADS = 8  # more planes at once would leave each in short pieces
 BLOCKS_PER_SM = 2
 
 
@@ -96,7 +98,7 @@ def finish_plan(problem: Problem, machine: Machine | None, *, float_input: bool,
     if items * size.c >= MOST_INDEX * QUAD:
         return FinishPlan(float_input, channel_sums)
     views = [_view(tensors[name], size.x, name == pooled) if name in tensors else View() for name in named]
-    crew = _crew(size.c, items, adjacent, machine)
+    crew = _crew(size.c, items, adjacent, machine, windows=bool(pooled), sums=channel_sums)
     input, output, residual, kept = views
     mask_stride = mask.stride if mask else View().stride
     return TiledFinishPlan(float_input, channel_sums, crew, items, size, input, output, residual, kept, mask_stride)
@@ -132,10 +134,13 @@ def _view(tensor: Layout, width: int, pooled: bool) -> View:
     return View(tensor.stride, Access.pixels if strips else Access.elements)
 
 
-def _crew(channels: int, items: int, adjacent: int, machine: Machine | None) -> Crew:
+def _crew(channels: int, items: int, adjacent: int, machine: Machine | None, *, windows: bool, sums: bool) -> Crew:
     quads = ceil_div(channels, QUAD)
-    columns = evened(quads, 2 if adjacent == WARP else min(WARP, MOST_THREADS // adjacent), QUAD)
+    planar_windows = windows and adjacent > 1
+    most = 2 if adjacent == WARP else PLANAR_WINDOW_QUADS if planar_windows else min(WARP, MOST_THREADS // adjacent)
+    columns = evened(quads, most, QUAD)
     lanes = min(MOST_THREADS // (columns * adjacent), ceil_div(items, adjacent)) * adjacent
     blocks = ceil_div(quads, columns) * ceil_div(items, lanes)
-    rounds = evened(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), MOST_ROUNDS)
+    most_rounds = ROUNDS_WITH_SUMS if sums else 1 if planar_windows else ROUNDS
+    rounds = evened(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), most_rounds)
     return Crew(columns, lanes, adjacent, rounds, bool(machine and machine.capability >= HOPPER))

@@ -81,12 +81,12 @@ class Walk:
     @property
     def registers(self) -> int:
         """Of a thread, roughly as compiled."""
-        gradient, small = self.problem.form is Form.weight_gradient, self.segment_taps * self.width == SHORT_SEGMENT
+        products, gradient = self.segment_taps * self.width, self.problem.form is Form.weight_gradient
         if gradient and self.vectors and self.problem.dtype.bytes == 2:
-            return 96 if small else 112
-        if small or (self.vectors and not gradient):
+            return 96 if products <= MEDIUM_SEGMENT else 120
+        if products == SHORT_SEGMENT or (self.vectors and (not gradient or products == MEDIUM_SEGMENT)):
             return 128
-        return 216 if gradient and not self.vectors else 168
+        return 208 if gradient and not self.vectors and products > MEDIUM_SEGMENT else 168
 
     def slabs(self, crew: Crew, parts: int) -> int:
         """How many blocks it takes to cover all columns."""

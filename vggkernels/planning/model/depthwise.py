@@ -24,27 +24,31 @@ from vggkernels.planning.segments import Walk
 
 
 class Fit(NamedTuple):
-    """Fitted to timings of every candidate plan on an H100."""
+    """Fitted to timings of the candidate plans of 22 layers on an H100."""
 
-    block: float = 200  # instructions of a thread, once
-    shared: float = 70  # for each quad of weights that it stages, or of totals that it adds up
-    run: float = 250
-    segment: float = 40
-    load: float = 4
-    issue: float = 1.2  # cycles of a scheduler for each instruction
-    lone: float = 2  # cycles of a warp for each instruction, where it has the scheduler to itself
-    block_waits: float = 3  # in L2's latency
-    run_waits: float = 2
-    segment_waits: float = 1
-    lines: float = 1  # L1's time, as a multiple of the count
-    dram: float = 1.15
-    launch: float = 0.4  # of a launch that cannot overlap
-    second_pass: float = 0.6
-    partials: float = 2
-    sharpness: float = 3
+    block: float  # instructions of a thread, once
+    shared: float  # for each quad of weights that it stages, or of totals that it adds up
+    lane: float  # the part of that for each term of a total
+    run: float
+    segment: float
+    load: float
+    issue: float  # cycles of a scheduler for each instruction
+    lone: float  # cycles of a warp for each instruction, where it has the scheduler to itself
+    block_waits: float  # in L2's latency
+    run_waits: float
+    segment_waits: float
+    lines: float  # L1's time for a line, as a multiple of the machine's
+    dram: float
+    start_ns: float
+    second_pass_ns: float
+    scatter: float  # L1's lines for each total that a block writes
+    sharpness: float  # of the maximum over the bounds
 
 
-FITS = {False: Fit(), True: Fit()}  # by whether it is a weight gradient
+FITS = {  # by whether it is a weight gradient
+    False: Fit(41, 100, 0.03, 150, 31, 1.1, 0.93, 3.8, 0.72, 2, 1.6, 0.86, 1.1, 2200, 1400, 1, 1.7),
+    True: Fit(34, 33, 0.033, 120, 33, 2.7, 1, 2, 0.63, 2.1, 1, 0.1, 1.1, 1500, 1400, 1.2, 1.7),
+}
 
 
 class Work(NamedTuple):
@@ -77,10 +81,12 @@ def estimate_depthwise(walk: Walk, crew: Crew, parts: int, machine: Machine) -> 
         DRAM: moved * fit.dram / machine.dram_gbs,
     }
     busy = sum(time**fit.sharpness for time in bounds.values()) ** (1 / fit.sharpness)
-    launches = (fit.launch + fit.second_pass * bool(partials)) * machine.launch_ns
+    totals = crew.columns * QUAD * walk.width * walk.axes[2].taps / walk.segments * gradient
+    scatter = per_sm * totals * fit.scatter * machine.line_ns
+    launches = fit.start_ns + fit.second_pass_ns * bool(partials)
     l1 = Level(crew.threads * TILE_PIXELS * QUAD * problem.dtype.bytes, blocks * warps * work.lines * LINE_BYTES)
     return Estimate(
-        busy + launches + partials * fit.partials / machine.l2_gbs,
+        busy + launches + scatter + 2 * partials / machine.l2_gbs,
         bounds | {LAUNCH: launches},
         blocks / (per_sm * machine.multiprocessors),
         l1,
@@ -100,7 +106,7 @@ def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
     if problem.form is Form.weight_gradient:
         segments, taps, slots = 1.0, float(walk.segment_taps), slots + TILE_PIXELS
         pixels, stores = 2 * TILE_PIXELS + taps - 1, 0
-        shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (2 + crew.lanes * taps / 32)
+        shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (1 + crew.lanes * taps * fit.lane)
     else:
         segments = float(walk.parts)
         if problem.form is Form.transposed:  # the lanes of a warp wait for those that meet the most taps
