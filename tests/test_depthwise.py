@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from oracle import error
+from oracle import error, integers
 from raw_calls import DTYPES, LAYOUTS, Epilogue, Layer, small
 
+import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.planning.cost import choose
 from vggkernels.planning.depthwise import DepthwisePlan, depthwise_plans
@@ -96,3 +97,28 @@ def test_an_image_beyond_32_bit_offsets_is_left_to_other_kernels():
     far = problem.input._replace(stride=problem.input.stride._replace(c=2**29))
     assert list(depthwise_plans(problem, H100))
     assert not list(depthwise_plans(replace(problem, input=far), H100))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_a_batch_beyond_32_bit_offsets_trains_like_its_one_real_image(layout):
+    if torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB of free GPU memory")
+    image, upstream = (integers((1, 8, 64, 64), torch.bfloat16, "cuda", layout) for _ in range(2))
+    weight, bias = (integers(shape, torch.bfloat16, "cuda").requires_grad_() for shape in ((8, 1, 3, 3), (8,)))
+
+    def last_of(images, tensor):
+        batch = tensor.new_empty_strided((images, 8, 64, 64), tensor.stride()).zero_()
+        batch[-1:] = tensor
+        return batch
+
+    def step(images):
+        input = last_of(images, image).requires_grad_()
+        output = vk.conv2d(input, weight, bias, padding=1, groups=8, activation="relu")
+        input_gradient, *others = torch.autograd.grad(output, (input, weight, bias), last_of(images, upstream))
+        return output[-1].detach().clone(), input_gradient[-1].clone(), *others
+
+    with runtime.recording() as plans:
+        got = step(66_000)
+    assert sum(isinstance(plan, DepthwisePlan) for plan in plans) == 3
+    torch.testing.assert_close(got, step(1), rtol=0, atol=0)

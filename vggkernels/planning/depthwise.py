@@ -91,11 +91,11 @@ def _suits(problem: Problem) -> bool:
         return False
     axes = zip(problem.filter, problem.stride, problem.padding, problem.dilation, strict=True)
     margin = max(
-        abs(padding) + dilation * (taps + 2 * TILE_PIXELS * WARP * stride) for taps, stride, padding, dilation in axes
+        abs(padding) + dilation * (taps + 2 * TILE_PIXELS * stride) for taps, stride, padding, dilation in axes
     )
     images = [tensor for tensor in (problem.input, problem.output, extras.residual) if tensor]
     filters = image_span(weight, 0) + weight.size.n * (abs(weight.stride.n) + abs(problem.group_stride))
-    spans = [filters, weight.elements, *(image_span(tensor, margin) for tensor in images)]
+    spans = [margin * WARP, filters, weight.elements, *(image_span(tensor, margin) for tensor in images)]
     return max(spans) < MOST_INDEX and all(tensor.elements for tensor in (weight, *images))
 
 
