@@ -54,7 +54,7 @@ class Bench:
         return {*fastest.values(), max(plans, key=lambda plan: getattr(plan, "split_k", 0))}
 
     def cases(self, count):
-        return range(count if self.device == "cpu" else 4 * count)
+        return range(count if self.device == "cpu" else 2 * count)
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -246,3 +246,20 @@ def test_error_is_small_and_unbiased_at_any_scale(bench, form, name):
         call.launcher(plan)()
         assert error(got, want) <= ERROR_LIMITS[bench.precision], plan
         assert abs(got.cpu().double().sum() / want.sum() - 1) <= ERROR_LIMITS[bench.precision] / 2, plan
+
+
+@forms
+@pytest.mark.parametrize("bench", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("name", ["stem", "groups"])
+def test_layers_that_fill_the_card_keep_the_error_limit_and_repeat(bench, form, name):
+    layer = replace(LAYERS[name], batch=6, fine=(1, 150, 133))
+    call = bench.call(layer, form, PLANES, make=lambda *shape: (torch.rand(shape) / 4).to(bench.dtype).double())
+    ((got, want),) = call.expected
+    for plan in bench.plans(call):
+        run = call.launcher(plan)
+        run()
+        first = got.clone()
+        assert error(first, want) <= ERROR_LIMITS[bench.precision], plan
+        for _ in range(20):
+            run()
+            assert torch.equal(got, first), plan

@@ -233,13 +233,12 @@ class Scatter {
     float sums[kFewChannels] = {};
 #pragma unroll 1
     for (int tap_y = 0; tap_y < rows_.count; ++tap_y, line += step_y) {
+      const float* own = line;
 #pragma unroll 1
-      for (int tap_x = 0; tap_x < count; tap_x += 2) {
+      for (int left = count; left > 0; --left, own += step_x) {
 #pragma unroll
-        for (int c = 0; c < kFewChannels; ++c) {
-          const float* own = line + tap_x * step_x + c * a_.pitch;
-          sums[c] += (c < outputs ? own[0] : 0) + (c < outputs && tap_x + 1 < count ? own[step_x] : 0);
-        }
+        for (int c = 0; c < kFewChannels; ++c)
+          sums[c] += own[lesser(c, outputs - 1) * a_.pitch];  // spares repeat the last
       }
     }
     a_.target.finish_row(sums, a_.target.spot(pixel, 0, true), tables().channels);

@@ -248,10 +248,13 @@ class Stem {
   const Arguments<T>& a_;
 };
 
+// That registers must leave room for. Split sums need more of them, and so do Turing's shorter products.
+constexpr int resident_blocks(Math math, int channels) {
+  return math == Math::kSplit ? 1 : (channels == 32 ? 3 : 2) - !kHasMma<Math::kTf32>;
+}
+
 template <Math kMath, int kChannels>
-__global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 1
-                                            : kChannels == 32     ? 3
-                                                                  : 2)
+__global__ void __launch_bounds__(kThreads, resident_blocks(kMath, kChannels))
     stem_convolution(const __grid_constant__ Arguments<Element<kMath>> a) {
   if (!kHasMma<kMath>) return __trap();
   Stem<kMath, kChannels>(a).run();

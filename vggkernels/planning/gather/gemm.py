@@ -58,10 +58,6 @@ class GemmPlan:
     def tile(self) -> tuple[int, int]:
         return SHAPES[self.shape][:2]
 
-    @property
-    def splits(self) -> int:
-        return self.split_k
-
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         return estimate_gemm(self, problem, machine)
 
