@@ -71,7 +71,7 @@ def _fill(operand: Operand, feed: Feed, planar: bool, tile_bytes: int, real_shar
         return Work(vectors * VECTOR_INSTRUCTIONS, 0, lines, real_bytes * max(1, SECTOR_BYTES / run), 0)
     loads = tile_bytes / size / WARP
     step = operand.line_step if planar or feed is Feed.down else abs(operand.layout.stride.c) * (8 if size == 2 else 1)
-    lines_per_load = min(2 + WARP * step * size / LINE_BYTES, 8 if step * size <= LINE_BYTES else WARP)
+    lines_per_load = min(2 + WARP * step * size / LINE_BYTES, 8 if step * size <= LINE_BYTES and not planar else WARP)
     waits = ceil_div(tile_bytes, 2 * THREADS * VECTOR_BYTES) * (size == 2)
     wavefronts = (
         loads * (real_share * lines_per_load + 12 * (size == 4 and feed is Feed.down)) + tile_bytes / LINE_BYTES
