@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from datetime import datetime, timezone
 from pathlib import Path
 
 from vggkernels.study import command, machine
 from vggkernels.study.calibration import calibrate
 from vggkernels.study.files import require_writable
 from vggkernels.study.machine_file import MACHINE_FILE
+from vggkernels.study.measure import today
 from vggkernels.study.options import Parser
 
 
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = parser.parse_args(arguments).output
     device = machine.require_gpu("calibration")
     require_writable(path)
-    source = f"Measured by perf/calibrate.py on {datetime.now(timezone.utc).date()}."
+    source = f"Measured by perf/calibrate.py on {today()}."
     MACHINE_FILE.write(calibrate(machine.card(device), device, source), path)
     print(path.read_text(), end="")
     return 0

@@ -2,9 +2,10 @@
 
 import csv
 import json
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import replace
 from itertools import product
+from statistics import fmean
 
 import fuzzer
 import pytest
@@ -16,8 +17,10 @@ from vggkernels import cli, runtime
 from vggkernels.planning import cost
 from vggkernels.planning.candidates import candidates
 from vggkernels.planning.machine import H100, H200, MACHINES, TITAN_V
+from vggkernels.planning.mma import bank_conflicts, mma_plans
 from vggkernels.planning.model.study import estimate_study
-from vggkernels.planning.plans import ProductPlan
+from vggkernels.planning.plans import Pixels, ProductPlan
+from vggkernels.planning.problem import Pair
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study.layers import LAYERS, Layer, channels_last
 from vggkernels.study.machine_file import MACHINE_FILE
@@ -82,6 +85,25 @@ def test_taps_inside_the_channel_loop_save_traffic_where_a_pass_outgrows_l1():
     assert traffic("Conv1", taps_inside=True) == traffic("Conv1")
 
 
+def test_the_studys_loads_conflict_where_rows_share_a_bank():
+    def per_input(inputs):
+        problem = channels_last(Layer("rows", inputs, 1024), 1).problem
+        return estimate_study("Classifier1", StudyLaunch(), problem, H100).nanoseconds / inputs
+
+    assert per_input(1024) > 1.8 * per_input(1032)
+
+
+@pytest.mark.parametrize(("side", "stride"), [(14, 1), (16, 1), (20, 1), (16, 2)])
+def test_modelled_bank_conflicts_are_those_of_ldmatrixs_rows(side, stride):
+    layer = Layer("", 64, 64, Pair(side * stride, side * stride), Pair(3, 3), Pair(stride, stride), Pair(1, 1))
+    problem = channels_last(layer, 1, "fp16").problem
+    plan = next(mma_plans(problem, H100))
+    plan = plan._replace(tile=Pixels(1, 8, side), patch=Pixels(1, 7 * stride + 3, (side - 1) * stride + 3))
+    banks = [stride * (y * plan.patch.x + x) % 8 for y in range(8) for x in range(side)]
+    passes = [max(Counter(banks[first : first + 8]).values()) for first in range(0, len(banks), 8)]
+    assert bank_conflicts(plan, problem) == pytest.approx(fmean(passes), rel=0.01)
+
+
 def test_a_streamed_layer_follows_the_cards_bandwidth():
     problem = channels_last(LAYERS["Classifier1"], 1, "fp16").problem
     slow, fast = (cost.estimate(cost.choose(problem, card), problem, card) for card in (H100, H200))
@@ -111,10 +133,17 @@ MACHINE_FORMAT_1 = """{"format": "vggkernels-machine", "version": 1, "name": "Ex
  "l1_latency_ns": 20, "l2_latency_ns": 150, "dram_latency_ns": 300, "launch_ns": 2000}"""
 
 
+def test_a_machine_file_keeps_its_kernel_costs(tmp_path):
+    card = replace(H100, kernel_costs=replace(H100.costs, tap_ns=1234.0))
+    MACHINE_FILE.write(card, tmp_path / "card.json")
+    assert MACHINE_FILE.read(tmp_path / "card.json") == card
+
+
 def test_the_users_own_machine(tmp_path, capsys):
     path = tmp_path / "card.json"
     path.write_text(MACHINE_FORMAT_1, "utf-8-sig")
     assert MACHINE_FILE.read(path).dram_gbs == 200
+    assert MACHINE_FILE.read(path).costs == H100.costs
     assert cli.main(["model", "-k", "classifier2", "--machine", str(path)]) == 0
     assert "on 1 of 10 SMs" in capsys.readouterr().out
     for damage, cause in (

@@ -13,6 +13,7 @@ from models import package, small_vgg
 
 from vggkernels import cli, primitives
 from vggkernels.fusion import policy
+from vggkernels.study import network
 
 QUICK = ["--size", "8", "--seconds", "0.01", "--no-compile"]
 
@@ -34,6 +35,17 @@ def test_tables_and_files(extra, tmp_path, capsys):
     assert all(layer["ours_us"] > 0 < layer["pytorch_us"] for layer in document["layers"])
     names = [row["name"] for row in csv.DictReader(files[1].read_text("utf-8-sig").splitlines())]
     assert names == ["eager", "vk.accelerate", "0", "2", "5", "7"]
+
+
+def test_lpips_is_checked_by_its_gradient(monkeypatch, tmp_path):
+    arguments = ["network", "lpips", *QUICK, "--size", "16", "--backward", "--json", str(tmp_path / "lpips.json")]
+    real = primitives.input_gradient
+    monkeypatch.setattr(primitives, "input_gradient", lambda *each, **named: real(*each, **named) * 1.01)
+    with policy.taking_everything():
+        assert cli.main(arguments) == 1
+    result = network.NETWORK.read(tmp_path / "lpips.json")
+    assert result.contenders[0].error < 1e-4 < result.contenders[-1].error
+    assert any("LPIPS distance" in layer.fused for layer in result.layers)
 
 
 def test_torch_compile_takes_part(monkeypatch, capsys):

@@ -1,8 +1,11 @@
 """The ladder, the other suites of trials, the counters and the calibration."""
 
 import csv
+import random
 import runpy
+import statistics
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,12 +15,14 @@ import torch
 from vggkernels import cli, runtime
 from vggkernels.planning.machine import H100, TITAN_V
 from vggkernels.planning.plans import ProductPlan
+from vggkernels.planning.study import StudyLaunch
 from vggkernels.study import command, counters, machine, peers, timing, trials
-from vggkernels.study.calibration import calibrate
+from vggkernels.study.calibration import calibrate, solved
 from vggkernels.study.errors import StudyError
 from vggkernels.study.flags import computing_in
 from vggkernels.study.ladder import FULL_GRID, ladder, ladder_table, measured_ladders
 from vggkernels.study.layers import LAYERS, Layer
+from vggkernels.study.probes import probes
 from vggkernels.study.records import read_report
 from vggkernels.study.suites import RIVAL, SUITES
 
@@ -141,6 +146,22 @@ def test_the_ladder_on_the_gpu(tmp_path):
     assert cli.main(["ladder", "-k", "classifier2", "--json", str(tmp_path / "ladder.json")]) == 0
     (rungs,) = measured_ladders(read_report(tmp_path / "ladder.json")).values()
     assert rungs[-1].time_us < rungs[0].time_us
+
+
+def test_every_cost_has_a_probe_and_older_cards_get_only_their_own():
+    assert set(probes(H100)) == set(vars(H100.costs))
+    kernels = {type(probe.long.kernel) for own in probes(TITAN_V).values() for probe in own}
+    assert kernels == {StudyLaunch, ProductPlan}
+
+
+def test_the_probes_recover_the_costs_of_a_modelled_card():
+    chance = random.Random(0)
+    true = {name: value * chance.uniform(0.85, 1.15) for name, value in vars(H100.costs).items()}
+    card = replace(H100, kernel_costs=replace(H100.costs, **true))
+    found = solved(H100, probes(H100), cache(lambda trial: trial.prediction(card).time_us * 1e3))
+    misses = [abs(value / true[name] - 1) for name, value in vars(found.costs).items() if true[name]]
+    assert statistics.median(misses) < 0.01
+    assert max(misses) < 0.15
 
 
 @pytest.mark.gpu

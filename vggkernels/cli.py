@@ -58,7 +58,7 @@ def _parser() -> options.Parser:
     model.add_argument("--top", type=options.whole_number, default=1, metavar="N", help="keep each search's N best")
     options.add_launch_options(model)
 
-    whole = add("network", _network, "check and time a torchvision network: eager, compiled and accelerated")
+    whole = add("network", _network, "check and time a whole network: eager, compiled and accelerated")
     network.add_options(whole)
     return parser
 
@@ -149,7 +149,7 @@ def _network(flags: argparse.Namespace) -> int:
     result = network.measure(request, command.say)
     print(network_table.terminal_text(result), flush=True)
     if flags.json:
-        write_atomically(flags.json, network_table.document(result))
+        network.NETWORK.write(result, flags.json)
     if flags.csv:
         write_atomically(flags.csv, text.spreadsheet(network_table.sheet_rows(result)))
     if not result.agrees:

@@ -11,7 +11,7 @@ from vggkernels.planning.mma import mma_plans
 from vggkernels.planning.model.estimate import Estimate
 from vggkernels.planning.model.hopper import estimate_hopper
 from vggkernels.planning.model.portable import estimate_mma, estimate_product
-from vggkernels.planning.plans import DirectPlan, HopperPlan, Loader, MmaPlan, Plan, ProductPlan, TiledPlan
+from vggkernels.planning.plans import DirectPlan, HopperPlan, MmaPlan, Plan, ProductPlan
 from vggkernels.planning.problem import Problem
 
 
@@ -23,8 +23,6 @@ def estimate(plan: Plan, problem: Problem, machine: Machine) -> Estimate | None:
         return estimate_mma(plan, problem, machine)
     if isinstance(plan, ProductPlan):
         return estimate_product(plan, problem, machine)
-    if isinstance(plan, TiledPlan) and plan.feed.loader is Loader.im2col:
-        plan = plan._replace(feed=plan.feed._replace(loader=Loader.tma))
     return estimate_hopper(plan, problem, machine) if isinstance(plan, HopperPlan) else None
 
 

@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, fields, replace
 from importlib.resources import files
 
+from vggkernels.planning.kernel_costs import KernelCosts
+
 HOPPER = 90
 WARP_SCHEDULERS = 4
 REGISTERS = 65_536
@@ -33,11 +35,18 @@ class Machine:
     l2_latency_ns: float
     dram_latency_ns: float
     launch_ns: float
+    kernel_costs: KernelCosts | None = None  # the H100's, unless given
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if field.type != "str" and not 1e-3 <= getattr(self, field.name) <= 1e12:
+            if field.type in ("int", "float") and not 1e-3 <= getattr(self, field.name) <= 1e12:
                 raise ValueError(f"{field.name} must be between 0.001 and 1e12")
+
+    @property
+    def costs(self) -> KernelCosts:
+        costs = self.kernel_costs or H100.kernel_costs
+        assert costs
+        return costs
 
     @property
     def hopper(self) -> bool:
@@ -55,7 +64,9 @@ class Machine:
 
 def _built_in(name: str) -> Machine:
     members = json.loads(files(__package__).joinpath(f"machines/{name}.json").read_bytes())
-    return Machine(**{field.name: members[field.name] for field in fields(Machine)})
+    costs = members.pop("kernel_costs", None)
+    del members["format"], members["version"]
+    return Machine(**members, kernel_costs=costs and KernelCosts(**costs))
 
 
 MACHINES = {name: _built_in(name) for name in ("titan-v", "h100", "h200")}

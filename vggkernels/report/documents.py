@@ -13,12 +13,12 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vggkernels.report import claims, pictures, tables
+from vggkernels.report import claims, pictures, real_work, tables
 from vggkernels.report.evidence import Evidence, NotMeasured
 from vggkernels.study import plots
 from vggkernels.study.errors import StudyError
 
-DOCUMENTS = ("README.md", "reports/README.md", "docs/numerics.md")
+DOCUMENTS = ("README.md", "reports/README.md", "reports/layers.md", "docs/numerics.md", "docs/accelerate.md")
 PLACE = re.compile(r"(<!-- ([\w.-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 TABLES: dict[str, Callable[[Evidence], str]] = {
@@ -26,6 +26,7 @@ TABLES: dict[str, Callable[[Evidence], str]] = {
     for make in (
         *(tables.headline, tables.comparison, tables.errors, tables.published, tables.reproduced, tables.counters),
         *(tables.ladder, tables.sweep, tables.titan_v, tables.time_error, tables.dram_error, claims.verdicts),
+        *(real_work.layer_summary, real_work.every_layer, real_work.network_headline, real_work.networks),
     )
 }
 PICTURES: dict[str, tuple[str, Callable[[Evidence], Figure]]] = {
@@ -39,6 +40,7 @@ PICTURES: dict[str, tuple[str, Callable[[Evidence], Figure]]] = {
     "ladder-h100.png": ("The optimisation ladder", pictures.ladder),
     "model-time-h100.png": ("Predicted against measured time", pictures.predicted_times),
     "model-dram-h100.png": ("Predicted against measured DRAM reads", pictures.predicted_reads),
+    "layers-h100.png": ("Speed-up over cuDNN on each layer", real_work.distribution),
 }
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vggkernels.study.counters import Counters, label, read_counters
+from vggkernels.study.network import NETWORKS, Networks
 from vggkernels.study.records import Measurement, Report, read_report
 from vggkernels.study.suites import CHOSEN, RIVAL
+from vggkernels.study.survey import SURVEY, Survey
 
 
 class NotMeasured(Exception):
@@ -38,6 +40,12 @@ class Evidence:
 
     def trials(self, suite: str) -> Report:
         return self._report(f"-{suite}.json", f"trials.py --suite {suite}")
+
+    def survey(self) -> Survey:
+        return SURVEY.read(self._path("-layers.json", "layers.py"))
+
+    def networks(self) -> Networks:
+        return NETWORKS.read(self._path("-networks.json", "networks.py"))
 
     def counters(self, suite: str, row: Measurement) -> Counters:
         if suite not in self._counters:

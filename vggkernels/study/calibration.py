@@ -1,25 +1,37 @@
-"""The model's machine constants, each from a microbenchmark that keeps one resource busy."""
+"""The model's constants. The card's come from microbenchmarks that keep one resource busy, the kernels' from probes."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain, product
+from operator import mul
 
 import torch
 from torch import Tensor
 
 from vggkernels import runtime
+from vggkernels.planning.kernel_costs import KernelCosts
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.microbench import Microbench, MicrobenchPlan
 from vggkernels.planning.plans import WARP
 from vggkernels.planning.problem import VECTOR_BYTES
+from vggkernels.study.measure import operands_of
+from vggkernels.study.modelling import estimate
+from vggkernels.study.probes import Probe, probes
+from vggkernels.study.records import Timing
 from vggkernels.study.timing import GraphTimer, race
+from vggkernels.study.trials import Trial, by_case
 
 THREADS = 1024
 IN_FLIGHT = 8  # as in csrc/microbench.cu
 LINE_WORDS = 32
 CHASE_ROUNDS = 2048
+LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
+SWEEPS, DAMPING = 30, 0.5
+NUDGE, REACH = 0.02, 0.2  # of a cost's usual size: to find a slope, and the longest step
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
 L1_KIB = {70: 128, 75: 96, 80: 192, 86: 128, 87: 192, 89: 128, 120: 128}
@@ -45,10 +57,50 @@ def calibrate(card: Machine, device: torch.device, source: str) -> Machine:
         "l1_latency_ns": l1_latency,
         "l2_latency_ns": bench.chase(card.l2_bytes // 32)[0],
         "dram_latency_ns": bench.chase(SPILL * card.l2_bytes)[0],
-        "launch_ns": bench.nanoseconds(MicrobenchPlan(Microbench.fma, everywhere, WARP, 0), noise),
+        "launch_ns": bench.nanoseconds(MicrobenchPlan(Microbench.fma, everywhere, WARP, 0), noise, LAUNCHES),
     }
-    rounded = {name: float(f"{value:.4g}") for name, value in measured.items()}
-    return replace(card, source=source, l1_bytes=1024 * L1_KIB.get(card.capability, 256), **rounded)  # type: ignore[arg-type]
+    rounded = {name: _rounded(value) for name, value in measured.items()}
+    card = replace(card, source=source, l1_bytes=1024 * L1_KIB.get(card.capability, 256), **rounded)  # type: ignore[arg-type]
+    pairs = probes(card)
+    times: dict[Trial, Timing] = {}
+    for case, group in by_case(
+        dict.fromkeys(trial for probe in chain(*pairs.values()) for trial in probe if trial)
+    ).items():
+        with operands_of(case, 0, device) as sets:
+            times |= race({trial: GraphTimer(trial.contender().call, sets) for trial in group})
+    return solved(card, pairs, lambda trial: times[trial].median_us * 1e3)
+
+
+def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callable[[Trial], float]) -> Machine:
+    """Gives each cost the value at which the model comes closest to the differences in time of that cost's probes.
+
+    A probe pays other costs too, so each takes a step of Newton's method in turn, until all have settled.
+    """
+
+    def difference(probe: Probe, time: Callable[[Trial], float]) -> float:
+        return time(probe.long) - (time(probe.short) if probe.short else 0)
+
+    def modelled(costs: KernelCosts, trial: Trial) -> float:
+        found = trial.kernel and estimate(trial.kernel, trial.case, replace(card, kernel_costs=costs))
+        assert found
+        return found.nanoseconds
+
+    costs = typical = card.costs
+    for _, (name, own) in product(range(SWEEPS), pairs.items()):
+        value, usual = getattr(costs, name), max(getattr(typical, name), 0.1)
+        nudged = replace(costs, **{name: value + usual * NUDGE})
+        misses, slopes = [], []
+        for probe in own:
+            here, there = (difference(probe, partial(modelled, each)) for each in (costs, nudged))
+            misses.append((difference(probe, nanoseconds) - here) / nanoseconds(probe.long))
+            slopes.append((there - here) / NUDGE / nanoseconds(probe.long))
+        step = sum(map(mul, misses, slopes)) / (sum(map(mul, slopes, slopes)) or 1)
+        costs = replace(costs, **{name: max(value + usual * min(max(DAMPING * step, -REACH), REACH), 0)})
+    return replace(card, kernel_costs=KernelCosts(**{name: _rounded(value) for name, value in vars(costs).items()}))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 class _Bench:
@@ -56,8 +108,8 @@ class _Bench:
         self._device = device
         self._output = torch.zeros(multiprocessors * THREADS, dtype=torch.int32, device=device)
 
-    def nanoseconds(self, plan: MicrobenchPlan, input: Tensor) -> float:
-        timer = GraphTimer(partial(runtime.microbench, plan), [(input, self._output)])
+    def nanoseconds(self, plan: MicrobenchPlan, input: Tensor, calls: int = 1) -> float:
+        timer = GraphTimer(partial(runtime.microbench, plan), [(input, self._output)] * calls)
         return race({plan: timer})[plan].median_us * 1e3
 
     def round_ns(self, plan: MicrobenchPlan, input: Tensor) -> float:

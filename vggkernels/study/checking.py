@@ -40,6 +40,12 @@ def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]
     return {who: _relative(torch.stack(sizes[who])) if who in sizes else Error(None, None) for who in outputs}
 
 
+def error_of(got: Tensor, want: Tensor) -> Error:
+    if got.shape != want.shape:
+        return Error(None, None)
+    return _relative(torch.stack([_size(got - want), _size(want)])[None])
+
+
 def _size(values: Tensor) -> Tensor:
     """The 2-norm and the largest magnitude. Both keep a NaN."""
     return torch.stack([torch.linalg.vector_norm(values), values.abs().max()])

@@ -5,14 +5,15 @@ from __future__ import annotations
 import argparse
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from vggkernels.study import machine
+from vggkernels.study.documents import Format, Record
 from vggkernels.study.errors import StudyError
 from vggkernels.study.measure import Request, measure
 from vggkernels.study.options import workloads_from
-from vggkernels.study.records import Report, write_report
+from vggkernels.study.records import MEASUREMENTS, Report
 from vggkernels.study.table import describe_failure, terminal_table
 
 MISMATCH = 1
@@ -59,15 +60,23 @@ def measure_and_print(request: Request) -> Report:
 
 
 def store(report: Report, path: Path) -> int:
-    """A report with a mismatch goes beside the stored one. Returns the exit status."""
-    if report.failures:
+    return keep(MEASUREMENTS, report, path, list(map(describe_failure, report.failures)))
+
+
+def keep(format: Format[Record], record: Record, path: Path, mismatches: Sequence[str]) -> int:
+    """A record with a mismatch goes beside the stored one. Returns the exit status."""
+    if mismatches:
         path = path.with_suffix(".failed.json")
-    write_report(report, path)
+    format.write(record, path)
     say(f"Wrote {path}")
-    return verdict(report)
+    return _verdict(mismatches)
 
 
 def verdict(report: Report) -> int:
-    for failure in report.failures:
-        say(f"mismatch: {describe_failure(failure)}")
-    return MISMATCH if report.failures else 0
+    return _verdict(list(map(describe_failure, report.failures)))
+
+
+def _verdict(mismatches: Sequence[str]) -> int:
+    for mismatch in mismatches:
+        say(f"mismatch: {mismatch}")
+    return MISMATCH if mismatches else 0

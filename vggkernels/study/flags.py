@@ -31,7 +31,7 @@ def computing_in(precision: Precision) -> Iterator[None]:
 
 
 @contextmanager
-def autotuning(enabled: bool) -> Iterator[None]:
-    """Have cuDNN try all its algorithms on a new shape, or take its heuristic's first choice."""
-    with changed(torch.backends.cudnn, "benchmark", enabled), changed(torch.backends.cudnn, "benchmark_limit", 0):
+def autotuning(enabled: bool, most: int = 0) -> Iterator[None]:
+    """Have cuDNN try `most` algorithms on a new shape (0: all), or take its heuristic's first choice."""
+    with changed(torch.backends.cudnn, "benchmark", enabled), changed(torch.backends.cudnn, "benchmark_limit", most):
         yield

@@ -91,8 +91,12 @@ def operands_of(case: Case, seed: int, device: torch.device, count: int | None =
         raise StudyError(f"{case} is too large: the GPU ran out of memory") from error
 
 
+def today() -> str:
+    return datetime.now(timezone.utc).date().isoformat()
+
+
 def report_of(rows: list[Measurement], seed: int, device: torch.device, ceilings: Ceilings | None = None) -> Report:
-    return Report(datetime.now(timezone.utc).date().isoformat(), machine.environment(device), seed, ceilings, rows)
+    return Report(today(), machine.environment(device), seed, ceilings, rows)
 
 
 def _step(

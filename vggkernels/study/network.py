@@ -1,22 +1,22 @@
-"""A whole torchvision network, checked and timed in eager PyTorch, under `torch.compile` and accelerated."""
+"""A whole network, checked and timed in eager PyTorch, under `torch.compile` and accelerated."""
 
 from __future__ import annotations
 
 import argparse
 import copy
-import importlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 import vggkernels as vk
-from vggkernels.study import flags, machine, options, timing
+from vggkernels.study import flags, machine, network_models, options, timing
+from vggkernels.study.documents import Format
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layers import LAYOUTS, PRECISIONS
 from vggkernels.study.network_layers import LayerRow, layer_rows
@@ -28,7 +28,8 @@ CHECKED_IMAGES = 2  # against float64
 # Ours may have this many times eager PyTorch's error, or fp32's rounding error over a deep network.
 ERROR_FACTOR, ERROR_FLOOR = 2, 1e-5
 
-Step = Callable[[Tensor], Tensor]
+Step = Callable[..., Tensor]
+Images = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,19 @@ class Result:
         return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, ERROR_FLOOR))
 
 
+@dataclass(frozen=True)
+class Networks:
+    date: str
+    results: list[Result]
+
+
+NETWORK = Format("vggkernels-network", 1, "network", Result)
+NETWORKS = Format("vggkernels-networks", 1, "networks", Networks)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(layers=None)
-    parser.add_argument("name", help="a classification model of torchvision, such as vgg16 or resnet50")
+    parser.add_argument("name", help="a classification model of torchvision, such as vgg16 or resnet50; or lpips")
     parser.add_argument("-b", "--batch", type=options.whole_number, default=1, metavar="N", help="(default: 1)")
     parser.add_argument(
         "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
@@ -77,7 +88,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers (default: tf32)"
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
     parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
-    parser.add_argument("--backward", action="store_true", help="also compute the weights' gradients")
+    parser.add_argument("--backward", action="store_true", help="add the weights' gradients, or for lpips an image's")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes long to start")
     parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="of sustained load (default: 2)")
     options.add_seed_option(parser)
@@ -87,18 +98,10 @@ def request_from(given: argparse.Namespace) -> Request:
     for name in ("batch", "size", "seconds"):
         if not 0 < getattr(given, name) < 2**31:
             raise StudyError(f"--{name} must be positive and under 2^31, not {getattr(given, name)}")
-    models = _torchvision_models()
-    if given.name.lower() not in (names := models.list_models(models)):
+    if given.name.lower() not in (names := network_models.names()):
         raise StudyError(f"unknown network {given.name!r}: choose from {', '.join(names)}")
     shape = (given.batch, given.size, given.precision, given.layout)
     return Request(given.name.lower(), *shape, given.backward, not given.no_compile, given.seconds, given.seed)
-
-
-def _torchvision_models() -> Any:
-    try:
-        return importlib.import_module("torchvision.models")
-    except (ImportError, RuntimeError) as error:
-        raise StudyError(f"this command needs a torchvision that matches this PyTorch: {error}") from error
 
 
 def measure(request: Request, say: Callable[[str], None]) -> Result:
@@ -110,13 +113,16 @@ def measure(request: Request, say: Callable[[str], None]) -> Result:
         flags.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
         flags.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
     ):
+        torch.compiler.reset()  # captures of earlier networks count towards Dynamo's limit
         model, images, exact = _prepare(request, device)
         modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
         modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
         with flags.changed(torch.backends.cudnn, "benchmark", True):
             try:
                 steps = {
-                    name: _step(module, request.backward) for name, module in modules.items() if module is not None
+                    name: partial(network_models.step, module, request.backward)
+                    for name, module in modules.items()
+                    if module is not None
                 }
                 contenders = _race(steps, images, exact, request.seconds, say)
                 say("Timing each layer")
@@ -126,45 +132,34 @@ def measure(request: Request, say: Callable[[str], None]) -> Result:
     return Result(request, machine.environment(device), contenders, layers)
 
 
-def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
-    """The model with random weights, its input, and its float64 output for the first few images."""
+def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
+    """The model with random weights, its inputs, and its float64 result for the first few images."""
     torch.manual_seed(request.seed)
-    dtype = PRECISIONS[request.precision].dtype
+    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
     layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
-    model = _torchvision_models().get_model(request.name).eval().to(device, dtype, memory_format=layout)
+    model = network_models.build(request.name).to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
     try:
-        images = torch.randn(request.batch, 3, request.size, request.size, device=device).to(
-            dtype, memory_format=layout
-        )
-        return model, images, _step(copy.deepcopy(model).double(), backward=False)(images[:CHECKED_IMAGES].double())
+        shape = (request.batch, 3, request.size, request.size)
+        images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
+        few = (each[:CHECKED_IMAGES].double() for each in images)
+        return model, images, network_models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
     except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
         raise StudyError(
             f"{request.name} cannot take {request.batch} images of size {request.size}: {error}"
         ) from error
 
 
-def _step(module: Any, backward: bool) -> Step:
-    def step(images: Tensor) -> Tensor:
-        with torch.set_grad_enabled(backward):
-            output: Tensor = tree_leaves(module(images))[0]
-        if backward:
-            torch.autograd.grad(output.float().square().mean(), list(module.parameters()), allow_unused=True)
-        return output.detach()
-
-    return step
-
-
 def _race(
-    steps: dict[str, Step], images: Tensor, exact: Tensor, seconds: float, say: Callable[[str], None]
+    steps: Mapping[str, Step], images: Images, exact: Tensor, seconds: float, say: Callable[[str], None]
 ) -> list[Contender]:
     """A burst is a few calls after a rest. Under sustained load a card lowers its clocks."""
-    sets, first_calls, errors = [(images,)], {}, {}
+    sets, first_calls, errors = [images], {}, {}
     for name, step in steps.items():
         say(f"Starting {name}")
         began = time.perf_counter()
-        error = float((step(images)[:CHECKED_IMAGES] - exact).norm() / exact.norm().clamp(min=1e-300))
+        error = float((step(*images)[:CHECKED_IMAGES] - exact).norm() / exact.norm().clamp(min=1e-300))
         first_calls[name], errors[name] = round(time.perf_counter() - began, 2), error if math.isfinite(error) else None
-    calls = BURST_CALLS if images.is_cuda else 1
+    calls = BURST_CALLS if exact.is_cuda else 1
     bursts = timing.race({name: _rested(timing.wall_timer(step, sets, calls)) for name, step in steps.items()})
     contenders = []
     for name, step in steps.items():
@@ -184,10 +179,10 @@ def _rested(timer: timing.Timer) -> timing.Timer:
     return sample
 
 
-def _peak_bytes(step: Step, images: Tensor) -> int | None:
-    if not images.is_cuda:
+def _peak_bytes(step: Step, images: Images) -> int | None:
+    if not images[0].is_cuda:
         return None
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    step(images)
+    step(*images)
     return torch.cuda.max_memory_allocated() - before

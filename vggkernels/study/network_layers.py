@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,13 +27,13 @@ class LayerRow:
     why_left: str = ""
 
 
-def layer_rows(model: Callable[[Tensor], Any], images: Tensor) -> list[LayerRow]:
+def layer_rows(model: Callable[..., Any], images: Sequence[Tensor]) -> list[LayerRow]:
     """Our layers in the order that they run, then those that stay with PyTorch."""
     events: list[Running | Left] = []
     with torch.no_grad():
         with listening(events.append):
-            model(images)
-        ours = [_timed(event, images) for event in events if isinstance(event, Running)]
+            model(*images)
+        ours = [_timed(event, images[0]) for event in events if isinstance(event, Running)]
     return ours + [LayerRow(event.name, why_left=event.why) for event in events if isinstance(event, Left)]
 
 

@@ -1,24 +1,25 @@
-"""The `network` command's result for the terminal, and as files."""
+"""The `network` command's result for the terminal, and as a spreadsheet's rows."""
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
 from dataclasses import asdict
 
 from vggkernels.study import text
-from vggkernels.study.network import Result
+from vggkernels.study.network import Request, Result
 
 
-def terminal_text(result: Result) -> str:
-    request, eager = result.request, result.contenders[0]
+def title(request: Request) -> str:
+    images = f"batch {request.batch}, {request.size}×{request.size}"
     work = "forward and backward" if request.backward else "forward"
-    title = (
-        f"{request.name}, batch {request.batch}, {request.size}×{request.size}, {request.precision} {request.layout}, "
-        f"{work}, on {result.environment.device}"
-    )
+    return f"{request.name}, {images}, {request.precision} {request.layout}, {work}"
+
+
+def contenders(result: Result) -> list[list[str]]:
+    """The header first."""
+    eager = result.contenders[0]
     header = ["", "burst µs", "speed-up", "sustained µs", "speed-up", "peak memory", "error", "first call"]
-    rows = [
+    return [header] + [
         [
             each.name,
             *(text.microseconds(each.burst_us), text.ratio(eager.burst_us / each.burst_us)),
@@ -28,7 +29,11 @@ def terminal_text(result: Result) -> str:
         ]
         for each in result.contenders
     ]
-    return "\n".join([title, "", *_layer_lines(result), *text.columns([header, *rows], text_columns=1)])
+
+
+def terminal_text(result: Result) -> str:
+    heading = f"{title(result.request)}, on {result.environment.device}"
+    return "\n".join([heading, "", *_layer_lines(result), *text.columns(contenders(result), text_columns=1)])
 
 
 def _layer_lines(result: Result) -> list[str]:
@@ -43,11 +48,6 @@ def _layer_lines(result: Result) -> list[str]:
     header = ["layer, forward", "input", "fused", "kernel", "ours µs", "eager µs", "speed-up"]
     lines = text.columns([header, *rows], text_columns=4) if rows else []
     return [*lines, *(f"Left with PyTorch ({why}): {', '.join(names)}" for why, names in left.items()), ""]
-
-
-def document(result: Result) -> bytes:
-    members = {"format": "vggkernels-network", "version": 1, **asdict(result)}
-    return (json.dumps(members, indent=1) + "\n").encode()
 
 
 def sheet_rows(result: Result) -> list[dict[str, object]]:

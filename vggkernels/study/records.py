@@ -152,5 +152,5 @@ class Report:
         return None if vendor is None else vendor.time.median_us / measurement.time.median_us
 
 
-_FORMAT = Format("vggkernels-measurements", 1, "measurement", Report)
-read_report, write_report = _FORMAT.read, _FORMAT.write
+MEASUREMENTS = Format("vggkernels-measurements", 1, "measurement", Report)
+read_report, write_report = MEASUREMENTS.read, MEASUREMENTS.write

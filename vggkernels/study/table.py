@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from vggkernels.study import text
 from vggkernels.study.layers import LAYERS, Layer
-from vggkernels.study.records import Measurement, Report, Timing
+from vggkernels.study.records import Environment, Measurement, Report, Timing
 from vggkernels.study.shapes import layer_cells
 from vggkernels.study.text import ABSENT
 
@@ -14,7 +14,10 @@ KERNEL_WIDTH = 36
 
 
 def describe_machine(report: Report) -> str:
-    environment = report.environment
+    return describe_environment(report.environment)
+
+
+def describe_environment(environment: Environment) -> str:
     versions = {
         "driver": environment.driver,
         "CUDA": environment.cuda,

@@ -11,6 +11,8 @@ from vggkernels.planning.problem import Problem
 SECTOR_BYTES, LINE_BYTES = 32, 128
 DRAM, L2, L1, LATENCY, LAUNCH = "DRAM bandwidth", "L2 bandwidth", "L1 throughput", "latency", "launch"
 ISSUE, TENSOR_CORES, SHARED = "instruction issue", "tensor cores", "shared memory"
+LONE_PASS = 2  # a pass through L1 delays its own load twice as long as it holds up others
+PIPELINED, CROWDED, QUEUEING = 8, 4, 3  # for `slowest`
 
 
 class Level(NamedTuple):
@@ -50,9 +52,12 @@ def fetched(capacity: float, rungs: Iterable[Reuse]) -> float:
     return min(rung.fetched for rung in rungs if rung.working_set <= capacity)
 
 
-def slowest(*times: float) -> float:
-    """A maximum with rounded corners: two resources that are both nearly full get in each other's way."""
-    return float(sum(time**8 for time in times) ** 0.125)
+def slowest(*times: float, power: int = PIPELINED) -> float:
+    """A maximum with rounded corners: two resources that are both nearly full get in each other's way.
+
+    A pipeline's stages have buffers between them, and a sharp corner. Warps that queue and wait have a wide one.
+    """
+    return float(sum(time**power for time in times) ** (1 / power))
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int, int]:

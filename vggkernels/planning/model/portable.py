@@ -8,8 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from vggkernels.planning.kernel_costs import KernelCosts
 from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
+from vggkernels.planning.mma import bank_conflicts
 from vggkernels.planning.model.estimate import (
+    CROWDED,
     DRAM,
     ISSUE,
     L1,
@@ -17,6 +20,7 @@ from vggkernels.planning.model.estimate import (
     LATENCY,
     LAUNCH,
     LINE_BYTES,
+    SECTOR_BYTES,
     SHARED,
     TENSOR_CORES,
     Estimate,
@@ -28,16 +32,20 @@ from vggkernels.planning.model.estimate import (
     operand_bytes,
     slowest,
 )
-from vggkernels.planning.plans import BLOCK_SHAPES, ROW_BYTES, WARP, Math, MmaPlan, ProductPlan, ceil_div
+from vggkernels.planning.plans import BLOCK_SHAPES, ROW_BYTES, WARP, Math, MmaPlan, ProductPlan, ceil_div, round_up
 from vggkernels.planning.problem import VECTOR_BYTES, Problem
 
 # As in csrc/portable/product.cu.
-BLOCK_PIXELS, BLOCK_CHANNELS, CHUNK, STAGED_STEPS = 64, 16, 32, 18
+BLOCK_PIXELS, BLOCK_CHANNELS, CHUNK, STAGED_STEPS, STAGED_AT_ONCE = 64, 16, 32, 18, 6
 WARP_PIXELS, WARP_CHANNELS, THREAD_PIXELS = 16, 8, 4
-# Rough estimates for one warp, not exact counts.
-PRODUCT_REGISTERS, PRODUCT_STEP_INSTRUCTIONS, PRODUCT_END_INSTRUCTIONS = 128, 240, 600
-MMA_STEP_INSTRUCTIONS, MMA_START_INSTRUCTIONS, COPY_INSTRUCTIONS, STORE_INSTRUCTIONS = 110, 400, 14, 60
-CYCLES_PER_INSTRUCTION = 2  # for a warp with a scheduler to itself
+PRODUCT_REGISTERS = 128
+# One warp's instructions, counted in the machine code for sm_90.
+PRODUCT_STEP, SHARED_STEP, STAGING_STEP, IDLE_STEP, PIXEL_STEP = 329, 243, 22, 25, 45
+PRODUCT_ENDS, IDLE_ENDS = 770, 600
+MMA_STEP, WEIGHT_COPY, ROUNDING, MMA_ENDS, TABLE_ROUND, STAGED_SUM = 25, 5, 8, 450, 60, 5
+COPY_BATCH, HALF_GATHER, FLOAT_GATHER, VECTOR_STORE, ELEMENT_STORE = 62, 115, 27, 75, 10
+SLICES, SIDE, BATCH_COPIES = 4, 16, 4  # as in csrc/portable/mma_*
+ROW_VECTORS = ROW_BYTES // VECTOR_BYTES
 
 
 class _Block(NamedTuple):
@@ -45,25 +53,34 @@ class _Block(NamedTuple):
 
     resident: int  # blocks that a multiprocessor can hold
     busy_ns: Mapping[str, float]  # on each resource of its multiprocessor
-    loop_ns: float  # with the multiprocessor to itself
-    ends_ns: float  # before and after the loop. Other blocks hide them, but not the first start or the last end
+    alone_ns: float  # with the multiprocessor to itself
     l1: Level
     l2_read: float
 
+    def wave_ns(self, count: int) -> float:
+        """Of that many blocks on one multiprocessor."""
+        busy = slowest(*self.busy_ns.values())
+        added = slowest(self.alone_ns, count * busy, power=CROWDED) - slowest(self.alone_ns, busy, power=CROWDED)
+        return self.alone_ns + added if count else 0
 
-def _grid(block: _Block, blocks: int, channel_blocks: int, launches: int, problem: Problem, m: Machine) -> Estimate:
+
+def _grid(block: _Block, blocks: int, channel_blocks: int, launch: float, problem: Problem, m: Machine) -> Estimate:
     queued = ceil_div(blocks, m.multiprocessors)
     resident = min(queued, block.resident)
     inputs, weights, outputs = operand_bytes(problem)
     l2_set, dram_read = blockwise_dram(problem, m, blocks / max(resident * m.multiprocessors, channel_blocks))
     l2_traffic = max(blocks * block.l2_read, dram_read) + outputs
+    l2 = l2_nanoseconds(l2_traffic, queued / blocks, m) * m.costs.copying_l2_share
+    dram = (dram_read + outputs) / m.dram_gbs
+    waves, rest = divmod(queued, resident)
+    # The first blocks all ask for their first chunk at once, with nothing else to do.
+    first = min(resident * m.multiprocessors / blocks, 1) * (dram_read - weights) / m.dram_gbs
+    launch += 2 * max(first, 0) / ceil_div(problem.input.size.c * problem.dtype.bytes, ROW_BYTES)
     bounds = {name: queued * time for name, time in block.busy_ns.items()}
-    bounds |= {L2: l2_nanoseconds(l2_traffic, queued / blocks, m), DRAM: (dram_read + outputs) / m.dram_gbs}
-    waves, alone = ceil_div(queued, resident), block.loop_ns + block.ends_ns
-    launch = launches * m.launch_ns + (launches - 1) * 2 * weights / m.dram_gbs
+    waiting = ceil_div(queued, resident) * (block.alone_ns - max(block.busy_ns.values()))
     return Estimate(
-        launch + block.ends_ns + slowest(waves * alone - block.ends_ns, *bounds.values()),
-        bounds | {LATENCY: waves * (alone - max(block.busy_ns.values())), LAUNCH: launch},
+        launch + slowest(waves * block.wave_ns(resident) + block.wave_ns(rest), l2, dram, power=CROWDED),
+        bounds | {L2: l2, DRAM: dram, LATENCY: waiting, LAUNCH: launch},
         min(1, blocks / m.multiprocessors),
         Level(resident * block.l1.working_set, blocks * block.l1.traffic),
         Level(l2_set, l2_traffic),
@@ -72,51 +89,53 @@ def _grid(block: _Block, blocks: int, channel_blocks: int, launches: int, proble
     )
 
 
-def _fetch_latency(readers: int, machine: Machine) -> float:
-    """The first of the blocks that read something waits for DRAM, and the rest find it in L2."""
-    return machine.l2_latency_ns + (machine.dram_latency_ns - machine.l2_latency_ns) / readers
+def _mma_loading(plan: MmaPlan, problem: Problem, costs: KernelCosts) -> tuple[float, float, float]:
+    """For one patch: a warp's instructions, the cycles that it waits, and the bytes that come from L2."""
+    size, threads, patch = problem.dtype.bytes, BLOCK_SHAPES[plan.shape].warps * WARP, plan.patch
+    filled = problem.input.size.c / round_up(problem.input.size.c, plan.math.chunk_channels)
+    fetched = patch.volume * ROW_BYTES * filled
+    if not plan.gather:
+        batches = ceil_div(patch.volume * ROW_VECTORS, BATCH_COPIES * threads)
+        return batches * COPY_BATCH, batches * costs.copy_cycles, fetched
+    vectors = ceil_div(patch.volume, threads) * ROW_VECTORS
+    instructions, wait = (
+        (HALF_GATHER, costs.half_gather_cycles) if size == 2 else (FLOAT_GATHER, costs.float_gather_cycles)
+    )
+    return vectors * instructions, vectors * wait * filled, fetched * (1 + SECTOR_BYTES / (patch.x * size))
 
 
 def estimate_mma(plan: MmaPlan, problem: Problem, machine: Machine) -> Estimate:
-    shape, size = BLOCK_SHAPES[plan.shape], problem.dtype.bytes
-    taps, chunks = problem.filter.y * problem.filter.x, ceil_div(problem.input.size.c, plan.math.chunk_channels)
-    steps, threads, sums = taps * chunks, shape.warps * WARP, shape.warp_pixels * shape.warp_channels // WARP
-    fragment_rows = shape.warp_pixels + shape.warp_channels
+    """A scheduler issues no other instruction in the shadow of an mma.sync, so the times of the two add up."""
+    shape, size, costs = BLOCK_SHAPES[plan.shape], problem.dtype.bytes, machine.costs
+    chunks, threads = ceil_div(problem.input.size.c, plan.math.chunk_channels), shape.warps * WARP
+    steps, share = problem.filter.volume * chunks, shape.warps / WARP_SCHEDULERS
+    loading, waiting, patch_read = _mma_loading(plan, problem, costs)
 
+    fragments = SLICES / shape.teams * (shape.warp_pixels + shape.warp_channels) / SIDE
+    step = MMA_STEP + shape.warp_pixels / SIDE + WEIGHT_COPY * shape.channels * ROW_VECTORS / threads
+    step += fragments * (1 + ROUNDING * (plan.math is Math.tf32))
+    stores = ceil_div(plan.tile.volume // problem.pool**2 * shape.channels * size, VECTOR_BYTES * threads)
+    ends: float = MMA_ENDS + TABLE_ROUND * ceil_div(plan.patch.volume, threads)
+    ends += STAGED_SUM * shape.pixels * shape.channels / threads
+    ends += stores * (VECTOR_STORE + (not plan.vector_output) * ELEMENT_STORE * VECTOR_BYTES / size)
+    issue = (steps * step + chunks * loading + ends) * share * costs.mma_issue_cycles / machine.clock_ghz
     # TF32 has half the channels in a step, at half the rate.
     tensor = steps * shape.pixels * shape.channels * ROW_BYTES / (machine.mma_tflops * 1e3 / machine.multiprocessors)
-    patch_rows, weight_rows = chunks * plan.patch.volume, steps * shape.channels
-    stage_bytes = shape.pixels * shape.channels * size
-    l1_bytes = (steps * shape.warps * fragment_rows + weight_rows + patch_rows) * ROW_BYTES + 2 * stage_bytes
-    copies = patch_rows * ROW_BYTES / (size if plan.gather else VECTOR_BYTES) / threads
-    stores = stage_bytes / VECTOR_BYTES / threads * (1 if plan.vector_output else 2)
-    ends = MMA_START_INSTRUCTIONS + 3 * sums + stores * STORE_INSTRUCTIONS
-    rounding = 2 * fragment_rows * (plan.math is Math.tf32)
-    loading = copies * COPY_INSTRUCTIONS
-    looping = steps * (MMA_STEP_INSTRUCTIONS + sums + fragment_rows / 4 + rounding)
-    busy = {
-        TENSOR_CORES: tensor,
-        SHARED: l1_bytes / LINE_BYTES * machine.line_ns,
-        ISSUE: (ends + loading + looping) * shape.warps / WARP_SCHEDULERS / machine.clock_ghz,
-    }
+    read = shape.warps / shape.teams * (shape.warp_pixels * bank_conflicts(plan, problem) + shape.warp_channels)
+    l1_bytes = (steps * (read + shape.channels) + chunks * plan.patch.volume) * ROW_BYTES
+    l1_bytes += 2 * shape.pixels * shape.channels * size
+    busy = {TENSOR_CORES if tensor > issue else ISSUE: tensor + issue, SHARED: l1_bytes / LINE_BYTES * machine.line_ns}
 
-    instruction = CYCLES_PER_INSTRUCTION / machine.clock_ghz
-    latency = _fetch_latency(plan.tiles.volume, machine)
-    l2_read = (patch_rows + weight_rows) * ROW_BYTES * min(1, problem.input.size.c * size / chunks / ROW_BYTES)
-    main = slowest(
-        tensor * WARP_SCHEDULERS / min(shape.warps, WARP_SCHEDULERS),
-        busy[SHARED],
-        looping * instruction,
-        steps * latency / (shape.stages - 2),
-        l2_read / machine.port_gbs,
-    )
-    waiting = copies / (VECTOR_BYTES // size) * machine.l2_latency_ns if plan.gather and size == 2 else 0
-    ends_ns = 2 * machine.dram_latency_ns + ends * instruction
+    waits = (steps * costs.barrier_cycles + chunks * waiting) / shape.teams / machine.clock_ghz
+    latency = machine.l2_latency_ns + (machine.dram_latency_ns - machine.l2_latency_ns) / plan.tiles.volume
+    alone = slowest((tensor + issue) / min(share, 1) + waits, steps * latency / (shape.stages - 2), busy[SHARED])
+    real = min(shape.channels, problem.output.size.c) * problem.input.size.c * problem.filter.volume * size
     resident = machine.resident_blocks(threads, shape.registers, plan.shared_bytes)
-    block = _Block(
-        resident, busy, main + loading * instruction + waiting, ends_ns, Level(plan.shared_bytes, l1_bytes), l2_read
-    )
-    return _grid(block, plan.blocks, plan.blocks // plan.tiles.volume, 1 + plan.pack_weight, problem, machine)
+    block = _Block(resident, busy, alone, Level(plan.shared_bytes, l1_bytes), chunks * patch_read + real)
+    launch = machine.launch_ns + costs.mma_start_cycles / machine.clock_ghz
+    if plan.pack_weight:
+        launch += machine.launch_ns + machine.dram_latency_ns + 2 * plan.workspace_bytes / machine.dram_gbs
+    return _grid(block, plan.blocks, plan.blocks // plan.tiles.volume, launch, problem, machine)
 
 
 def _product_reuse(plan: ProductPlan, problem: Problem, pixels: int) -> list[Reuse]:
@@ -144,21 +163,29 @@ def estimate_product(plan: ProductPlan, problem: Problem, machine: Machine) -> E
     weight_lines = WARP_CHANNELS * (2 if plan.vectors or plan.shared_weights else loads)
     lines = steps * (warps * (min(pixels, WARP_PIXELS) * loads + weight_lines))
     lines += 2 * steps * BLOCK_CHANNELS * plan.shared_weights
-    instructions = steps * (PRODUCT_STEP_INSTRUCTIONS + loads * (THREAD_PIXELS + WARP_CHANNELS))
-    instructions += PRODUCT_END_INSTRUCTIONS
-    busy = {L1: lines * machine.line_ns, ISSUE: warps * instructions / WARP_SCHEDULERS / machine.clock_ghz}
+    costs, serial = machine.costs, 1 if plan.zero_line else min(pixels, THREAD_PIXELS)
+    step = SHARED_STEP + STAGING_STEP if plan.shared_weights else PRODUCT_STEP
+    step += (loads - 1) * (THREAD_PIXELS + WARP_CHANNELS * (not plan.shared_weights))
+    instructions = steps * step + PRODUCT_ENDS
+    idle = BLOCK_PIXELS * THREAD_PIXELS // WARP - warps
+    issued = warps * instructions + idle * (steps * (IDLE_STEP + STAGING_STEP * plan.shared_weights) + IDLE_ENDS)
+    issue = issued / WARP_SCHEDULERS * costs.product_issue_cycles / machine.clock_ghz
+    busy = {L1: lines * machine.line_ns, ISSUE: issue}
 
     reuse = _product_reuse(plan, problem, pixels)
     input_read = fetched(machine.l1_bytes / resident - shared_bytes, reuse)
-    # A branch keeps each pixel's load from starting before the products of the one before it.
-    input_waits = steps * (1 if plan.zero_line else min(pixels, THREAD_PIXELS))
-    misses = input_read / reuse[0].fetched
-    weight_waits = steps / 6 if plan.shared_weights else steps  # the staging loop keeps six steps in flight
-    alone = instructions * CYCLES_PER_INSTRUCTION / machine.clock_ghz
-    alone += input_waits * (machine.l1_latency_ns + misses * _fetch_latency(channel_blocks, machine))
-    alone += weight_waits * _fetch_latency(pixel_blocks, machine)
+    near, far = machine.l2_latency_ns - machine.l1_latency_ns, costs.product_miss_cycles / machine.clock_ghz
+    misses = max(input_read / reuse[0].fetched, 1 / problem.filter.y)
+    input_wait = machine.l1_latency_ns + misses * near + far / problem.filter.volume
+    weight_wait = near + far / max(1, pixel_blocks * channel_blocks / resident / machine.multiprocessors)
+    # A branch keeps each pixel's load from starting before the products of the one before it, and skips absent pixels.
+    waits = serial * input_wait + (
+        weight_wait / STAGED_AT_ONCE if plan.shared_weights else max(weight_wait - input_wait, 0)
+    )
+    instructions -= steps * PIXEL_STEP * (THREAD_PIXELS - serial) * (not plan.zero_line)
+    alone = instructions * costs.product_lone_cycles / machine.clock_ghz + steps * waits
 
     l1 = Level(reuse[-1].working_set + shared_bytes, lines * LINE_BYTES)
     l2_read = input_read + steps * BLOCK_CHANNELS * LINE_BYTES
-    block = _Block(resident, busy, max(alone, *busy.values()), machine.dram_latency_ns, l1, l2_read)
-    return _grid(block, pixel_blocks * channel_blocks, channel_blocks, 1, problem, machine)
+    block = _Block(resident, busy, slowest(alone, *busy.values(), power=CROWDED), l1, l2_read)
+    return _grid(block, pixel_blocks * channel_blocks, channel_blocks, machine.launch_ns, problem, machine)

@@ -6,8 +6,10 @@ some pixel tiles (or rows of the batch). A cache serves its team once for all th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from itertools import product
+from statistics import fmean
 from typing import NamedTuple
 
 from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
@@ -18,6 +20,8 @@ from vggkernels.planning.model.estimate import (
     L2,
     LATENCY,
     LINE_BYTES,
+    LONE_PASS,
+    QUEUEING,
     SECTOR_BYTES,
     Estimate,
     Level,
@@ -33,10 +37,18 @@ from vggkernels.planning.study import StudyLaunch
 
 FLOAT = 4
 TAPS = 9
-# Estimated from the machine code.
-LOOP_INSTRUCTIONS, TILE_INSTRUCTIONS = 12, 16  # of one multiply-add, and around each run of Ti
-REGISTERS = 64
-CYCLES_PER_INSTRUCTION = 3  # for a warp on its own: every other one waits four cycles for a result
+REGISTERS, BANKS = 64, 32
+
+
+class _Code(NamedTuple):
+    """Counted in the machine code for sm_90. Cycles are those that a lone warp needs to issue the instructions."""
+
+    instructions: int  # of one multiply-add
+    cycles: int
+    run_cycles: int  # around each run of Ti
+
+
+PIXEL_CODE, CHANNEL_CODE, CLASSIFIER_CODE = _Code(16, 51, 40), _Code(15, 53, 60), _Code(12, 34, 66)
 
 
 class Team(NamedTuple):
@@ -45,6 +57,31 @@ class Team(NamedTuple):
     rows: float  # separate rows of inputs or weights that they read in one trip of the innermost loop
     tile: Reuse  # that of the loop over the register tile
     whole: Reuse  # that of all its loops
+
+
+class Warp(NamedTuple):
+    launched: int
+    trips: float  # of the innermost loop, on average
+    longest_trips: float
+    ways: float  # passes that a trip's two loads need through L1's banks
+    lines: float  # that they touch
+    fresh: float  # the share of its sectors that no cache can have seen
+
+
+def _strips(side: int, tile: int, strip: int) -> int:
+    whole, rest = divmod(side, tile)
+    return whole * ceil_div(tile, strip) + ceil_div(rest, strip)
+
+
+def _taps(side: int, tile: int) -> list[int]:
+    """Along one axis: the pairs of pixel and tap in the first tile, in the last, and in up to 30 between."""
+    starts = [*range(0, side - tile, tile)[:31], (side - 1) // tile * tile]
+    return [3 * min(tile, side - start) - (start == 0) - (start + tile >= side) for start in starts]
+
+
+def _ways(rows: float, stride: int) -> float:
+    """Rows that lie `stride` words apart share few banks."""
+    return max(1, rows * math.gcd(stride, BANKS) / BANKS)
 
 
 class _Walk:
@@ -63,16 +100,41 @@ class _Walk:
             self.tiles = self.batch * ceil_div(self.height, launch.ty) * ceil_div(self.width, launch.tx)
             live_taps = (3 - 2 / self.height) * (3 - 2 / self.width)
         self.pixels = self.batch * self.height * self.width
+        self.code = CLASSIFIER_CODE if problem.linear else PIXEL_CODE if self.by_pixel else CHANNEL_CODE
         if self.by_pixel:
             self.items = self.tiles * launch.ty * launch.tx
             self.live_share = self.pixels / self.items
-            self.trips = self.longest_trips = self.outputs * self.inputs * live_taps
+            self.trips = self.outputs * self.inputs * live_taps
         else:
             self.items = round_up(self.outputs, launch.tn) * self.tiles
             self.live_share = self.outputs / round_up(self.outputs, launch.tn)
-            self.longest_trips = self.tx * self.ty * self.inputs * live_taps
             alike = launch.tn >= WARP  # otherwise a warp holds several tiles, and waits for the largest
-            self.trips = self.pixels / self.tiles * self.inputs * live_taps if alike else self.longest_trips
+            self.trips = (self.pixels / self.tiles if alike else self.tx * self.ty) * self.inputs * live_taps
+
+    def warp(self, threads: int) -> Warp:
+        """The average warp among those that have work, and the slowest."""
+        launch, lanes = self.launch, min(threads, WARP)
+        if self.by_pixel:
+            across = min(lanes, launch.tx)
+            down = min(ceil_div(lanes, across), launch.ty)
+            parts = self.batch * ceil_div(self.width, across) * _strips(self.height, launch.ty, down)
+            count = min(parts, ceil_div(self.items, lanes))
+            trips = self.outputs * self.inputs * min(3, 2 * self.height - 1) * min(3, 2 * self.width - 1)
+            rows = self.pixels / count * self.trips / trips
+            return Warp(count, trips, trips, _ways(rows, self.inputs) + 1, rows + 1, 1)
+        tiles = min(max(lanes / launch.tn, 1), self.tiles)
+        channels = min(max(min(launch.tn, lanes), lanes / tiles), self.outputs)
+        count = ceil_div(self.items, lanes)
+        ways = _ways(channels, self.taps * self.inputs) + _ways(tiles, self.tx * self.inputs)
+        if self.taps == 1:
+            return Warp(count, self.inputs, self.inputs, ways, channels + tiles, 1)
+        # A warp that holds several tiles waits for the largest.
+        sides = [_taps(side, tile) for side, tile in ((self.height, self.ty), (self.width, self.tx))]
+        longest = math.prod(map(max, sides)) * self.inputs
+        columns = max(sides[1]) if tiles > 1 else fmean(sides[1])
+        rows = max(sides[0]) if tiles >= len(sides[1]) * len(sides[0]) / 2 else fmean(sides[0])
+        fresh = (self.tx + 2) * (self.ty + 2) / (self.tx * self.ty * TAPS) + 1 / self.tx / self.ty
+        return Warp(count, columns * rows * self.inputs, longest, ways, channels + tiles, min(fresh, 1))
 
     def team(self, threads: float) -> Team:
         return self._pixel_team(threads * self.live_share) if self.by_pixel else self._channel_team(threads)
@@ -116,6 +178,25 @@ def work_items(kernel: str, launch: StudyLaunch, problem: Problem) -> int:
     return _Walk(kernel, launch, problem).items
 
 
+def _trip_ns(walk: _Walk, warp: Warp, passes: float, l1_misses: float, l2_misses: float, machine: Machine) -> float:
+    """A trip of a warp that has its multiprocessor to itself. It waits for the slowest of its lanes."""
+    cycles = walk.code.cycles + walk.code.run_cycles / walk.ti
+    hit = machine.l1_latency_ns + LONE_PASS * passes * machine.line_ns + cycles / machine.clock_ghz
+    l1_misses = max(l1_misses, warp.fresh * FLOAT / SECTOR_BYTES)
+    far = (
+        machine.dram_latency_ns
+        - machine.l2_latency_ns
+        + warp.lines * machine.costs.straggler_cycles / machine.clock_ghz
+    )
+    if (
+        walk.taps == 1
+    ):  # every weight is new. L2 fetches whole lines, which rows that lie askew begin at different times
+        l2_misses = FLOAT / max(math.gcd(walk.inputs * FLOAT, LINE_BYTES), SECTOR_BYTES)
+    else:
+        l2_misses *= SECTOR_BYTES / LINE_BYTES
+    return hit + l1_misses * (machine.l2_latency_ns - machine.l1_latency_ns) + l2_misses * far
+
+
 def estimate_study(kernel: str, launch: StudyLaunch, problem: Problem, machine: Machine) -> Estimate:
     walk, threads = _Walk(kernel, launch, problem), round_up(launch.block, WARP)
     jobs = ceil_div(walk.items, launch.block)
@@ -133,25 +214,23 @@ def estimate_study(kernel: str, launch: StudyLaunch, problem: Problem, machine: 
     # Blocks on one multiprocessor lie far apart in the grid, so they share nothing but its L1.
     l2_read = max(dram_read, walk.fetched(block_threads, machine.l1_bytes / resident))
 
-    warps = ceil_div(block_threads, WARP)
-    rows = walk.team(min(block_threads, WARP)).rows
-    lines = max(2, rows * min(1, walk.inputs * FLOAT / LINE_BYTES))
-    requested = jobs * warps * walk.trips * rows * SECTOR_BYTES
-    instructions = LOOP_INSTRUCTIONS + TILE_INSTRUCTIONS / walk.ti
-    trip = machine.l1_latency_ns + lines * machine.line_ns + instructions * CYCLES_PER_INSTRUCTION / machine.clock_ghz
-    trip += min(1, l2_read / requested) * (machine.l2_latency_ns - machine.l1_latency_ns)
-    trip += min(1, dram_read / requested) * (machine.dram_latency_ns - machine.l2_latency_ns)
+    warp = walk.warp(block_threads)
+    warps = ceil_div(block_threads, WARP) * warp.launched / ceil_div(walk.items, min(block_threads, WARP))
+    requested = warp.launched * warp.trips * warp.lines * SECTOR_BYTES
+    missed, costs = min(1, l2_read / requested), machine.costs
+    passes = max(warp.ways, warp.lines * costs.tag_passes) + missed * warp.lines * costs.fill_passes
+    trip = _trip_ns(walk, warp, passes, missed, min(1, dram_read / requested), machine)
 
-    warp_trips = queued * rounds * warps * walk.trips
+    warp_trips = queued * rounds * warps * warp.trips
     bounds = {
-        L1: warp_trips * lines * machine.line_ns,
-        LATENCY: rounds * max(walk.longest_trips, ceil_div(queued, resident) * walk.trips) * trip,
-        ISSUE: warp_trips * instructions / WARP_SCHEDULERS / machine.clock_ghz,
+        L1: warp_trips * passes * machine.line_ns,
+        LATENCY: rounds * max(warp.longest_trips, ceil_div(queued, resident) * warp.trips) * trip,
+        ISSUE: warp_trips * walk.code.instructions / WARP_SCHEDULERS / machine.clock_ghz,
         L2: l2_nanoseconds(l2_read + outputs, queued / blocks, machine),
         DRAM: (dram_read + outputs) / machine.dram_gbs,
     }
     return Estimate(
-        machine.launch_ns + slowest(*bounds.values()),
+        machine.launch_ns + slowest(*bounds.values(), power=QUEUEING),
         bounds,
         busy / machine.multiprocessors,
         Level(resident * walk.team(block_threads).tile.working_set, requested + outputs),

@@ -1,0 +1,39 @@
+"""Race convolutions of real networks against cuDNN, forward and backward, and store the result under reports/."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from vggkernels.study import command, machine
+from vggkernels.study.destination import suite_paths
+from vggkernels.study.files import require_distinct, require_writable
+from vggkernels.study.options import Parser
+from vggkernels.study.survey import LAYER_LIST, SURVEY, survey
+from vggkernels.study.survey_table import terminal_text
+
+HERE = Path(__file__).resolve().parent
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = Parser(description=__doc__)
+    parser.add_argument("--layers", type=Path, metavar="FILE", help="your own list, in the form of perf/layers.json")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="default: reports/<card>-layers.json")
+    flags = parser.parse_args(arguments)
+    if flags.layers and not flags.output:
+        parser.error("--layers needs --output")
+    source = flags.layers or HERE / "layers.json"
+    layers, device = LAYER_LIST.read(source).layers, machine.require_gpu("racing cuDNN")
+    environment = machine.environment(device)
+    path = flags.output or suite_paths(HERE.parent / "reports", environment, ["layers"], ".json")["layers"]
+    require_distinct(source, path)
+    require_writable(path)
+    result = survey(layers, device, command.say)
+    print(terminal_text(result))
+    faults = [f"{duel.layer.name}, {duel.mode}" for duel in result.duels if not duel.passed]
+    return command.keep(SURVEY, result, path, faults)
+
+
+if __name__ == "__main__":
+    sys.exit(command.exit_status(main))

@@ -1,0 +1,92 @@
+"""What the parts of each kernel cost on one card. study/probes.py has the probe that measures each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class KernelCosts:
+    """The portable kernels' are in cycles, so that they carry over to a card that nobody measured.
+
+    A `share` has no unit, a `row` is 128 bytes, and `busy` costs are added where the whole card works.
+    """
+
+    # The study's kernels
+    tag_passes: float  # through L1, for each line of a load without bank conflicts
+    fill_passes: float  # for each sector that arrives in L1
+    straggler_cycles: float  # that each lane adds to a warp's wait for DRAM
+
+    # The matrix products
+    product_issue_cycles: float  # of an instruction, where warps queue
+    product_lone_cycles: float  # and where they do not
+    product_miss_cycles: float  # DRAM's latency beyond L2's
+
+    # The mma.sync kernel
+    mma_start_cycles: float
+    mma_issue_cycles: float  # of any other instruction than mma.sync
+    barrier_cycles: float
+    copy_cycles: float  # a lone warp's wait in a batch of copies
+    half_gather_cycles: float  # and in gathering a vector of 16-bit values
+    float_gather_cycles: float
+    copying_l2_share: float  # of the time that plain loads need for the same bytes
+
+    # The tiled kernel's main loop
+    tap_ns: float  # to issue a tap, however narrow it is
+    unfolded_tap_ns: float  # with a load of its own
+    column_ns: float  # one tap of one wgmma column
+    busy_column_ns: float  # the clock falls
+    flush_ns: float  # full fp32's extra sums, for each tap and column
+    shared_row_ns: float  # through shared memory
+    port_row_ns: float  # between L2 and one multiprocessor
+    fresh_row_ns: float  # on top of that, for inputs that no other block asks for
+    busy_row_ns: float  # what a row of inputs takes from the tensor cores
+
+    # Its converting loaders
+    trip_ns: float  # a warp's loads, from issue to use
+    element_ns: float  # each of those loads, with its conversion
+    splitting_ns: float  # on top of a trip, in full fp32
+    fresh_line_ns: float  # each line that they touch, if it comes from DRAM
+    half_squares_ns: float  # a warp transposing 32 squares
+    float_squares_ns: float
+    split_squares_ns: float
+    converting_share: float  # of the loading warps' time, that the main loop loses to them
+
+    # Its epilogue
+    epilogue_ns: float
+    batch_ns: float  # four vectors of each thread, from the stage to the output
+    epilogue_share: float  # that the other warpgroup's main loop loses to it
+    teamed_share: float  # two epilogues at once, against one
+    turn_ns: float  # between the jobs of alternating warpgroups
+    handoff_ns: float  # between the jobs of teamed warpgroups
+    ragged_piece_ns: float  # a piece of a row in all planes, which ends inside a sector
+    rank_ns: float  # for each block of a cluster
+    remote_row_ns: float  # from another block's stage
+    remote_plane_ns: float  # likewise, where neighbouring lanes read different rows
+
+    # Its launch
+    tiled_launch_ns: float
+    crowding_ns: float  # where the launch before it leaves no multiprocessor to start on
+    unfolding_ns: float
+    pack_launch_ns: float
+    pack_row_ns: float  # read or written
+    tiled_dram_share: float  # of the time that plain loads need for the same bytes
+
+    # The kernels that load into registers
+    stream_launch_ns: float
+    stream_block_ns: float
+    stream_trip_ns: float
+    stream_line_ns: float
+    stream_dram_share: float
+    lone_block_ns: float  # DRAM's wait for a block that has its multiprocessor to itself
+    matvec_launch_ns: float
+    matvec_trip_ns: float
+    matvec_dram_share: float
+    dispatch_ns: float  # of a block to a multiprocessor
+    first_layer_launch_ns: float
+    patch_ns: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value <= 1e9:
+                raise ValueError(f"{name} must be between 0 and 1e9")

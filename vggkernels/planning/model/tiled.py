@@ -1,0 +1,143 @@
+"""The Hopper tiled kernel. Its pipeline runs at the pace of the slowest stage, between ends that nothing hides.
+
+Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or of one output's weights.
+"""
+
+from __future__ import annotations
+
+from math import gcd
+
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.model.estimate import (
+    CROWDED,
+    DRAM,
+    ISSUE,
+    L2,
+    LATENCY,
+    LAUNCH,
+    QUEUEING,
+    SECTOR_BYTES,
+    SHARED,
+    TENSOR_CORES,
+    Estimate,
+    Level,
+    blockwise_dram,
+    operand_bytes,
+    slowest,
+)
+from vggkernels.planning.model.tiled_ends import epilogue, loading, packing
+from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Drain, Loader, Math, Teaming, TiledPlan, ceil_div
+from vggkernels.planning.problem import Layout, Problem
+
+BURST_BYTES = 64  # of DRAM
+
+
+def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estimate:
+    costs, feed, room = machine.costs, plan.feed, machine.concurrent_blocks(plan.ranks)
+    active = min(plan.blocks, room)
+    busy = active / machine.multiprocessors
+    jobs, chunks = ceil_div(plan.jobs * plan.ranks, active), ceil_div(feed.chunks, plan.ranks)
+    inputs, weights, outputs = operand_bytes(problem)
+
+    converting, converted = loading(plan, problem, machine, busy)
+    stages, fetched, moved = _chunk(plan, problem, machine, busy, jobs * chunks, converted)
+    multiplying = slowest(*stages.values())
+    chunk = slowest(multiplying, converting, power=QUEUEING) + converting * costs.converting_share
+    main = chunks * chunk
+    period, last = _turns(plan, main, *epilogue(plan, problem, machine, busy), machine)
+
+    # Nothing hides the first box, nor the last results, which all blocks write at once.
+    box = plan.tiling.box.volume
+    cold = 0 if feed.pack_input else min(active * box * ROW_BYTES, inputs) / machine.dram_gbs
+    first = box * costs.port_row_ns + cold + converting - (chunk - multiplying)
+    flow = first + main + (jobs - 1) * period + last + outputs / jobs / machine.l2_gbs
+    # A launch prepares during the one before it, on multiprocessors that that one leaves free.
+    crowding = costs.crowding_ns * (2 * plan.blocks > room)
+    launch = costs.tiled_launch_ns + crowding + packing(plan, problem, machine)
+    launch += costs.unfolding_ns * (feed.loader is Loader.im2col)
+
+    l2_set, dram_read = blockwise_dram(problem, machine, min(jobs, plan.tiling.tiles.volume))
+    extras = problem.extras
+    dram_read += extras.residual.elements * problem.dtype.bytes if extras.residual else 0
+    outputs += extras.kept.elements * problem.dtype.bytes if extras.kept else 0
+    dram = (
+        (dram_read + outputs * (1 + _overwritten(plan, problem, machine))) / machine.dram_gbs * costs.tiled_dram_share
+    )
+
+    bounds = {name: jobs * chunks * time for name, time in stages.items()}
+    bounds |= {"loading warps": jobs * chunks * converting, "epilogue": last + (jobs - 1) * (period - main)}
+    all_bytes = plan.jobs * feed.chunks * ROW_BYTES
+    kept = plan.shared.resident * plan.blocks * chunks * feed.taps * plan.shared.weights.slot_bytes
+    return Estimate(
+        launch + slowest(flow, dram + last, power=CROWDED),
+        bounds | {DRAM: dram, LAUNCH: launch},
+        busy,
+        Level(plan.shared.bytes, all_bytes * moved + kept + 2 * outputs),
+        Level(l2_set, max(all_bytes * fetched + kept, dram_read) + outputs + 2 * plan.workspace_bytes),
+        Level(inputs + weights + outputs, dram_read + outputs),
+        dram_read,
+    )
+
+
+def _chunk(
+    plan: TiledPlan, problem: Problem, machine: Machine, busy: float, count: int, converted: float
+) -> tuple[dict[str, float], float, float]:
+    """For one of a block's `count` chunks: each resource's time, and the rows fetched and moved in shared memory."""
+    costs, feed, tiling, shared = machine.costs, plan.feed, plan.tiling, plan.shared
+    groups, split = 1 if plan.teaming is Teaming.alternate else 2, plan.math is Math.fp32
+    products = feed.taps * groups * (1 - (feed.half_last_chunk and not split) / (2 * feed.chunks))
+    inputs = tiling.shifts * tiling.box.volume
+    weights = 0 if shared.resident else feed.taps * shared.weights.slot_bytes // ROW_BYTES
+    moved = products * (GROUP_CHANNELS + tiling.columns) + inputs + weights + converted
+
+    lines: float = weights * (1 if feed.pack_weight or feed.weights_across else _straddling(problem.weight, problem))
+    in_place = feed.loader in (Loader.tma, Loader.im2col) and not feed.pack_input
+    # TMA takes twice as long over a row of a box that it has to fill up with zeros.
+    padded = (problem.input.size.c % plan.math.chunk_channels > 0) / feed.chunks
+    lines += inputs * (max(_straddling(problem.input, problem), 1 + padded) if in_place else 1)
+    fresh = busy * tiling.tiles.volume / plan.jobs  # blocks that ask for a row together are served together
+    unfolds = feed.loader is Loader.im2col
+    multiplying = products * tiling.columns * (costs.column_ns + busy * costs.busy_column_ns)
+    multiplying += split * feed.taps * tiling.columns * costs.flush_ns / groups + inputs * busy * costs.busy_row_ns
+
+    # A ring hides the latency of its loads behind the slots that it holds beyond those in use.
+    waits = [0.0]
+    if weights and count * feed.taps > shared.weights.slots:
+        waits.append(feed.taps / max(shared.weights.slots - 1, 1))
+    if count * tiling.shifts > shared.inputs.slots:
+        waits.append(tiling.shifts / max(shared.inputs.slots - 1 - tiling.shifts / feed.taps / 2, 0.5))
+    stages = {
+        TENSOR_CORES: multiplying,
+        ISSUE: feed.taps * (costs.unfolded_tap_ns if unfolds else costs.tap_ns),
+        SHARED: moved * costs.shared_row_ns,
+        L2: lines * costs.port_row_ns + inputs * fresh * costs.fresh_row_ns,
+        LATENCY: max(waits) * (machine.dram_latency_ns + machine.l2_latency_ns),
+    }
+    return stages, inputs + weights, moved
+
+
+def _straddling(layout: Layout, problem: Problem) -> int:
+    """TMA takes twice as long over rows that start inside a sector."""
+    return 2 if layout.size.c * problem.dtype.bytes % SECTOR_BYTES else 1
+
+
+def _overwritten(plan: TiledPlan, problem: Problem, machine: Machine) -> float:
+    """The share that is added to a large NCHW output: a burst that two tiles divide is read and written again."""
+    width = plan.tiling.part.x * problem.output_dtype.bytes
+    if plan.drain is not Drain.copy_planes or plan.tiling.tiles.x == 1:
+        return 0
+    evicted = min(1, operand_bytes(problem)[2] / machine.l2_bytes)
+    return 2 * evicted * (BURST_BYTES - gcd(width, BURST_BYTES)) / width
+
+
+def _turns(plan: TiledPlan, main: float, working: float, storing: float, machine: Machine) -> tuple[float, float]:
+    """The time from one job to the next, and that after the last one's products.
+
+    A warpgroup is `working` on its epilogue, and then TMA is `storing` it.
+    """
+    costs, slots = machine.costs, plan.shared.stages.slots
+    if plan.teaming is Teaming.alternate:
+        shared = main + costs.turn_ns + costs.epilogue_share * working
+        return slowest(shared, (main + working) / 2, (working + storing) / slots, power=CROWDED), working + storing
+    both = working * costs.teamed_share if slots > 1 else 2 * working + storing
+    return slowest(main + both + costs.handoff_ns, 2 * storing), both + 2 * storing
