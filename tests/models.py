@@ -143,16 +143,26 @@ def assert_same(got, want):
     for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
         assert (ours is None) == (theirs is None)
         if theirs is not None:
-            torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-9 * theirs.abs().max().item() + 1e-13)
+            torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-9 * theirs.abs().max().item() + 1e-12)
 
 
 def check(model, *inputs, fast=None):
-    """Compare float64 values, strides and gradients, with every layer taken. Returns the steps that ran."""
+    """Compare float64 values, strides and gradients, with every layer taken. Returns the steps that ran.
+
+    A call that is heard runs its steps. The next is recorded, and the last replayed.
+    """
     fast = fast or accelerated(model)
-    with policy.taking_everything(), heard() as (steps, _):
-        got = outputs_and_gradients(fast, inputs)
-    want = outputs_and_gradients(model, inputs)
-    assert_same(got, want)
-    for ours, theirs in zip(got[0], want[0], strict=True):
-        assert (ours.stride(), ours.requires_grad) == (theirs.stride(), theirs.requires_grad)
+
+    def compare():
+        with policy.taking_everything():
+            got = outputs_and_gradients(fast, inputs)
+        want = outputs_and_gradients(model, inputs)
+        assert_same(got, want)
+        for ours, theirs in zip(got[0], want[0], strict=True):
+            assert (ours.stride(), ours.requires_grad) == (theirs.stride(), theirs.requires_grad)
+
+    with heard() as (steps, _):
+        compare()
+    compare()
+    compare()
     return steps

@@ -16,6 +16,7 @@ from models import (
     accelerated,
     assert_same,
     check,
+    conv,
     heard,
     images,
     small_vgg,
@@ -168,6 +169,20 @@ def test_autocast(build, device, everything):
     for ours, theirs, want in zip(got, step(model, x), exact, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - want).norm() <= 2 * (theirs - want).norm()
+
+
+def test_cudas_autocast_interpolates_in_float32(device, everything):
+    first, second, third = (conv(8, 8).to(device) for _ in range(3))
+
+    def pyramid(x):
+        coarse = torch.nn.functional.interpolate(first(x[..., ::2, ::2]), scale_factor=2, mode="bilinear")
+        fine = second(x) + coarse
+        return fine, third(fine), torch.nn.functional.l1_loss(third(x), coarse)
+
+    x = images(2, 8, 8, 8, device=device, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16), heard() as (steps, _):
+        torch.testing.assert_close(vk.accelerate(pyramid)(x), pyramid(x), rtol=0.02, atol=0.01)
+    assert sum("bias" in step.parts for step in steps) == 4
 
 
 def test_tiny_gradients_survive(device, everything):

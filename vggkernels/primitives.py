@@ -22,9 +22,9 @@ from vggkernels.planning.describe import (
 )
 from vggkernels.planning.gating import gates_while_loading
 from vggkernels.planning.machine import Machine
-from vggkernels.runtime import Site, machine_of, run
+from vggkernels.runtime import machine_of, run
 
-__all__ = ["Epilogue", "Layer", "Site"]
+__all__ = ["Epilogue", "Layer"]
 
 DEFAULT_SLOPE = 0.01
 NO_EPILOGUE = Epilogue()
@@ -54,11 +54,10 @@ def forward(
     alpha: float = 1.0,
     beta: float = 1.0,
     slope: float = DEFAULT_SLOPE,
-    site: Site | None = None,
 ) -> tuple[Tensor, Any, Any]:
     """The output, then the kept tensor and the mask, or None for each. A mask covers every unpooled pixel."""
     tensors = (input, weight, bias, scale, residual, slopes, None)
-    output, kept, mask = run(describe_forward, (layer, epilogue, alpha != 1), tensors, (alpha, beta, slope), site)
+    output, kept, mask = run(describe_forward, (layer, epilogue, alpha != 1), tensors, (alpha, beta, slope))
     return output, kept if epilogue.keep else None, mask
 
 
@@ -73,17 +72,14 @@ def input_gradient(
     scale: Tensor | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
-    site: Site | None = None,
 ) -> Tensor:
     """The gradient of the layer's input, passed through `gate` with the mask of the layer that made that input."""
     if mask is not None and layer.rank == 2 and _unpools_to_odd_size(mask.shape, input_shape):
-        pooled = input_gradient(
-            layer, gradient, weight, input_shape, channels_last, None, None, scale, alpha, site=site
-        )
+        pooled = input_gradient(layer, gradient, weight, input_shape, channels_last, None, None, scale, alpha)
         return gate(pooled, channels_last, mask, residual, beta=beta)[0]
     tensors = (gradient, weight, None, scale, residual, None, mask)
     options = (layer, input_shape, channels_last, alpha != 1)
-    result: Tensor = run(describe_input_gradient, options, tensors, (alpha, beta, 0.0), site)[0]
+    result: Tensor = run(describe_input_gradient, options, tensors, (alpha, beta, 0.0))[0]
     return result
 
 
@@ -111,13 +107,11 @@ def _unpools_to_odd_size(mask: Shape, input: Shape) -> bool:
     return mask[1] != input[2] and bool((mask[1] | mask[2]) % 2)
 
 
-def weight_gradient(
-    layer: Layer, input: Tensor, gradient: Tensor, weight_shape: Shape, channels_last: bool, site: Site | None = None
-) -> Tensor:
+def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape: Shape, channels_last: bool) -> Tensor:
     """`channels_last` is the result's layout: `channels_innermost(weight)` gives the weight's own."""
     fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
     tensors = (fine, coarse, None, None, None, None, None)
-    result: Tensor = run(describe_weight_gradient, (layer, weight_shape, channels_last), tensors, _NO_NUMBERS, site)[0]
+    result: Tensor = run(describe_weight_gradient, (layer, weight_shape, channels_last), tensors, _NO_NUMBERS)[0]
     return result
 
 
@@ -130,7 +124,6 @@ def gate(
     alpha: float = 1.0,
     beta: float = 1.0,
     sums: torch.dtype | None = None,
-    site: Site | None = None,
 ) -> tuple[Tensor, Any]:
     """`alpha * scale * gradient`, un-pooled if the mask is larger, plus `beta * residual`, and 0 where ReLU cut.
 
@@ -138,11 +131,11 @@ def gate(
     """
     tensors = (gradient, None, None, scale, residual, None, mask)
     options = (channels_last, alpha != 1, True, sums is not None, sums is torch.float32)
-    return run(describe_gate, options, tensors, (alpha, beta, 0.0), site)[:2]
+    return run(describe_gate, options, tensors, (alpha, beta, 0.0))[:2]
 
 
-def bias_gradient(gradient: Tensor, dtype: torch.dtype, site: Site | None = None) -> Tensor:
+def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum for each channel, in the gradient's dtype or float32."""
     options = (channels_innermost(gradient), False, False, True, dtype is torch.float32)
-    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), _NO_NUMBERS, site)[1]
+    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), _NO_NUMBERS)[1]
     return sums

@@ -42,6 +42,7 @@ _fills_empty_tensors = torch._C._get_deterministic_algorithms
 Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
 Numbers = tuple[float, float, float]  # alpha, beta and the slope of leaky ReLU
 Results = tuple[Any, Any, Any]  # the output, the kept tensor or the channels' sums, and the mask; or None
+Start = Callable[[Tensor, Sequence[int]], Sequence[Any]]  # a planned launch: the first operand, and all addresses
 Describe = Callable[..., Description]
 Chooser = Callable[[Problem, Machine | None], Plan]
 Observer = Callable[[Plan, Problem, Machine | None], None]
@@ -56,11 +57,12 @@ class _Settings:
     chooser: Chooser | None = None
 
 
-class _Rehearsal(threading.local):
+class _Thread(threading.local):
     listener: Callable[[Description, Machine | None], None] | None = None
+    launch: Callable[[Start, Sequence[Any], Sequence[int]], Any] | None = None
 
 
-_settings, _rehearsal = _Settings(), _Rehearsal()
+_settings, _thread = _Settings(), _Thread()
 
 
 @contextmanager
@@ -99,11 +101,26 @@ def choosing(chooser: Chooser) -> AbstractContextManager[Chooser]:
 @contextmanager
 def rehearsing(listener: Callable[[Description, Machine | None], None]) -> Iterator[None]:
     """This thread's calls tell `listener` what they would compute, and return tensors that nothing has filled."""
-    _rehearsal.listener = listener
+    _thread.listener = listener
     try:
         yield
     finally:
-        _rehearsal.listener = None
+        _thread.listener = None
+
+
+@contextmanager
+def launching_through(launch: Callable[[Start, Sequence[Any], Sequence[int]], Any]) -> Iterator[None]:
+    """This thread's `run` and `distance` leave it to `launch` to start what they planned."""
+    before, _thread.launch = _thread.launch, launch
+    try:
+        yield
+    finally:
+        _thread.launch = before
+
+
+def plans_anew() -> bool:
+    """Whether an earlier call's plan may not be used."""
+    return bool(_settings.chooser or _thread.listener)
 
 
 @functools.cache
@@ -198,7 +215,7 @@ class Prepared:
         self.writes_weight = problem.form is Form.weight_gradient
         self.start = _launches(description, device).start
 
-    def run(self, input: Tensor, addresses: list[int], numbers: Numbers) -> Results:
+    def run(self, numbers: Numbers, input: Tensor, addresses: Sequence[int]) -> Results:
         """`addresses` come in the order of `operands.NAMES`, aligned as they were when the call was planned."""
         x, weight, bias, scale, residual, slopes, mask_address = addresses
         output = kept = mask = None
@@ -224,8 +241,8 @@ class Prepared:
 
 def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches | _NoLaunch:
     problem, machine = description.problem, machine_of(device)
-    if _rehearsal.listener:
-        _rehearsal.listener(description, machine)
+    if _thread.listener:
+        _thread.listener(description, machine)
         return _NoLaunch()
     if description.elementwise:
         plan = finish_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
@@ -261,7 +278,7 @@ def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any
     checked = read(tensors)
     device = tensors[0].device
     prepared = Prepared(describe(*checked, device.type == "cuda", *options), device)
-    if not (_settings.chooser or _rehearsal.listener):
+    if not plans_anew():
         if len(_prepared) >= CACHED_CALLS:
             _prepared.clear()
         _prepared[key] = prepared
@@ -287,32 +304,17 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
             return call(describe, frozen, input, weight, bias)
         describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser or _rehearsal.listener:
+    if prepared is None or _settings.chooser or _thread.listener:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     output = _empty(input, *prepared.output)
     prepared.start(input, x, w, b, output.data_ptr())
     return output
 
 
-class Site:
-    """A promise that every call made with it has tensors of the same shapes, strides, dtypes and device."""
-
-    __slots__ = ("last",)
-
-    def __init__(self) -> None:
-        self.last: tuple[tuple[Any, ...], Prepared] | None = None
-
-
-def run(
-    describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers, site: Site | None = None
-) -> Results:
+def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers) -> Results:
     """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` holds all of `operands.NAMES`."""
     try:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        if site and (addresses[0] | addresses[1] | addresses[4] | addresses[6]) % VECTOR_BYTES:
-            site = None
-        if site and (last := site.last) and last[0] == options and not _settings.chooser:
-            return last[1].run(tensors[0], addresses, numbers)
         parts: list[Any] = [describe, options]
         for i, t in enumerate(tensors):
             if t is not None:
@@ -330,11 +332,12 @@ def run(
     except (AttributeError, RuntimeError, TypeError):
         describe(*read(tensors), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser or _rehearsal.listener:
+    if prepared is None or _settings.chooser or _thread.listener:
         prepared = _prepare(describe, options, tensors, key)
-    if site and not _settings.chooser:
-        site.last = options, prepared
-    return prepared.run(tensors[0], addresses, numbers)
+    if _thread.launch:
+        results: Results = _thread.launch(functools.partial(prepared.run, numbers), tensors, addresses)
+        return results
+    return prepared.run(numbers, tensors[0], addresses)
 
 
 def study_kernel(
@@ -371,10 +374,24 @@ def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
     _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)
 
 
+@functools.lru_cache(CACHED_CALLS)
+def _distance_launch(problem: DistanceProblem, device: int) -> Start:
+    launcher = _C.distance(problem, device)
+
+    def start(_: Tensor, addresses: Sequence[int]) -> Sequence[Any]:
+        on_host = device == _HOST
+        launcher(
+            addresses,
+            0 if on_host else torch._C._cuda_getCurrentRawStream(device),
+            torch.get_num_threads() if on_host else 0,
+        )
+        return ()
+
+    return start
+
+
 def distance(problem: DistanceProblem, device: torch.device, *tensors: Tensor | None) -> None:
     """`tensors` are the fields of csrc/direct/distance.h's DistanceOperands."""
+    start: Any = _distance_launch(problem, _HOST if device.type == "cpu" else device.index)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    if device.type == "cpu":
-        _C.distance(problem, addresses, _HOST, 0, torch.get_num_threads())
-    else:
-        _C.distance(problem, addresses, device.index, torch._C._cuda_getCurrentRawStream(device.index), 0)
+    _thread.launch(start, tensors, addresses) if _thread.launch else start(tensors[0], addresses)

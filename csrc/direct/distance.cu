@@ -38,6 +38,20 @@ struct Body {
   DistanceOperands o;
 
   VK_PORTABLE int64_t pixels() const { return p.images * p.pixels; }
+
+  template <typename T>
+  VK_PORTABLE void store_result(int64_t at, RealOf<T> value) const {
+    if (p.narrow) {
+      static_cast<T*>(o.result)[at] = static_cast<T>(value);
+    } else {
+      static_cast<RealOf<T>*>(o.result)[at] = value;
+    }
+  }
+
+  template <typename T>
+  VK_PORTABLE RealOf<T> upstream(int64_t at) const {
+    return p.narrow ? static_cast<RealOf<T>>(static_cast<T*>(o.upstream)[at]) : static_cast<RealOf<T>*>(o.upstream)[at];
+  }
 };
 
 // An item adds up every `rows`-th vector.
@@ -72,6 +86,25 @@ struct Difference : Body {
   }
 };
 
+// Adds up `count` of the sums from `first` on: into the result, or in several parts into the subtotals.
+template <typename T>
+struct Total : Body {
+  static constexpr int kWidth = 1;
+  int64_t first, count, parts;
+
+  VK_PORTABLE int64_t items() const { return parts; }
+  VK_PORTABLE RealOf<T>* sums() const { return static_cast<RealOf<T>*>(o.sums); }
+
+  VK_PORTABLE void add(double (&totals)[kWidth], int64_t part, int lane, int lanes) const {
+    for (int64_t at = part * lanes + lane; at < count; at += parts * lanes) totals[0] += sums()[first + at];
+  }
+
+  VK_PORTABLE void store(const double (&totals)[kWidth], int64_t part) const {
+    if (parts == 1) return store_result<T>(0, totals[0]);
+    sums()[p.rows + part] = totals[0];
+  }
+};
+
 template <typename T, bool kSquared>
 struct DifferenceGradient : Difference<T, kSquared> {
   using Forward = Difference<T, kSquared>;
@@ -80,7 +113,7 @@ struct DifferenceGradient : Difference<T, kSquared> {
 
   VK_PORTABLE void operator()(int64_t row) const {
     const DistanceOperands& o = this->o;
-    const Real factor = *static_cast<const Real*>(o.upstream) * static_cast<Real>(this->p.scale) * (kSquared ? 2 : 1);
+    const Real factor = this->template upstream<T>(0) * static_cast<Real>(this->p.scale) * (kSquared ? 2 : 1);
     for (int64_t at = row * kWidth; at < this->elements(); at += this->p.rows * kWidth) {
       const auto saved = pack_at<typename Forward::Saved, kWidth>(o.saved, at);
       Pack<T, kWidth> first, second;
@@ -157,7 +190,7 @@ struct Unit : UnitBody<kWidth> {
     });
     distance = team_sum(distance), along_u = team_sum(along_u), along_v = team_sum(along_v);
     if (lane > 0) return;
-    static_cast<Real*>(this->o.sums)[pixel] = distance;
+    this->template store_result<T>(pixel, distance);
     if (!this->o.saved) return;
     static_cast<PixelTerms<Real>*>(this->o.saved)[pixel] = {a_inverse, a_root == 0 ? 0 : along_u * a_inverse / a_root,
                                                             b_inverse, b_root == 0 ? 0 : along_v * b_inverse / b_root};
@@ -182,7 +215,7 @@ struct UnitGradient : UnitBody<kWidth> {
       const int64_t at = this->pixel_offset(pixel) + c * this->channel_step();
       auto first = pack_at<T, kWidth>(o.first, at), second = pack_at<T, kWidth>(o.second, at);
       const PixelTerms<Real> terms = static_cast<const PixelTerms<Real>*>(o.saved)[pixel];
-      const Real upstream = static_cast<const Real*>(o.upstream)[pixel];
+      const Real upstream = this->template upstream<T>(pixel);
       for (int i = 0; i < kWidth; ++i) {
         const Real a = static_cast<Real>(first.at[i]), b = static_cast<Real>(second.at[i]);
         const Real d = rounded_product(a, terms.first_inverse) - rounded_product(b, terms.second_inverse);
@@ -202,6 +235,8 @@ template <typename T, bool kSquared>
 void run_difference(const Body& body, const Call& call) {
   if (body.o.upstream) return run_grid(DifferenceGradient<T, kSquared>{{body}}, {0, kThreads}, call);
   run_grid(Difference<T, kSquared>{body}, {0, kThreads}, call);
+  run_reduction(Total<T>{body, 0, body.p.rows, kSubtotals}, body.p.rows / kSubtotals, call);
+  run_reduction(Total<T>{body, body.p.rows, kSubtotals, 1}, kSubtotals, call);
 }
 
 template <typename T, int kWidth>

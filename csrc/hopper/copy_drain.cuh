@@ -18,20 +18,27 @@ __device__ __forceinline__ void stage_planes(const float (&d)[kCount], const Ter
   const int row_bytes = width * sizeof(T), swizzle = plane_swizzle(row_bytes);
   const uint32_t lane = group_lane();
   const bool swaps = lane / 4 % 2;  // odd channels take their rows in the other order, and so use the other banks
+  const uint32_t floor = terms.floor<T>();
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int row = (first_channel_of_thread() + i / 2 * 8) * kWideRows + lane % 4 * 2 + (i % 2 ^ swaps);
-    const uint32_t start = row * row_bytes, twist = (start / kRowBytes & swizzle) * kVectorBytes;
+  for (int channel = 0; channel < 2; ++channel) {
+    const int first_row = (first_channel_of_thread() + channel * 8) * kWideRows + lane % 4 * 2;
 #pragma unroll
     for (int x = 0; x + kPerVector<T> <= kCount / 4; x += kPerVector<T>) {
-      float values[kPerVector<T>];
+      uint4 rows[2];
 #pragma unroll
-      for (int j = 0; j < kPerVector<T>; ++j) {
-        values[j] = terms.channel[i / 2](swaps ? d[(x + j) * 4 + (i ^ 1)] : d[(x + j) * 4 + i]);
+      for (int y = 0; y < 2; ++y) {
+        float values[kPerVector<T>];
+#pragma unroll
+        for (int j = 0; j < kPerVector<T>; ++j) values[j] = terms.channel[channel](d[(x + j) * 4 + channel * 2 + y]);
+        rows[y] = vector_max<T>(pack_vector<T>(values), {floor, floor, floor, floor});
       }
-      const uint32_t floor = terms.floor<T>();
-      const uint4 vector = vector_max<T>(pack_vector<T>(values), {floor, floor, floor, floor});
-      if (x < width) store_shared(buffer + (start + x * sizeof(T) ^ twist), vector);
+#pragma unroll
+      for (int y = 0; y < 2; ++y) {
+        const uint32_t start = (first_row + (y ^ swaps)) * row_bytes,
+                       twist = (start / kRowBytes & swizzle) * kVectorBytes;
+        const uint4 own = rows[y], other = rows[y ^ 1];
+        if (x < width) store_shared(buffer + (start + x * sizeof(T) ^ twist), swaps ? other : own);
+      }
     }
   }
 }

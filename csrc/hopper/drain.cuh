@@ -17,7 +17,12 @@ class Drain {
         channels_(out_.channels - part.channel),
         data_(static_cast<T*>(out_.output.data) + part.channel * out_.output.stride_c) {}
 
-  __device__ __forceinline__ void run() const { out_.output.vectors ? run_vectors() : run_planes(); }
+  // A thread reads a batch of pieces at once, and the corners of their pooling windows in turn. In a cluster each
+  // turn would wait for other blocks' memory, so there a batch is the four corners of one piece.
+  __device__ __forceinline__ void run() const {
+    if (sizeof(S) == 4 && ranks_ > 1 && out_.pool) return out_.output.vectors ? run_vectors<1>() : run_planes<1>();
+    out_.output.vectors ? run_vectors<kBatch>() : run_planes<kBatch>();
+  }
 
  private:
   static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = kDrainBatch;
@@ -29,41 +34,43 @@ class Drain {
   };
 
   // Neighbouring threads take neighbouring channels.
+  template <int kPieces>
   __device__ __forceinline__ void run_vectors() const {
     constexpr int kPixels = kWarpgroup / kVectors;
     const int thread = group_thread(), step = kPixels * ranks_;
 #pragma unroll 1
-    for (int first = rank_ * kPixels + thread / kVectors; first < out_.part.count; first += kBatch * step) {
-      Place places[kBatch];
-      Piece pieces[kBatch];
-      uint4 values[kBatch];
+    for (int first = rank_ * kPixels + thread / kVectors; first < out_.part.count; first += kPieces * step) {
+      Place places[kPieces];
+      Piece pieces[kPieces];
+      uint4 values[kPieces];
       staged_.locate(first, step, places);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) pieces[i] = piece_of(places[i], thread % kVectors, 1);
+      for (int i = 0; i < kPieces; ++i) pieces[i] = piece_of(places[i], thread % kVectors, 1);
       finish(pieces, values);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
+      for (int i = 0; i < kPieces; ++i) {
         if (pieces[i].channels > 0) store_vector(pieces[i].to, values[i]);
       }
     }
   }
 
   // Neighbouring threads take neighbouring pixels.
+  template <int kPieces>
   __device__ __forceinline__ void run_planes() const {
-    constexpr int kBatches = kVectors / kBatch;
+    constexpr int kBatches = kVectors / kPieces;
     const int tasks = ceil_div(out_.part.count, kWarp) * kBatches, warp = group_thread() / kWarp;
 #pragma unroll 1
     for (int task = warp * ranks_ + rank_; task < tasks; task += kGroupWarps * ranks_) {
       Place place[1];
-      Piece pieces[kBatch];
-      uint4 values[kBatch];
+      Piece pieces[kPieces];
+      uint4 values[kPieces];
       staged_.locate(task / kBatches * kWarp + group_lane(), 0, place);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        pieces[i] = piece_of(place[0], task % kBatches * kBatch + i, out_.output.stride_c);
+      for (int i = 0; i < kPieces; ++i)
+        pieces[i] = piece_of(place[0], task % kBatches * kPieces + i, out_.output.stride_c);
       finish(pieces, values);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) store_elements(pieces[i], values[i]);
+      for (int i = 0; i < kPieces; ++i) store_elements(pieces[i], values[i]);
     }
   }
 
@@ -86,6 +93,18 @@ class Drain {
     if (out_.activation != Activation::kRelu) return;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], uint4{});
+  }
+
+  __device__ __forceinline__ void finish(const Piece (&piece)[1], uint4 (&value)[1]) const {
+    int offsets[kBatch];
+    uint4 corners[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      offsets[i] = staged_.offset<S>(piece[0].channels > 0, piece[0].column + staged_.corner_shift(i), piece[0].vector);
+    }
+    staged_.read<S>(offsets, corners);
+    value[0] = vector_max<S>(vector_max<S>(corners[0], corners[1]), vector_max<S>(corners[2], corners[3]));
+    if (out_.activation == Activation::kRelu) value[0] = vector_max<S>(value[0], uint4{});
   }
 
   __device__ __forceinline__ void read(const Piece (&pieces)[kBatch], int shift, uint4 (&values)[kBatch]) const {

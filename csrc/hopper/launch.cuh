@@ -13,13 +13,18 @@ struct LaunchShape {
   int cluster = 1;
 };
 
+inline int multiprocessors(int device) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
+  return count;
+}
+
 // The blocks of an overlapped launch crowd onto the first multiprocessors that come free. Where they are few, asking
 // for this much shared memory spreads them.
 inline int spreading_bytes(int64_t blocks, int needed, int device) {
   constexpr int kReservedBytes = 1024;  // for each block
-  int multiprocessors = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
-  const int share = most_shared_bytes(device) / (ceil_div<int64_t>(blocks, multiprocessors) + 1) + kReservedBytes;
+  const int share =
+      most_shared_bytes(device) / (ceil_div<int64_t>(blocks, multiprocessors(device)) + 1) + kReservedBytes;
   return share > needed ? share : needed;
 }
 

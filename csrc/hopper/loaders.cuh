@@ -19,6 +19,10 @@ __device__ __forceinline__ void walk_unfolded(const Schedule& s, int phase, Acti
   }
 }
 
+__device__ __forceinline__ void load_weights(const TiledArguments& a, uint32_t to, uint32_t barrier, Coordinates at) {
+  a.weights_once ? tma_load(to, a.weight_map, barrier, at, l2_policy(false)) : tma_load(to, a.weight_map, barrier, at);
+}
+
 // A slot of weights is one tap and one chunk, for all the job's output channels.
 template <Math kMath>
 __device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Ring& ring, int channel, int chunk, int tap) {
@@ -28,10 +32,10 @@ __device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Ring& 
 #pragma unroll 1
     for (int first = 0; first < a.job_channels; first += kGroupChannels) {
       const Coordinates at{channel + first, tap, 0, chunk * kRowElements<kMath>};
-      tma_load(ring.data() + first * kRowBytes, a.weight_map, ring.full(), at);
+      load_weights(a, ring.data() + first * kRowBytes, ring.full(), at);
     }
   } else {
-    tma_load(ring.data(), a.weight_map, ring.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
+    load_weights(a, ring.data(), ring.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
   }
   ring.advance();
 }

@@ -2,12 +2,13 @@
 // in DRAM. One multiply-add per weight needs no tensor cores, and is full fp32 as it stands.
 #include "hopper/launch.cuh"
 #include "hopper/numbers.cuh"
+#include "hopper/preload.cuh"
 #include "hopper/ptx.cuh"
 
 namespace vk::hopper {
 namespace {
 
-constexpr int kMaxWarps = 8, kLoadsInFlight = 8;
+constexpr int kMaxWarps = 8, kResidentWarps = 24, kLoadsInFlight = 8;
 
 struct MatvecArguments {
   const uint4 *input, *weight;
@@ -17,6 +18,7 @@ struct MatvecArguments {
   int64_t bias_stride;
   int outputs, vectors;
   bool relu, keep_weights;
+  Preload preload;
 };
 
 template <typename T>
@@ -59,6 +61,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2) matvec(const __grid_const
   const int first_output = blockIdx.x * kOutputs, output = first_output + threadIdx.x;
   const bool writes = threadIdx.x < kOutputs && output < a.outputs;
 
+  if (writes) a.preload.start(output, l2_policy(a.keep_weights));
   await_previous_kernel();
   T bias = {};
   if (writes && a.bias != nullptr) bias = static_cast<const T*>(a.bias)[output * a.bias_stride];
@@ -90,7 +93,8 @@ void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
                           .outputs = int(p.weight.size.n),
                           .vectors = int(p.weight.size.c / kPerVector<T>),
                           .relu = p.relu(),
-                          .keep_weights = p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes};
+                          .keep_weights = p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes,
+                          .preload = Preload::of(p, call, sizeof(T), kResidentWarps / plan.warps * plan.outputs)};
   const auto kernel = plan.outputs == 1 ? matvec<T, 1> : plan.outputs == 2 ? matvec<T, 2> : matvec<T, 4>;
   launch(kernel, {ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
 }

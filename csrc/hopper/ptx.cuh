@@ -18,7 +18,7 @@ __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Lets the next kernel start its prologue, then waits until the previous one has finished.
-// Nothing may touch global memory before this, and no load may be `ld.global.nc`: nvcc hoists those.
+// Nothing may load or store in global memory before this, and no load may be `ld.global.nc`: nvcc hoists those.
 __device__ __forceinline__ void await_previous_kernel() {
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
@@ -106,6 +106,18 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
       "[%2];"
       :
       : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
+      : "memory");
+}
+
+// The same, with a policy for L2.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, Coordinates at,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth),
+        "l"(policy)
       : "memory");
 }
 

@@ -26,8 +26,9 @@ struct TiledArguments {
   Raster tiles;
   Divisor channel_blocks, ranks, clusters, input_slots, weight_slots;
   int job_channels, jobs;
-  Divisor depth;  // a tile's n counts the planes of all images
-  Pixels stride;  // along z, y and x
+  bool weights_once;  // all blocks read them at the same time and never again, so L2 may drop them first
+  Divisor depth;      // a tile's n counts the planes of all images
+  Pixels stride;      // along z, y and x
 
   // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
   int loads, taps;

@@ -5,6 +5,7 @@
 // 16 rows and a few outputs; its warps divide the input channels and add up in a fixed order.
 #include "hopper/launch.cuh"
 #include "hopper/numbers.cuh"
+#include "hopper/preload.cuh"
 #include "hopper/ptx.cuh"
 #include "mma.cuh"
 
@@ -22,6 +23,7 @@ struct StreamArguments {
   int64_t bias_stride;
   int rows, outputs, vectors, row_blocks;
   bool relu, keep_weights;
+  Preload preload;
 };
 
 // Sixteen bytes of an operand, as the tensor cores take them.
@@ -119,6 +121,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_const
   const int first_row = blockIdx.x % a.row_blocks * kRows, first_output = blockIdx.x / a.row_blocks * kOutputs;
   const int output = first_output + threadIdx.x % kOutputs, warps = blockDim.x / kWarp;
 
+  if (threadIdx.x < kOutputs && first_row == 0) a.preload.start(output, l2_policy(a.keep_weights));
   await_previous_kernel();
   T bias = {};
   if (a.bias != nullptr && output < a.outputs) bias = static_cast<const T*>(a.bias)[output * a.bias_stride];
@@ -158,6 +161,7 @@ void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
   a.row_blocks = ceil_div(a.rows, kRows);
   a.relu = p.relu();
   a.keep_weights = a.row_blocks > 1 || p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes;
+  a.preload = Preload::of(p, call, sizeof(T), ceil_div(kMaxWarps / plan.warps * plan.outputs, a.row_blocks));
   const auto kernel = plan.outputs == kOctet       ? stream<kMath, 1>
                       : plan.outputs == 2 * kOctet ? stream<kMath, 2>
                                                    : stream<kMath, 4>;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -86,15 +87,19 @@ def _capture(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]
     entry.__code__ = entry.__code__.replace(co_name=f"accelerated_{next(_serial_numbers)}")
     backend.register()
     compiled = torch.compile(entry, backend=backend.backend, options={"inductor": inductor})
+    shapes: Any = torch._meta_registrations
     apply_settings = torch._dynamo.config._make_closure_patcher(**_CAPTURE_SETTINGS)
 
     def call(*inputs: Any, **keywords: Any) -> Any:
         if not (policy.could_win() or inductor or listening.current()) or policy.under_transform():
             return function(*inputs, **keywords)
-        restore = apply_settings()
+        # PyTorch 2.11 sizes a pool's output with a guard on each side's parity, which would cost a capture for each.
+        restore, divide = apply_settings(), shapes.div_rtn
+        shapes.div_rtn = operator.floordiv
         try:
             return compiled(*inputs, **keywords)
         finally:
             restore()
+            shapes.div_rtn = divide
 
     return call

@@ -15,9 +15,8 @@ from vggkernels import runtime
 from vggkernels.fusion.gradients import Share, total
 from vggkernels.operands import DTYPES
 from vggkernels.planning.arguments import Shape
-from vggkernels.planning.distance import SAVED_REALS, Distance, DistanceProblem, Metric, describe_distance
+from vggkernels.planning.distance import SAVED_REALS, SUBTOTALS, Distance, DistanceProblem, Metric, describe_distance
 from vggkernels.planning.problem import VECTOR_BYTES
-from vggkernels.runtime import Site
 
 
 def real_of(dtype: torch.dtype) -> torch.dtype:
@@ -35,13 +34,13 @@ class DistanceStep:
     dtype: torch.dtype  # of the result
     detached: tuple[bool, bool]
 
-    def run(self, operands: Sequence[Any], site: Site | None = None) -> Sequence[Any]:
+    def run(self, operands: Sequence[Any]) -> Sequence[Any]:
         return self._launch(operands, saving=False)[0]
 
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return (any(self._wanted(needs)),)
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool], site: Site) -> tuple[Sequence[Any], Any, Any]:
+    def record(self, operands: Sequence[Any], needs: Sequence[bool]) -> tuple[Sequence[Any], Any, Any]:
         return self._launch(operands, saving=True)
 
     def backward(
@@ -75,20 +74,22 @@ class DistanceStep:
         first, second, weights = operands
         layout = torch.channels_last if first.stride(1) == 1 else torch.contiguous_format
         first, second = _dense(first, layout), _dense(second, layout)
-        problem = describe_distance(self.distance, DTYPES[first.dtype], first.shape, layout == torch.channels_last)
-        real, saved = real_of(first.dtype), None
+        real, saved, sums, narrow = real_of(first.dtype), None, None, self.dtype is first.dtype
+        problem = describe_distance(
+            self.distance, DTYPES[first.dtype], first.shape, layout == torch.channels_last, narrow
+        )
+        shape = (len(first), 1, *first.shape[2:]) if problem.metric is Metric.unit else ()
+        result = first.new_empty(shape, dtype=first.dtype if narrow else real)
         if problem.metric is Metric.unit:
             weights = _dense(weights, torch.contiguous_format)
-            result = sums = first.new_empty((len(first), 1, *first.shape[2:]), dtype=real)
-            saved = sums.new_empty(sums.numel() * SAVED_REALS) if saving else None
-            runtime.distance(problem, first.device, first, second, weights, sums, saved, None, None, None)
+            saved = first.new_empty(result.numel() * SAVED_REALS, dtype=real) if saving else None
             kept: tuple[Any, ...] = (saved, first, second, weights)
         else:
-            sums = first.new_empty(problem.rows, dtype=real)
+            sums = first.new_empty(problem.rows + SUBTOTALS, dtype=real)
             if saving:
                 saved = torch.empty_like(first, dtype=torch.int8 if problem.metric is Metric.absolute else None)
-            runtime.distance(problem, first.device, first, second, None, sums, saved, None, None, None)
-            result, kept = sums.sum(), (saved, None, None, None)
+            kept = (saved, None, None, None)
+        runtime.distance(problem, first.device, first, second, weights, sums, saved, result, None, None, None)
         return (result.to(self.dtype),), kept, (problem, first.shape, first.stride(), first.dtype)
 
 
@@ -104,10 +105,16 @@ def _gradients(
     note: tuple[DistanceProblem, Shape, Shape, torch.dtype],
     wanted: Sequence[bool],
 ) -> dict[int, Tensor]:
-    terms, first, second, weights = saved
     problem, shape, strides, dtype = note
-    upstream = upstream.to(real_of(dtype))
+    layout = torch.channels_last if problem.vectors else torch.contiguous_format
+    terms, first, second, weights = (  # a hook may have changed their strides
+        None if each is None else _dense(each, layout if each.shape == shape else torch.contiguous_format)
+        for each in saved
+    )
+    upstream = upstream if problem.narrow else upstream.to(real_of(dtype))
     found = {side: upstream.new_empty_strided(shape, strides, dtype=dtype) for side in (0, 1) if wanted[side]}
-    sums = upstream.new_empty(problem.rows, problem.channels) if wanted[2] else None
-    runtime.distance(problem, upstream.device, first, second, weights, sums, terms, upstream, *map(found.get, (0, 1)))
-    return found if sums is None else found | {2: sums.sum(0).view(weights.shape)}
+    sums = upstream.new_empty(problem.rows, problem.channels, dtype=real_of(dtype)) if wanted[2] else None
+    runtime.distance(
+        problem, upstream.device, first, second, weights, sums, terms, None, upstream, *map(found.get, (0, 1))
+    )
+    return found if sums is None else found | {2: sums.sum(0).view(1, -1, 1, 1)}

@@ -109,7 +109,7 @@ class _Emitter:
         return [self._cast(x, dtype), self._cast(weight, dtype), bias, scale, residual, self._cast(slopes, vectors)]
 
     def _cast(self, node: Any, dtype: torch.dtype) -> Any:
-        if not known(node) or facts(node).dtype == dtype:
+        if not known(node) or (facts(node).dtype == dtype and facts(node).sure_dtype):
             return node
         if (node, dtype) not in self.casts:
             self.casts[node, dtype] = cast = self.graph.call_method("to", (node, dtype))

@@ -25,6 +25,7 @@ class Facts(NamedTuple):
     storage: int
     fixed_sides: bool  # the last two never change
     fixed: bool  # nor do the other sizes and the strides
+    sure_dtype: bool  # otherwise it may turn out to be float32
 
     @property
     def has_layout(self) -> bool:
@@ -37,7 +38,7 @@ class Facts(NamedTuple):
 
 def record(graph: Graph) -> None:
     """Note each node's facts while its fake tensor is still there."""
-    inputs = set()
+    inputs, unsure = set(), _maybe_widened(graph)
     for node in graph.nodes:
         value = node.meta.get("example_value")
         if type(value) is not FakeTensor or value.layout is not torch.strided or value.is_nested:
@@ -55,7 +56,20 @@ def record(graph: Graph) -> None:
             INPUTS if storage in inputs else storage,
             _fixed(*value.shape[-2:]),
             _fixed(*value.shape, *value.stride()),
+            node not in unsure or value.dtype.itemsize > 2,
         )
+
+
+def _maybe_widened(graph: Graph) -> set[Node]:
+    """CUDA's autocast interpolates in float32, but fake tensors keep their dtype there. The next layer casts again."""
+    found: set[Node] = set()
+    names = {node: str(getattr(node.target, "__name__", node.target)) for node in graph.nodes}
+    if torch.is_autocast_enabled("cuda") or "_enter_autocast" in names.values():
+        for node, name in names.items():
+            follows = not found.isdisjoint(node.all_input_nodes) and not name.startswith(("conv", "linear"))
+            if follows or name == "interpolate" or "upsample" in name:
+                found.add(node)
+    return found
 
 
 def known(node: Any) -> bool:

@@ -93,7 +93,8 @@ class _Growing:
         if node in self.taken or not known(node) or not effects.pure(node) or not all(map(known, tensors)):
             return False
         first, result = facts(self.nodes[0]), facts(node)
-        alike = result.dtype == first.dtype and (result.is_dense(False) or result.is_dense(True))
+        alike = result.dtype == first.dtype and result.sure_dtype
+        alike &= result.is_dense(False) or result.is_dense(True)
         ready = all(effects.position[operand] < effects.position[anchor] for operand in tensors)
         span = effects.position[self.nodes[0]], effects.position[node]
         if not (alike and ready and effects.quiet(*span, [*self.operands, *tensors, self.value], self.nodes)):

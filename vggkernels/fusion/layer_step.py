@@ -14,7 +14,6 @@ from torch import Tensor
 from vggkernels import primitives
 from vggkernels.fusion.gradients import PASS_BITS, InputGradient, Share, total, unpooled_total
 from vggkernels.planning.arguments import Epilogue, Layer
-from vggkernels.runtime import Site
 
 ACTIVATION_NAMES = {"relu": "ReLU", "leaky_relu": "leaky ReLU", "prelu": "PReLU", "silu": "SiLU"}
 _MASKED = (None, "relu")  # a mask is all that their gradient needs
@@ -34,20 +33,20 @@ class LayerStep:
     activates_in_place: bool = False  # so that PyTorch too would save the output, and not what came before
     lends_pool: bool = False  # `Pooled` differentiates the pool, outside the region
 
-    def run(self, operands: Sequence[Any], site: Site | None = None, epilogue: Epilogue | None = None) -> Sequence[Any]:
+    def run(self, operands: Sequence[Any], epilogue: Epilogue | None = None) -> Sequence[Any]:
         x, weight, bias, scale, residual, slopes = operands
         epilogue = epilogue or self.epilogue
         return primitives.forward(
-            self.layer, x, weight, bias, epilogue, scale, residual, slopes, self.alpha, 1.0, self.slope, site
+            self.layer, x, weight, bias, epilogue, scale, residual, slopes, self.alpha, 1.0, self.slope
         )
 
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return any(needs) and not self.lends_pool, any(needs), False
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool], site: Site) -> tuple[Sequence[Any], Any, Any]:
+    def record(self, operands: Sequence[Any], needs: Sequence[bool]) -> tuple[Sequence[Any], Any, Any]:
         """The results, the tensors to save and a note. Of a frozen layer's activations only the mask is saved."""
         x, weight, bias, scale, _, slopes = operands
-        output, kept, mask = results = self.run(operands, site, self._recording_epilogue)
+        output, kept, mask = results = self.run(operands, self._recording_epilogue)
         activations = None if self.epilogue.activation in _MASKED else output if self._sign_survives else kept
         saved = (x if needs[1] or needs[3] else None, weight, scale, slopes, mask, activations)
         return results, saved, (x.shape, primitives.channels_innermost(x), None if bias is None else bias.dtype)

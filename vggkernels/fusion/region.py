@@ -6,7 +6,8 @@ import functools
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ from vggkernels.fusion import listening
 from vggkernels.fusion.distance_step import DistanceStep
 from vggkernels.fusion.gradients import Share, total
 from vggkernels.fusion.layer_step import LayerStep
-from vggkernels.runtime import Site
+from vggkernels.fusion.tape import Outcome, Taped
 
 Step: TypeAlias = LayerStep | DistanceStep
 ABSENT = -1  # the slot that always holds None
@@ -38,6 +39,13 @@ class Needs(NamedTuple):
     outputs: list[bool]
 
 
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Of each step that has a gradient: its index, where its saved tensors start, and its own note."""
+
+    steps: list[tuple[int, int, Any]]
+
+
 class Region:
     """`varying` are the inputs whose shapes or strides may differ between calls."""
 
@@ -54,24 +62,23 @@ class Region:
             )
             for index, (step, reads, writes) in enumerate(steps)
         ]
-        self._sites: dict[Any, list[Site]] = {}
+        self._infer, self.forward, self.backward = Taped(self._inference), Taped(self._forward), Taped(self._backward)
         self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 
     def call(self, *inputs: Tensor) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results: Sequence[Any] = _Differentiated.apply(self, *inputs)  # type: ignore[no-untyped-call]
             return results
-        return self.run(inputs)
+        return self._infer(list(inputs), self.layouts(inputs))[0]
 
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
-        """`launch(index, operands, site)` stands in for each step's own `run`."""
+        """`launch(index, operands)` stands in for each step's own `run`."""
         values: list[Any] = [*inputs, *self._blanks]
         listener = listening.current()
-        for index, site in enumerate(self._sites_for(inputs)):
-            step, fetch, results, spent = self._program[index]
+        for index, (step, fetch, results, spent) in enumerate(self._program):
             if listener:
                 listener(listening.Running(step, fetch(values)))
-            values[results] = launch(index, fetch(values), site) if launch else step.run(fetch(values), site)
+            values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
             for slot in spent:
                 values[slot] = None
         return [values[slot] for slot in self.outputs]
@@ -83,55 +90,64 @@ class Region:
         steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
         return Needs(steps, [slots[slot] for slot in self.outputs])
 
-    def _sites_for(self, inputs: Sequence[Tensor]) -> list[Site]:
-        key = tuple([(inputs[slot].shape, inputs[slot].stride()) for slot in self._varying])
-        sites = self._sites.get(key)
-        if sites is None:
-            if len(self._sites) >= MOST_SIGNATURES:
-                self._sites.clear()
-            sites = self._sites[key] = [Site() for _ in self.steps]
-        return sites
+    def layouts(self, inputs: Sequence[Tensor]) -> Hashable:
+        return tuple([(inputs[slot].shape, inputs[slot].stride()) for slot in self._varying])
+
+    def _inference(self, inputs: list[Any]) -> Outcome:
+        return self.run(inputs), None
+
+    def _forward(self, inputs: list[Any], required: tuple[bool, ...]) -> Outcome:
+        """The outputs, then the tensors to save."""
+        needs, saved, records = self.needs(required), list[Any](), Records([])
+
+        def launch(index: int, operands: Sequence[Any]) -> Sequence[Any]:
+            step, wanted = self.steps[index].step, needs.operands[index]
+            if wanted is None:
+                return step.run(operands)
+            results, tensors, note = step.record(operands, wanted)
+            records.steps.append((index, len(saved), note))
+            saved.extend(tensors)
+            return results
+
+        return self.run(inputs, launch) + saved, records
+
+    def _backward(self, tensors: list[Any], wanted: tuple[bool, ...], records: Records) -> Outcome:
+        """`tensors` are the outputs' gradients, then what was saved."""
+        needs, count = self.needs(wanted), len(self.outputs)
+        shares: dict[int, list[Share]] = defaultdict(list)
+        for slot, gradient, need in zip(self.outputs, tensors[:count], needs.outputs, strict=True):
+            if gradient is not None and need:
+                shares[slot].append(gradient)
+        for index, start, note in reversed(records.steps):
+            _step_back(self.steps[index], shares, tensors[count + start :], note, needs.operands[index])
+            del tensors[count + start :]
+        return [total(shares.pop(slot)) if slot in shares else None for slot in range(len(wanted))], None
 
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Any, ...]:
-        needs, saved = region.needs(ctx.needs_input_grad[1:]), list(inputs)
-        records: list[tuple[int, int, Any]] = []
-
-        def launch(index: int, operands: Sequence[Any], site: Site) -> Sequence[Any]:
-            step, wanted = region.steps[index].step, needs.operands[index]
-            if wanted is None:
-                return step.run(operands, site)
-            results, tensors, note = step.record(operands, wanted, site)
-            records.append((index, len(saved), note))
-            saved.extend(tensors)
-            return results
-
-        outputs = region.run(inputs, launch)
-        constants = [each for each, need in zip(outputs, needs.outputs, strict=True) if each is not None and not need]
-        ctx.region, ctx.records = region, records
+        required, count = ctx.needs_input_grad[1:], len(region.outputs)
+        tensors, ctx.records = region.forward(list(inputs), region.layouts(inputs), required)
+        outputs, needs = tensors[:count], region.needs(required).outputs
+        constants = [each for each, need in zip(outputs, needs, strict=True) if each is not None and not need]
+        ctx.region = region
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*inputs, *tensors[count:])
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         region: Region = ctx.region
-        wanted, saved = _wanted(ctx), list(ctx.saved_tensors)
+        wanted, tensors = _wanted(ctx), list(ctx.saved_tensors)
         if torch.is_grad_enabled():
-            return None, *_differentiable_gradients(region, saved[: len(wanted)], wanted, gradients)
+            return None, *_differentiable_gradients(region, tensors[: len(wanted)], wanted, gradients)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
-        needs = region.needs(wanted)
-        shares: dict[int, list[Share]] = defaultdict(list)
-        for slot, gradient, need in zip(region.outputs, gradients, needs.outputs, strict=True):
-            if gradient is not None and need:
-                shares[slot].append(gradient)
-        for index, start, note in reversed(ctx.records):
-            _step_back(region.steps[index], shares, saved[start:], note, needs.operands[index])
-            del saved[start:]
-        return None, *[total(shares.pop(slot)) if slot in shares else None for slot in range(len(wanted))]
+        tensors[: len(wanted)] = gradients
+        # A hook may hand a saved tensor back with other strides.
+        layouts = [None if each is None else (each.stride(), each.dtype, each.is_neg()) for each in tensors]
+        return None, *region.backward(tensors, tuple(layouts), wanted, ctx.records)[0]
 
 
 def _step_back(
@@ -171,7 +187,7 @@ def _differentiable_gradients(
     """For a double backward pass, PyTorch computes the region again."""
     inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
     with torch.autocast(inputs[0].device.type, enabled=False):
-        outputs = region.run(inputs, lambda index, operands, _: region.steps[index].step.reference(operands))
+        outputs = region.run(inputs, lambda index, operands: region.steps[index].step.reference(operands))
     live = [gradient is not None and output.requires_grad for output, gradient in zip(outputs, gradients, strict=True)]
     if not any(live) or not any(wanted):
         return [None] * len(inputs)

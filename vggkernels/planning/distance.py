@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vggkernels.planning.problem import VECTOR_BYTES, Dtype
 
-SAVED_REALS = 4
+SAVED_REALS, SUBTOTALS = 4, 128
 THREADS = 1 << 18  # their loads in flight cover the latency of a large card's memory
 
 
@@ -34,6 +34,7 @@ class DistanceProblem(NamedTuple):
     channels: int
     pixels: int
     vectors: bool
+    narrow: bool
     rows: int
     scale: float
     inner_epsilon: float
@@ -41,7 +42,9 @@ class DistanceProblem(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def describe_distance(distance: Distance, dtype: Dtype, shape: tuple[int, ...], channels_last: bool) -> DistanceProblem:
+def describe_distance(
+    distance: Distance, dtype: Dtype, shape: tuple[int, ...], channels_last: bool, narrow: bool
+) -> DistanceProblem:
     """The channels must fill whole vectors."""
     images, channels, height, width = shape
     pixels, vector = images * height * width, VECTOR_BYTES // dtype.bytes
@@ -50,5 +53,5 @@ def describe_distance(distance: Distance, dtype: Dtype, shape: tuple[int, ...], 
     else:
         rows = min(pixels * channels // vector, THREADS)
     scale = 1 / (pixels * channels) if distance.mean else 1.0
-    sizes = (images, channels, height * width, channels_last, rows)
+    sizes = (images, channels, height * width, channels_last, narrow, rows)
     return DistanceProblem(distance.metric, dtype, *sizes, scale, distance.inner_epsilon, distance.outer_epsilon)

@@ -39,7 +39,9 @@ class KernelCosts:
     flush_ns: float  # full fp32's extra sums, for each tap and column
     shared_row_ns: float  # through shared memory
     port_row_ns: float  # between L2 and one multiprocessor
-    fresh_row_ns: float  # on top of that, for inputs that no other block asks for
+    crowded_row_ns: float  # the same where all multiprocessors ask L2 for different rows
+    queue_ns: float  # that a load waits longer where the whole card works
+    run_bytes: float  # that DRAM loses on each run of an NCHW row
     busy_row_ns: float  # what a row of inputs takes from the tensor cores
 
     # Its converting loaders

@@ -54,7 +54,7 @@ class Machine:
 
     def concurrent_blocks(self, cluster: int) -> int:
         """A cluster lies within one GPC. GPCs differ in size, so large clusters leave some multiprocessors over."""
-        return self.multiprocessors if cluster <= 2 else int(self.multiprocessors * 0.85)
+        return self.multiprocessors if cluster <= 2 else int(self.multiprocessors * (0.85 if cluster == 3 else 0.8))
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
         """How many blocks one multiprocessor holds at once. `threads` counts whole warps."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
-from operator import mul
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from vggkernels import runtime
@@ -19,7 +19,7 @@ from vggkernels.planning.plans import WARP
 from vggkernels.planning.problem import VECTOR_BYTES
 from vggkernels.study.measure import operands_of
 from vggkernels.study.modelling import estimate
-from vggkernels.study.probes import Probe, probes
+from vggkernels.study.probes import Probe, launches, probes
 from vggkernels.study.records import Timing
 from vggkernels.study.timing import GraphTimer, race
 from vggkernels.study.trials import Trial, by_case
@@ -30,11 +30,12 @@ LINE_WORDS = 32
 CHASE_ROUNDS = 2048
 LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
-SWEEPS, DAMPING = 30, 0.5
-NUDGE, REACH = 0.02, 0.2  # of a cost's usual size: to find a slope, and the longest step
+STEPS, DAMPING, NUDGE, LEAST_COST = 12, 0.01, 0.01, 0.001
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
 L1_KIB = {70: 128, 75: 96, 80: 192, 86: 128, 87: 192, 89: 128, 120: 128}
+
+Vector = NDArray[np.float64]
 
 
 def calibrate(card: Machine, device: torch.device, source: str) -> Machine:
@@ -63,40 +64,37 @@ def calibrate(card: Machine, device: torch.device, source: str) -> Machine:
     card = replace(card, source=source, l1_bytes=1024 * L1_KIB.get(card.capability, 256), **rounded)  # type: ignore[arg-type]
     pairs = probes(card)
     times: dict[Trial, Timing] = {}
-    for case, group in by_case(
-        dict.fromkeys(trial for probe in chain(*pairs.values()) for trial in probe if trial)
-    ).items():
+    for case, group in by_case(launches(pairs)).items():
         with operands_of(case, 0, device) as sets:
             times |= race({trial: GraphTimer(trial.contender().call, sets) for trial in group})
     return solved(card, pairs, lambda trial: times[trial].median_us * 1e3)
 
 
 def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callable[[Trial], float]) -> Machine:
-    """Gives each cost the value at which the model comes closest to the differences in time of that cost's probes.
+    """The costs at which the model comes closest to the probes' times, by least squares on their logarithms.
 
-    A probe pays other costs too, so each takes a step of Newton's method in turn, until all have settled.
+    A probe pays other costs than its own too, so all are found together, by damped steps of Gauss and Newton.
     """
+    names, trials = list(pairs), launches(pairs)
+    measured = np.log([nanoseconds(trial) for trial in trials])
 
-    def difference(probe: Probe, time: Callable[[Trial], float]) -> float:
-        return time(probe.long) - (time(probe.short) if probe.short else 0)
+    def card_with(logarithms: Vector) -> Machine:
+        return replace(
+            card, kernel_costs=replace(card.costs, **dict(zip(names, np.exp(logarithms).tolist(), strict=True)))
+        )
 
-    def modelled(costs: KernelCosts, trial: Trial) -> float:
-        found = trial.kernel and estimate(trial.kernel, trial.case, replace(card, kernel_costs=costs))
-        assert found
-        return found.nanoseconds
+    def misses(logarithms: Vector) -> Vector:
+        machine = card_with(logarithms)
+        found = [trial.kernel and estimate(trial.kernel, trial.case, machine) for trial in trials]
+        return np.subtract(np.log([each.nanoseconds for each in found if each]), measured)
 
-    costs = typical = card.costs
-    for _, (name, own) in product(range(SWEEPS), pairs.items()):
-        value, usual = getattr(costs, name), max(getattr(typical, name), 0.1)
-        nudged = replace(costs, **{name: value + usual * NUDGE})
-        misses, slopes = [], []
-        for probe in own:
-            here, there = (difference(probe, partial(modelled, each)) for each in (costs, nudged))
-            misses.append((difference(probe, nanoseconds) - here) / nanoseconds(probe.long))
-            slopes.append((there - here) / NUDGE / nanoseconds(probe.long))
-        step = sum(map(mul, misses, slopes)) / (sum(map(mul, slopes, slopes)) or 1)
-        costs = replace(costs, **{name: max(value + usual * min(max(DAMPING * step, -REACH), REACH), 0)})
-    return replace(card, kernel_costs=KernelCosts(**{name: _rounded(value) for name, value in vars(costs).items()}))
+    costs, unit = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names]), np.eye(len(names))
+    for _ in range(STEPS):
+        here = misses(costs)
+        slopes = np.stack([(misses(costs + NUDGE * axis) - here) / NUDGE for axis in unit])
+        costs = costs - np.linalg.solve(slopes @ slopes.T + DAMPING * unit, slopes @ here)
+    rounded = {name: _rounded(value) for name, value in vars(card_with(costs).costs).items()}
+    return replace(card, kernel_costs=KernelCosts(**rounded))
 
 
 def _rounded(value: float) -> float:

@@ -137,7 +137,7 @@ def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images,
     torch.manual_seed(request.seed)
     dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
     layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
-    model = network_models.build(request.name).to(device, dtype, memory_format=layout)  # type: ignore[call-overload]
+    model = network_models.build(request.name).to(device, dtype, memory_format=layout)
     try:
         shape = (request.batch, 3, request.size, request.size)
         images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from vggkernels.study.errors import StudyError
@@ -20,15 +20,12 @@ def names() -> list[str]:
     return [*models.list_models(models), LPIPS]
 
 
-def build(name: str) -> nn.Module:
-    model: nn.Module
-    if name == LPIPS:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it calls torchvision with old keywords
-            model = _imported(LPIPS, "the lpips package").LPIPS(net="vgg", pnet_rand=True, verbose=False)
-    else:
-        model = importlib.import_module("torchvision.models").get_model(name)
-    return model.eval()
+def build(name: str) -> Any:
+    if name != LPIPS:
+        return importlib.import_module("torchvision.models").get_model(name).eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it calls torchvision with old keywords
+        return _imported(LPIPS, "the lpips package").LPIPS(net="vgg", pnet_rand=True, verbose=False)
 
 
 def input_count(name: str) -> int:

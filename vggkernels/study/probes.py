@@ -6,7 +6,7 @@ the launch itself, one launch with next to no work is enough.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from itertools import chain, product
 from math import isqrt
@@ -28,7 +28,7 @@ from vggkernels.planning.plans import (
     TiledPlan,
 )
 from vggkernels.planning.study import StudyLaunch
-from vggkernels.planning.tiled import tiled_plans
+from vggkernels.planning.tiled import tiled_plans, with_stages
 from vggkernels.planning.tiles import OCTET
 from vggkernels.study.layers import Case, Layer, cases
 from vggkernels.study.modelling import Kernel
@@ -52,6 +52,10 @@ def probes(card: Machine) -> dict[str, list[Probe]]:
     for cost, probe in chain(*kinds):
         found.setdefault(cost, []).append(probe)
     return found
+
+
+def launches(pairs: Mapping[str, list[Probe]]) -> list[Trial]:
+    return list(dict.fromkeys(trial for probe in chain(*pairs.values()) for trial in probe if trial))
 
 
 def _case(batch: int, inputs: int, outputs: int, *image: int, precision: str = "fp32", layout: str = "NHWC") -> Case:
@@ -130,6 +134,7 @@ class _Tiled(NamedTuple):
     style: str = "wide"
     groups: int = 1  # of output channels
     margin: int = 0  # columns that an image lacks
+    stages: int = 0  # of weights, if not as many as fit
 
 
 @cache
@@ -151,7 +156,7 @@ def _tiled(card: Machine, launch: _Tiled) -> Trial:
         if (plan.tiling.columns, plan.teaming, plan.feed.loader, plan.feed.input_warps, plan.ranks) == wanted
         and plan.tiling.style == launch.style
     ]
-    return _trial(case, fitting[0])
+    return _trial(case, with_stages(fitting[0], launch.stages) if launch.stages else fitting[0])
 
 
 def _tiled_probes(card: Machine) -> Probes:
@@ -172,7 +177,10 @@ def _tiled_probes(card: Machine) -> Probes:
         yield "flush_ns", vary(every._replace(layout="NCHW", chunks=6, teaming=teaming), precision=("tf32", "fp32"))
         yield "busy_row_ns", vary(many._replace(columns=256, chunks=4, teaming=teaming), style=("wide", "dense"))
         yield "unfolded_tap_ns", deeper(unfolded._replace(columns=32, teaming=teaming))
-        yield "fresh_row_ns", deeper(unfolded._replace(blocks=every.blocks, columns=256, teaming=teaming))
+        yield "crowded_row_ns", deeper(unfolded._replace(blocks=every.blocks, columns=256, teaming=teaming))
+        yield "crowded_row_ns", deeper(unfolded._replace(blocks=16, groups=8, columns=160, teaming=teaming))
+        for columns in (128, 224):
+            yield "queue_ns", vary(many._replace(columns=columns, chunks=4, teaming=teaming), stages=(5, 3))
 
     for columns in (64, 128, 256):
         least = one._replace(blocks=card.multiprocessors // 2 - 2, columns=columns)
@@ -200,12 +208,26 @@ def _tiled_probes(card: Machine) -> Probes:
         yield "rank_ns", vary(clusters._replace(columns=32), ranks=(1, ranks))
         yield "remote_row_ns", vary(clusters._replace(ranks=ranks), columns=(32, 192))
         yield "teamed_share", vary(clusters._replace(ranks=ranks, columns=192), teaming=teamings)
+    for teaming, ranks in product(teamings, (2, 3)):
+        crowd = clusters._replace(blocks=12, groups=3, ranks=ranks, teaming=teaming, layout="NCHW", chunks=6)
+        yield "remote_plane_ns", vary(crowd, columns=(56, 192))
+        yield "remote_row_ns", vary(crowd._replace(layout="NHWC"), columns=(56, 192))
     planes = every._replace(layout="NCHW", precision="tf32", style="tall")
     for precision in ("fp16", "tf32"):
         yield "batch_ns", vary(planes._replace(blocks=16, precision=precision), columns=(64, 256))
         yield "remote_plane_ns", vary(planes._replace(blocks=48, chunks=6, precision=precision), ranks=(1, 2))
     yield "epilogue_share", vary(planes, jobs=(1, 3))
-    yield "ragged_piece_ns", vary(planes._replace(jobs=2, teaming=Teaming.channels), margin=(0, 2))
+    for teaming, precision in product(teamings, ("fp16", "tf32")):
+        yield (
+            "ragged_piece_ns",
+            vary(
+                planes._replace(jobs=2, chunks=4, teaming=teaming, precision=precision, loader=Loader.planes, warps=7),
+                margin=(0, 1),
+            ),
+        )
+    for loader, warps in ((Loader.transpose, 3), (Loader.planes, 7)):
+        shallow = every._replace(jobs=16, chunks=1, layout="NCHW", precision="tf32", loader=loader, warps=warps)
+        yield "run_bytes", vary(shallow, columns=(64, 128))
 
     loaded = one._replace(blocks=32, layout="NCHW", loader=Loader.planes)
     for warps in (3, 7):

@@ -45,12 +45,15 @@ def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimat
     instructions = WARPS * STEP_INSTRUCTIONS + fragments * instructions_per_fragment(plan.math) + products
     quads = shape.rows * shape.columns / (4 * WARP)
     latency = memory_ns(machine)
+    residuals = quads / WARPS * bool(problem.extras.residual)  # a warp waits for each in turn
     work = Work(
         WARPS * BLOCK_INSTRUCTIONS + quads * QUAD_INSTRUCTIONS + steps * (instructions + fill.instructions),
         steps * products,
         quads * 20 + steps * (4 * fragments + fill.wavefronts),
         steps * fill.l2_bytes + used[0] * used[1] * (4 if plan.parts else size),
-        BLOCK_NS + latency + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (plan.stages - 1))),
+        BLOCK_NS
+        + (1 + residuals) * latency
+        + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (plan.stages - 1))),
     )
     moved = [2 * operand.packed_bytes for operand, feed in zip(operands, feeds, strict=True) if feed is Feed.packed]
     passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)

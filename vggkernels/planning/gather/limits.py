@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from vggkernels.planning.feeds import MAX_PACKED_INPUT_BYTES, is_vgg_like
 from vggkernels.planning.limits import MAX_COUNT
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import operand_bytes
 from vggkernels.planning.plans import Math
-from vggkernels.planning.problem import Dtype, Keep, Layout, Mask, Problem
+from vggkernels.planning.problem import Dtype, Form, Keep, Layout, Mask, Problem
 
 MAX_OFFSET = 2**31 - 1  # in elements
 SPARE_WORKSPACE_BYTES = 8 * 2**20
@@ -29,7 +30,12 @@ def in_reach(problem: Problem, machine: Machine) -> bool:
 
 
 def workspace_limit(problem: Problem) -> int:
-    return 2 * sum(operand_bytes(problem)) + SPARE_WORKSPACE_BYTES
+    """The large input of a VGG-like layer is never copied."""
+    inputs, weights, outputs = operand_bytes(problem)
+    activations = 2 * (inputs + outputs)
+    if problem.form is Form.forward and is_vgg_like(problem):
+        activations = min(activations, MAX_PACKED_INPUT_BYTES)
+    return activations + 2 * weights + SPARE_WORKSPACE_BYTES
 
 
 def _span(layout: Layout) -> int:

@@ -12,7 +12,6 @@ from vggkernels.planning.problem import Layout, Problem
 
 MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16. One in TF32 takes as long
 PASS_NS = 1500  # that one more kernel costs, however small
-LAUNCH_SHARE = 0.4  # that an overlapped launch still costs
 RUN_BYTES = 16  # that each run of adjacent bytes costs memory on top of its own
 ISSUE_SHARE, DRAM_SHARE = 0.68, 0.78  # of the peaks, that these kernels reach
 
@@ -82,7 +81,7 @@ def launch_estimate(
     bounds[estimate.DRAM] = dram_waste * moved / machine.dram_gbs / DRAM_SHARE
     bounds[estimate.LATENCY] = ceil_div(busiest, resident) * (work.waiting_ns + slowest(*own.values()))
     busy = sum(time**3 for time in bounds.values()) ** (1 / 3)
-    bounds[estimate.LAUNCH] = machine.launch_ns * LAUNCH_SHARE + passes_ns
+    bounds[estimate.LAUNCH] = machine.launch_ns + passes_ns
     return Estimate(
         bounds[estimate.LAUNCH] + busy,
         bounds,

@@ -30,6 +30,7 @@ from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Drain, Loader, 
 from vggkernels.planning.problem import Layout, Problem
 
 BURST_BYTES = 64  # of DRAM
+NEIGHBOURS = 8
 
 
 def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estimate:
@@ -60,9 +61,8 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     extras = problem.extras
     dram_read += extras.residual.elements * problem.dtype.bytes if extras.residual else 0
     outputs += extras.kept.elements * problem.dtype.bytes if extras.kept else 0
-    dram = (
-        (dram_read + outputs * (1 + _overwritten(plan, problem, machine))) / machine.dram_gbs * costs.tiled_dram_share
-    )
+    dram = dram_read + outputs + _wasted_bytes(plan, problem, machine)
+    dram *= costs.tiled_dram_share / machine.dram_gbs
 
     bounds = {name: jobs * chunks * time for name, time in stages.items()}
     bounds |= {"loading warps": jobs * chunks * converting, "epilogue": last + (jobs - 1) * (period - main)}
@@ -95,23 +95,26 @@ def _chunk(
     # TMA takes twice as long over a row of a box that it has to fill up with zeros.
     padded = (problem.input.size.c % plan.math.chunk_channels > 0) / feed.chunks
     lines += inputs * (max(_straddling(problem.input, problem), 1 + padded) if in_place else 1)
-    fresh = busy * tiling.tiles.volume / plan.jobs  # blocks that ask for a row together are served together
+    # L2 answers neighbouring blocks that ask for one row at once. They share weights if they all have the same.
+    channel_blocks = plan.jobs // tiling.tiles.volume
+    distinct = inputs + weights * min(1, (channel_blocks * plan.ranks - 1) / NEIGHBOURS)
     unfolds = feed.loader is Loader.im2col
     multiplying = products * tiling.columns * (costs.column_ns + busy * costs.busy_column_ns)
     multiplying += split * feed.taps * tiling.columns * costs.flush_ns / groups + inputs * busy * costs.busy_row_ns
 
     # A ring hides the latency of its loads behind the slots that it holds beyond those in use.
-    waits = [0.0]
+    waits, latency = [0.0], machine.dram_latency_ns + machine.l2_latency_ns + busy * costs.queue_ns
     if weights and count * feed.taps > shared.weights.slots:
-        waits.append(feed.taps / max(shared.weights.slots - 1, 1))
+        waits.append(latency * feed.taps / max(shared.weights.slots - 1, 1))
     if count * tiling.shifts > shared.inputs.slots:
-        waits.append(tiling.shifts / max(shared.inputs.slots - 1 - tiling.shifts / feed.taps / 2, 0.5))
+        ahead = max(shared.inputs.slots - 1 - tiling.shifts / feed.taps / 2, 0.5)
+        waits.append(latency * tiling.shifts / ahead)
     stages = {
         TENSOR_CORES: multiplying,
         ISSUE: feed.taps * (costs.unfolded_tap_ns if unfolds else costs.tap_ns),
         SHARED: moved * costs.shared_row_ns,
-        L2: lines * costs.port_row_ns + inputs * fresh * costs.fresh_row_ns,
-        LATENCY: max(waits) * (machine.dram_latency_ns + machine.l2_latency_ns),
+        L2: slowest(lines * costs.port_row_ns, distinct * busy * costs.crowded_row_ns, power=CROWDED),
+        LATENCY: max(waits),
     }
     return stages, inputs + weights, moved
 
@@ -121,13 +124,19 @@ def _straddling(layout: Layout, problem: Problem) -> int:
     return 2 if layout.size.c * problem.dtype.bytes % SECTOR_BYTES else 1
 
 
-def _overwritten(plan: TiledPlan, problem: Problem, machine: Machine) -> float:
-    """The share that is added to a large NCHW output: a burst that two tiles divide is read and written again."""
-    width = plan.tiling.part.x * problem.output_dtype.bytes
-    if plan.drain is not Drain.copy_planes or plan.tiling.tiles.x == 1:
-        return 0
-    evicted = min(1, operand_bytes(problem)[2] / machine.l2_bytes)
-    return 2 * evicted * (BURST_BYTES - gcd(width, BURST_BYTES)) / width
+def _wasted_bytes(plan: TiledPlan, problem: Problem, machine: Machine) -> float:
+    """Tiles cut the rows of a large NCHW tensor into short runs, and DRAM opens a page for each.
+
+    A burst that two tiles divide is read and written again.
+    """
+    inputs, _, outputs = operand_bytes(problem)
+    width, evicted = plan.tiling.part.x * problem.dtype.bytes, min(1, outputs / machine.l2_bytes)
+    planar = (problem.output.stride.x == 1) * outputs + (
+        problem.input.stride.x == 1 and not plan.feed.pack_input
+    ) * inputs
+    divided = (plan.drain is Drain.copy_planes) * 2 * outputs * (BURST_BYTES - gcd(width, BURST_BYTES))
+    cut = plan.tiling.tiles.x > 1 and plan.feed.loader is not Loader.im2col
+    return cut * evicted * (planar * machine.costs.run_bytes + divided) / width
 
 
 def _turns(plan: TiledPlan, main: float, working: float, storing: float, machine: Machine) -> tuple[float, float]:

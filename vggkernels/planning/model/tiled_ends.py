@@ -12,7 +12,7 @@ from vggkernels.planning.tiles import OCTET
 
 GROUP_WARPS, DRAIN_BATCH, QUAD = 4, 4, 4  # as in csrc/hopper/stage.cuh and rows.cuh
 # Estimates, in batches of the plain drain: no probe reaches these.
-CORNER_BATCHES = 1 / 6
+CORNER_BATCHES, WINDOW_BATCHES = 1 / 6, 0.8
 DRAIN_BATCHES = {Drain.plain: 1.0, Drain.packed: 1.3, Drain.general: 5.0}
 
 
@@ -71,16 +71,20 @@ def epilogue(plan: TiledPlan, problem: Problem, machine: Machine, busy: float) -
         return staging, part.volume * size * GROUP_CHANNELS / ROW_BYTES * costs.port_row_ns
 
     pixels, vectors = part.volume // corners, GROUP_CHANNELS * (4 if plan.float_stage else 2) // VECTOR_BYTES
-    batch = costs.batch_ns * (1 + (corners - 1) * CORNER_BATCHES)
+    batch, pieces = costs.batch_ns * DRAIN_BATCHES[plan.drain], DRAIN_BATCH
     if plan.drain is not Drain.plain:
-        batch = costs.batch_ns * DRAIN_BATCHES[plan.drain] * (3 if problem.extras.mask is Mask.unpool else corners)
+        batch *= 3 if problem.extras.mask is Mask.unpool else corners
+    elif plan.ranks > 1 and corners > 1:
+        batch, pieces = batch * WINDOW_BATCHES, 1
+    else:
+        batch *= 1 + (corners - 1) * CORNER_BATCHES
     storing = 0.0
     if problem.output.has_vectors(problem.output_dtype):
-        draining = ceil_div(pixels * vectors, GROUP_WARPS * WARP * DRAIN_BATCH * plan.ranks) * batch
+        draining = ceil_div(pixels * vectors, GROUP_WARPS * WARP * pieces * plan.ranks) * batch
         remote_row = costs.remote_row_ns
     else:
         remote_row = costs.remote_plane_ns
-        draining = ceil_div(ceil_div(pixels, WARP) * vectors, GROUP_WARPS * DRAIN_BATCH * plan.ranks) * batch
+        draining = ceil_div(ceil_div(pixels, WARP) * vectors, GROUP_WARPS * pieces * plan.ranks) * batch
         storing = _ragged_pieces(plan, problem) * costs.ragged_piece_ns * busy / plan.ranks
     if plan.ranks > 1:  # each rank reads its share of every rank's stage
         remote = part.volume * vectors * VECTOR_BYTES / ROW_BYTES
