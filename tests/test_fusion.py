@@ -232,6 +232,28 @@ def test_distances(distance, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("loss", [F.l1_loss, F.mse_loss])
+@pytest.mark.parametrize("side", [2, 128])
+def test_a_mean_distance_in_every_precision(side, loss, dtype, device):
+    """Small integers and sides of a power of two keep every term exact."""
+
+    def distance(x, weight, target):
+        return loss(F.conv2d(x, weight), target)
+
+    def both_ways(function, operands):
+        result = function(*operands)
+        return result, torch.autograd.grad(result, operands[2], result.new_tensor(512))[0]
+
+    shapes = [(1, 8, side, side), (8, 8, 1, 1), (1, 8, side, side)]
+    operands = [torch.randint(-2, 3, shape).to(device, dtype).requires_grad_() for shape in shapes]
+    with policy.taking_everything(), heard() as (steps, _):
+        got = both_ways(vk.accelerate(distance), operands)
+    assert len(steps) == 2
+    exact = both_ways(distance, [each.double() for each in operands])
+    assert all(torch.equal(ours, want.to(dtype)) for ours, want in zip(got, exact, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("channels", [8, 72, 1032])
 def test_lpips_distance_in_every_precision(channels, layout, dtype, device):

@@ -71,10 +71,6 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
   a.tiles = Raster::of(plan.tiles);
   a.jobs = a.tiles.count * a.channel_blocks.value;
   a.weights_once = !plan.pack_weight && (plan.resident || a.jobs * plan.ranks == plan.blocks);
-  if (const char* x = getenv("VK_X"); x && *x != '0')
-    a.weights_once = *x == '1'   ? false
-                     : *x == '2' ? plan.resident || a.jobs * plan.ranks == plan.blocks
-                                 : true;  // EXPERIMENT
   a.depth = Divisor::of(p.output.size.z);
   a.ranks = Divisor::of(plan.ranks);
   a.clusters = Divisor::of(plan.blocks / plan.ranks);

@@ -84,7 +84,7 @@ class KernelCosts:
     matvec_launch_ns: float
     matvec_trip_ns: float
     matvec_dram_share: float
-    dispatch_ns: float  # of a block to a multiprocessor
+    matvec_issue_share: float  # that no other warp's wait hides
     first_layer_launch_ns: float
     patch_ns: float
 

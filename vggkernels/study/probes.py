@@ -244,11 +244,14 @@ def _tiled_probes(card: Machine) -> Probes:
                 deeper(many._replace(layout="NCHW", loader=Loader.transpose, precision=precision, teaming=teaming)),
             )
 
-    def streamed(inputs: int) -> Trial:
-        case = _case(32, inputs, GROUP_CHANNELS * card.multiprocessors, precision="fp16")
-        return _trial(case, next(plan for plan in _plans(case, card) if plan.teaming is Teaming.alternate))
+    def streamed(inputs: int, groups: int, ranks: int) -> Trial:
+        case = _case(32, inputs, GROUP_CHANNELS * groups, precision="fp16")
+        return _trial(
+            case, next(plan for plan in _plans(case, card) if (plan.teaming, plan.ranks) == (Teaming.alternate, ranks))
+        )
 
-    yield "tiled_dram_share", Probe(streamed(2048), streamed(8192))
+    for groups, ranks in ((card.multiprocessors, 1), (card.multiprocessors // 2, 1), (card.multiprocessors // 2, 2)):
+        yield "tiled_dram_share", Probe(streamed(2048, groups, ranks), streamed(8192, groups, ranks))
 
 
 def _register_probes(card: Machine) -> Probes:
@@ -265,8 +268,9 @@ def _register_probes(card: Machine) -> Probes:
         yield "stream_launch_ns", Probe(None, launch(stream(outputs, 8), 2 * everywhere, 1024))
         yield "stream_block_ns", Probe(*(launch(stream(outputs, 8), waves * everywhere, 256) for waves in (2, 8)))
         yield "stream_line_ns", longer(stream(outputs, 16), everywhere // 2)
+        yield "stream_line_ns", longer(stream(outputs, 8), 2 * everywhere)
         yield "stream_trip_ns", longer(stream(outputs, 8), everywhere // 2)
-    for outputs, warps in ((16, 8), (32, 16)):
+    for outputs, warps in ((16, 8), (32, 16), (16, 16)):
         yield "stream_dram_share", longer(stream(outputs, warps), 32 // outputs * everywhere, 6144)
     for inputs, warps in product((2048, 8192), (8, 16)):
         yield (
@@ -277,7 +281,8 @@ def _register_probes(card: Machine) -> Probes:
         yield "matvec_launch_ns", Probe(None, launch(plan, 4 * everywhere, 4096))
         yield "matvec_trip_ns", longer(MatvecPlan(plan.outputs, 2), everywhere)
         yield "matvec_dram_share", longer(plan, 32 // plan.outputs * everywhere, 6144)
-    yield "dispatch_ns", Probe(*(launch(MatvecPlan(2, 2), blocks * everywhere, 256) for blocks in (8, 32)))
+    for outputs, warps in product((1, 2), (2, 8)):
+        yield "matvec_issue_share", longer(MatvecPlan(outputs, warps), 16 // outputs * everywhere)
 
     def first_layer(images: int) -> Trial:
         case = _case(images, 3, GROUP_CHANNELS, 12 * 4, 16 * everywhere, precision="fp16")

@@ -38,7 +38,7 @@ Bounds = dict[str, float]
 LOADS_IN_FLIGHT = 8  # vectors of weights for each thread of the stream and matvec kernels
 STREAM_REGISTERS = 128
 # From the machine code, by the element's bytes and the block's outputs.
-MATVEC_REGISTERS = {2: {1: 88, 2: 72, 4: 112}, 4: {1: 80, 2: 64, 4: 64}}
+MATVEC_REGISTERS = {2: {1: 88, 2: 80, 4: 120}, 4: {1: 96, 2: 80, 4: 72}}
 MATVEC_TRIP = {2: {1: 410, 2: 350, 4: 280}, 4: {1: 220, 2: 200, 4: 140}}  # one warp's instructions
 MATVEC_ENDS = 150
 STREAM_TRIP, SPLIT_STREAM_TRIP = {8: 264, 16: 229, 32: 178}, {8: 320, 16: 486, 32: 422}
@@ -95,7 +95,7 @@ def _stream(plan: StreamPlan, problem: Problem, machine: Machine, queued: int, d
     instructions = queued * plan.warps * trips * (SPLIT_STREAM_TRIP if split else STREAM_TRIP)[plan.outputs]
     own = {
         LATENCY: waves * trips * costs.stream_trip_ns,
-        L1: queued * (plan.outputs + rows / 2) * row_bytes / LINE_BYTES * costs.stream_line_ns,
+        L1: queued * (plan.outputs + rows) * row_bytes / LINE_BYTES * costs.stream_line_ns,
         ISSUE: instructions / WARP_SCHEDULERS / machine.clock_ghz,
     }
     dram *= costs.stream_dram_share
@@ -105,13 +105,13 @@ def _stream(plan: StreamPlan, problem: Problem, machine: Machine, queued: int, d
 
 
 def _matvec(plan: MatvecPlan, problem: Problem, machine: Machine, queued: int, dram: float) -> tuple[float, Bounds]:
-    """DRAM runs dry while the last blocks make their trips."""
+    """A warp waits for its loads and then multiplies, so these add up too."""
     costs, size = machine.costs, problem.dtype.bytes
     resident = machine.resident_blocks(plan.warps * WARP, MATVEC_REGISTERS[size][plan.outputs])
     trips = ceil_div(plan.outputs * problem.input.size.c * size, plan.warps * WARP * LOADS_IN_FLIGHT * VECTOR_BYTES)
     instructions = queued * plan.warps * (trips * MATVEC_TRIP[size][plan.outputs] + MATVEC_ENDS)
-    issue = instructions / WARP_SCHEDULERS / machine.clock_ghz
-    latency, dispatch = ceil_div(queued, resident) * trips * costs.matvec_trip_ns, queued * costs.dispatch_ns
-    dram = dram * costs.matvec_dram_share + trips * costs.matvec_trip_ns / 2
-    time = costs.matvec_launch_ns + slowest(dram, latency, issue, dispatch, power=QUEUEING)
-    return time, {DRAM: dram, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns + dispatch}
+    issue = instructions / WARP_SCHEDULERS / machine.clock_ghz * costs.matvec_issue_share
+    latency = ceil_div(queued, resident) * trips * costs.matvec_trip_ns
+    dram *= costs.matvec_dram_share
+    time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=CROWDED)
+    return time, {DRAM: dram, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns}
