@@ -26,8 +26,7 @@ class KernelCosts:
     mma_start_cycles: float
     mma_issue_cycles: float  # of any other instruction than mma.sync
     barrier_cycles: float
-    copy_cycles: float  # a lone warp's wait in a batch of copies
-    half_gather_cycles: float  # and in gathering a vector of 16-bit values
+    half_gather_cycles: float  # a lone warp's wait in gathering a vector of 16-bit values
     float_gather_cycles: float
     copying_l2_share: float  # of the time that plain loads need for the same bytes
 
@@ -42,7 +41,6 @@ class KernelCosts:
     crowded_row_ns: float  # the same where all multiprocessors ask L2 for different rows
     queue_ns: float  # that a load waits longer where the whole card works
     run_bytes: float  # that DRAM loses on each run of an NCHW row
-    busy_row_ns: float  # what a row of inputs takes from the tensor cores
 
     # Its converting loaders
     trip_ns: float  # a warp's loads, from issue to use
@@ -59,7 +57,6 @@ class KernelCosts:
     batch_ns: float  # four vectors of each thread, from the stage to the output
     epilogue_share: float  # that the other warpgroup's main loop loses to it
     teamed_share: float  # two epilogues at once, against one
-    turn_ns: float  # between the jobs of alternating warpgroups
     handoff_ns: float  # between the jobs of teamed warpgroups
     ragged_piece_ns: float  # a piece of a row in all planes, which ends inside a sector
     rank_ns: float  # for each block of a cluster

@@ -30,7 +30,7 @@ LINE_WORDS = 32
 CHASE_ROUNDS = 2048
 LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
-STEPS, DAMPING, NUDGE, LEAST_COST = 12, 0.01, 0.01, 0.001
+STEPS, DAMPING, NUDGE, LEAST_COST = 24, 0.003, 0.01, 0.001
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
 L1_KIB = {70: 128, 75: 96, 80: 192, 86: 128, 87: 192, 89: 128, 120: 128}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -153,7 +154,7 @@ class Case:
         channels_last = self.layout == "NHWC" and len(shape) == 4
         return dense_strides(shape, (1, 3, 2, 0) if channels_last else tuple(reversed(range(len(shape)))))
 
-    @property
+    @cached_property
     def problem(self) -> Problem:
         """What the planner sees when this case runs, with its bias and ReLU."""
         shapes = (self.input_shape, self.layer.weight_shape, (self.layer.outputs,))

@@ -108,7 +108,7 @@ def _mma_probes(card: Machine) -> Probes:
     everywhere = card.multiprocessors
     for shape in (0, medium):
         yield "mma_issue_cycles", deeper(shape, precision="tf32")
-        yield "copy_cycles", deeper(shape, everywhere)
+        yield "mma_issue_cycles", deeper(shape, everywhere)
         yield "mma_start_cycles", Probe(None, launch(shape, everywhere, 1))
     for shape in (small, least):
         yield "barrier_cycles", deeper(shape)
@@ -175,7 +175,7 @@ def _tiled_probes(card: Machine) -> Probes:
         yield "column_ns", deeper(one._replace(columns=256, teaming=teaming))
         yield "busy_column_ns", deeper(many._replace(columns=256, teaming=teaming))
         yield "flush_ns", vary(every._replace(layout="NCHW", chunks=6, teaming=teaming), precision=("tf32", "fp32"))
-        yield "busy_row_ns", vary(many._replace(columns=256, chunks=4, teaming=teaming), style=("wide", "dense"))
+        yield "crowded_row_ns", vary(many._replace(columns=256, chunks=4, teaming=teaming), style=("wide", "dense"))
         yield "unfolded_tap_ns", deeper(unfolded._replace(columns=32, teaming=teaming))
         yield "crowded_row_ns", deeper(unfolded._replace(blocks=every.blocks, columns=256, teaming=teaming))
         yield "crowded_row_ns", deeper(unfolded._replace(blocks=16, groups=8, columns=160, teaming=teaming))
@@ -188,7 +188,7 @@ def _tiled_probes(card: Machine) -> Probes:
         yield "crowding_ns", vary(least, blocks=(least.blocks, card.multiprocessors))
         yield "epilogue_ns", vary(least._replace(chunks=1), teaming=teamings)
         yield "handoff_ns", vary(every._replace(teaming=Teaming.channels, chunks=4, columns=columns), jobs=(2, 6))
-        yield "turn_ns", vary(every._replace(chunks=4, columns=columns), jobs=(2, 6))
+        yield "epilogue_share", vary(every._replace(chunks=4, columns=columns), jobs=(2, 6))
     yield (
         "unfolding_ns",
         vary(

@@ -95,11 +95,15 @@ def _stream(plan: StreamPlan, problem: Problem, machine: Machine, queued: int, d
     instructions = queued * plan.warps * trips * (SPLIT_STREAM_TRIP if split else STREAM_TRIP)[plan.outputs]
     own = {
         LATENCY: waves * trips * costs.stream_trip_ns,
-        L1: queued * (plan.outputs + rows) * row_bytes / LINE_BYTES * costs.stream_line_ns,
+        L1: queued
+        * (plan.outputs * ceil_div(problem.input.size.x, STREAM_ROWS) + rows)
+        * row_bytes
+        / LINE_BYTES
+        * costs.stream_line_ns,
         ISSUE: instructions / WARP_SCHEDULERS / machine.clock_ghz,
     }
     dram *= costs.stream_dram_share
-    launch = costs.stream_launch_ns + (waves - 1) * costs.stream_block_ns
+    launch = costs.stream_launch_ns + waves * costs.stream_block_ns * (1 + plan.outputs / STREAM_ROWS) / 2
     ragged = (resident == 1) * costs.lone_block_ns * 2 * dram / (dram + sum(own.values()))
     return launch + ragged + slowest(dram, sum(own.values()), power=CROWDED), own | {DRAM: dram, LAUNCH: launch}
 

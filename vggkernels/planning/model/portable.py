@@ -96,7 +96,7 @@ def _mma_loading(plan: MmaPlan, problem: Problem, costs: KernelCosts) -> tuple[f
     fetched = patch.volume * ROW_BYTES * filled
     if not plan.gather:
         batches = ceil_div(patch.volume * ROW_VECTORS, BATCH_COPIES * threads)
-        return batches * COPY_BATCH, batches * costs.copy_cycles, fetched
+        return batches * COPY_BATCH, 0, fetched
     vectors = ceil_div(patch.volume, threads) * ROW_VECTORS
     instructions, wait = (
         (HALF_GATHER, costs.half_gather_cycles) if size == 2 else (FLOAT_GATHER, costs.float_gather_cycles)

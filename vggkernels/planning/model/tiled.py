@@ -5,7 +5,7 @@ Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or o
 
 from __future__ import annotations
 
-from math import gcd
+from math import sqrt
 
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import (
@@ -26,34 +26,34 @@ from vggkernels.planning.model.estimate import (
     slowest,
 )
 from vggkernels.planning.model.tiled_ends import epilogue, loading, packing
-from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Drain, Loader, Math, Teaming, TiledPlan, ceil_div
+from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Teaming, TiledPlan, ceil_div
 from vggkernels.planning.problem import Layout, Problem
 
-BURST_BYTES = 64  # of DRAM
-NEIGHBOURS = 8
+STAGES = 5  # for `slowest`: they share one multiprocessor
+FIRST_BOXES = 3
 
 
 def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estimate:
-    costs, feed, room = machine.costs, plan.feed, machine.concurrent_blocks(plan.ranks)
-    active = min(plan.blocks, room)
+    costs, feed = machine.costs, plan.feed
+    active = min(plan.blocks, machine.concurrent_blocks(plan.ranks))
     busy = active / machine.multiprocessors
     jobs, chunks = ceil_div(plan.jobs * plan.ranks, active), ceil_div(feed.chunks, plan.ranks)
     inputs, weights, outputs = operand_bytes(problem)
 
     converting, converted = loading(plan, problem, machine, busy)
     stages, fetched, moved = _chunk(plan, problem, machine, busy, jobs * chunks, converted)
-    multiplying = slowest(*stages.values())
+    multiplying = slowest(*stages.values(), power=STAGES)
     chunk = slowest(multiplying, converting, power=QUEUEING) + converting * costs.converting_share
     main = chunks * chunk
     period, last = _turns(plan, main, *epilogue(plan, problem, machine, busy), machine)
 
-    # Nothing hides the first box, nor the last results, which all blocks write at once.
-    box = plan.tiling.box.volume
+    # Nothing hides the first boxes, nor the last results, which all blocks write at once.
+    box = plan.tiling.box.volume * (min(plan.tiling.shifts, FIRST_BOXES) if feed.loader is Loader.tma else 1)
     cold = 0 if feed.pack_input else min(active * box * ROW_BYTES, inputs) / machine.dram_gbs
     first = box * costs.port_row_ns + cold + converting - (chunk - multiplying)
     flow = first + main + (jobs - 1) * period + last + outputs / jobs / machine.l2_gbs
     # A launch prepares during the one before it, on multiprocessors that that one leaves free.
-    crowding = costs.crowding_ns * (2 * plan.blocks > room)
+    crowding = costs.crowding_ns * (2 * plan.blocks > machine.multiprocessors)
     launch = costs.tiled_launch_ns + crowding + packing(plan, problem, machine)
     launch += costs.unfolding_ns * (feed.loader is Loader.im2col)
 
@@ -90,17 +90,9 @@ def _chunk(
     weights = 0 if shared.resident else feed.taps * shared.weights.slot_bytes // ROW_BYTES
     moved = products * (GROUP_CHANNELS + tiling.columns) + inputs + weights + converted
 
-    lines: float = weights * (1 if feed.pack_weight or feed.weights_across else _straddling(problem.weight, problem))
-    in_place = feed.loader in (Loader.tma, Loader.im2col) and not feed.pack_input
-    # TMA takes twice as long over a row of a box that it has to fill up with zeros.
-    padded = (problem.input.size.c % plan.math.chunk_channels > 0) / feed.chunks
-    lines += inputs * (max(_straddling(problem.input, problem), 1 + padded) if in_place else 1)
-    # L2 answers neighbouring blocks that ask for one row at once. They share weights if they all have the same.
-    channel_blocks = plan.jobs // tiling.tiles.volume
-    distinct = inputs + weights * min(1, (channel_blocks * plan.ranks - 1) / NEIGHBOURS)
     unfolds = feed.loader is Loader.im2col
     multiplying = products * tiling.columns * (costs.column_ns + busy * costs.busy_column_ns)
-    multiplying += split * feed.taps * tiling.columns * costs.flush_ns / groups + inputs * busy * costs.busy_row_ns
+    multiplying += split * feed.taps * tiling.columns * costs.flush_ns / groups
 
     # A ring hides the latency of its loads behind the slots that it holds beyond those in use.
     waits, latency = [0.0], machine.dram_latency_ns + machine.l2_latency_ns + busy * costs.queue_ns
@@ -113,10 +105,30 @@ def _chunk(
         TENSOR_CORES: multiplying,
         ISSUE: feed.taps * (costs.unfolded_tap_ns if unfolds else costs.tap_ns),
         SHARED: moved * costs.shared_row_ns,
-        L2: slowest(lines * costs.port_row_ns, distinct * busy * costs.crowded_row_ns, power=CROWDED),
+        L2: _fetching(plan, problem, machine, busy, inputs, weights),
         LATENCY: max(waits),
     }
     return stages, inputs + weights, moved
+
+
+def _fetching(plan: TiledPlan, problem: Problem, machine: Machine, busy: float, inputs: int, weights: int) -> float:
+    """The time that a chunk's rows need through one multiprocessor's port, or out of L2 with everyone else's.
+
+    TMA takes twice as long over a row that it has to fill up with zeros.
+    """
+    feed, tiles, slot = plan.feed, plan.tiling.tiles.volume, plan.shared.weights.slot_bytes // ROW_BYTES
+    channel_blocks = plan.jobs // tiles
+    absent = -problem.output.size.c % slot / slot / (1 if plan.jobs * plan.ranks == plan.blocks else channel_blocks)
+    lines = weights * (
+        absent + (1 if feed.pack_weight or feed.weights_across else _straddling(problem.weight, problem))
+    )
+    in_place = feed.loader in (Loader.tma, Loader.im2col) and not feed.pack_input
+    padded = (problem.input.size.c % plan.math.chunk_channels > 0) / feed.chunks
+    lines += inputs * (max(_straddling(problem.input, problem), 1 + padded) if in_place else 1)
+    # Of the blocks that need a row, some ask at the same moment and get one answer.
+    distinct = inputs / sqrt(channel_blocks) + weights / sqrt(tiles)
+    crowded = (lines + distinct) / 2 * busy * machine.costs.crowded_row_ns
+    return slowest(lines * machine.costs.port_row_ns, crowded, power=CROWDED)
 
 
 def _straddling(layout: Layout, problem: Problem) -> int:
@@ -125,18 +137,14 @@ def _straddling(layout: Layout, problem: Problem) -> int:
 
 
 def _wasted_bytes(plan: TiledPlan, problem: Problem, machine: Machine) -> float:
-    """Tiles cut the rows of a large NCHW tensor into short runs, and DRAM opens a page for each.
-
-    A burst that two tiles divide is read and written again.
-    """
+    """Tiles cut the rows of an NCHW tensor into short runs. Beyond what L2 holds, DRAM opens a page for each."""
+    if plan.tiling.tiles.x == 1 or plan.feed.loader is Loader.im2col:
+        return 0
     inputs, _, outputs = operand_bytes(problem)
-    width, evicted = plan.tiling.part.x * problem.dtype.bytes, min(1, outputs / machine.l2_bytes)
-    planar = (problem.output.stride.x == 1) * outputs + (
-        problem.input.stride.x == 1 and not plan.feed.pack_input
-    ) * inputs
-    divided = (plan.drain is Drain.copy_planes) * 2 * outputs * (BURST_BYTES - gcd(width, BURST_BYTES))
-    cut = plan.tiling.tiles.x > 1 and plan.feed.loader is not Loader.im2col
-    return cut * evicted * (planar * machine.costs.run_bytes + divided) / width
+    planar = (problem.output.stride.x == 1) * outputs
+    planar += (problem.input.stride.x == 1 and not plan.feed.pack_input) * inputs
+    runs = planar / (plan.tiling.part.x * problem.dtype.bytes)
+    return max(0, 1 - machine.l2_bytes / outputs) * runs * machine.costs.run_bytes
 
 
 def _turns(plan: TiledPlan, main: float, working: float, storing: float, machine: Machine) -> tuple[float, float]:
@@ -146,7 +154,9 @@ def _turns(plan: TiledPlan, main: float, working: float, storing: float, machine
     """
     costs, slots = machine.costs, plan.shared.stages.slots
     if plan.teaming is Teaming.alternate:
-        shared = main + costs.turn_ns + costs.epilogue_share * working
-        return slowest(shared, (main + working) / 2, (working + storing) / slots, power=CROWDED), working + storing
+        shared = main + costs.epilogue_share * working
+        return slowest(
+            shared, (main + working + costs.handoff_ns) / 2, (working + storing) / slots, power=CROWDED
+        ), working + storing
     both = working * costs.teamed_share if slots > 1 else 2 * working + storing
     return slowest(main + both + costs.handoff_ns, 2 * storing), both + 2 * storing

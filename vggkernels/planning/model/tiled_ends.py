@@ -24,7 +24,7 @@ def packing(plan: TiledPlan, problem: Problem, machine: Machine) -> float:
     moved = read + feed.workspace_bytes
     # Each half of L2 keeps its own copy of what its multiprocessors read.
     spilled = min(max(moved - machine.l2_bytes / 2, 0), feed.workspace_bytes)
-    own = plan.math.chunk_channels * costs.element_ns + moved / ROW_BYTES * costs.pack_row_ns
+    own = moved / ROW_BYTES * costs.pack_row_ns
     return costs.pack_launch_ns + own + spilled / machine.dram_gbs
 
 
@@ -46,7 +46,12 @@ def loading(plan: TiledPlan, problem: Problem, machine: Machine, busy: float) ->
     pitch = problem.input.stride.x * problem.dtype.bytes
     lines = real * min(box.volume, box.n * box.y + box.volume * (1 / WARP + pitch / LINE_BYTES))
     trips = max(ceil_div(box.volume, WARP) / feed.input_warps, 1 / plan.shared.inputs.slots)
-    trip = costs.trip_ns + loads * costs.element_ns + (plan.math is Math.fp32) * costs.splitting_ns
+    trip = (
+        costs.trip_ns
+        + fresh * machine.dram_latency_ns
+        + loads * costs.element_ns
+        + (plan.math is Math.fp32) * costs.splitting_ns
+    )
     return slowest(trips * trip, lines * machine.line_ns, power=2) + lines * fresh * costs.fresh_line_ns, lines
 
 
