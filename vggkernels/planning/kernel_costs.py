@@ -57,7 +57,7 @@ class KernelCosts:
     batch_ns: float  # four vectors of each thread, from the stage to the output
     epilogue_share: float  # that the other warpgroup's main loop loses to it
     teamed_share: float  # two epilogues at once, against one
-    handoff_ns: float  # between the jobs of teamed warpgroups
+    handoff_ns: float  # between a warpgroup's jobs
     ragged_piece_ns: float  # a piece of a row in all planes, which ends inside a sector
     rank_ns: float  # for each block of a cluster
     remote_row_ns: float  # from another block's stage

@@ -37,6 +37,7 @@ Bounds = dict[str, float]
 
 LOADS_IN_FLIGHT = 8  # vectors of weights for each thread of the stream and matvec kernels
 STREAM_REGISTERS = 128
+STREAM_MOST_GBS = 3400  # that its loads in flight draw from an H200, whose DRAM is faster
 # From the machine code, by the element's bytes and the block's outputs.
 MATVEC_REGISTERS = {2: {1: 88, 2: 80, 4: 120}, 4: {1: 96, 2: 80, 4: 72}}
 MATVEC_TRIP = {2: {1: 410, 2: 350, 4: 280}, 4: {1: 220, 2: 200, 4: 140}}  # one warp's instructions
@@ -93,16 +94,14 @@ def _stream(plan: StreamPlan, problem: Problem, machine: Machine, queued: int, d
     resident = min(queued, machine.resident_blocks(plan.warps * WARP, STREAM_REGISTERS))
     waves, rows = ceil_div(queued, resident), min(problem.input.size.x, STREAM_ROWS)
     instructions = queued * plan.warps * trips * (SPLIT_STREAM_TRIP if split else STREAM_TRIP)[plan.outputs]
+    # Each block of rows reads the weights again, which then miss L1 and crowd L2.
+    lines = queued * (plan.outputs * ceil_div(problem.input.size.x, STREAM_ROWS) + rows) * row_bytes / LINE_BYTES
     own = {
         LATENCY: waves * trips * costs.stream_trip_ns,
-        L1: queued
-        * (plan.outputs * ceil_div(problem.input.size.x, STREAM_ROWS) + rows)
-        * row_bytes
-        / LINE_BYTES
-        * costs.stream_line_ns,
+        L1: lines * costs.stream_line_ns,
         ISSUE: instructions / WARP_SCHEDULERS / machine.clock_ghz,
     }
-    dram *= costs.stream_dram_share
+    dram *= max(costs.stream_dram_share, machine.dram_gbs / STREAM_MOST_GBS)
     launch = costs.stream_launch_ns + waves * costs.stream_block_ns * (1 + plan.outputs / STREAM_ROWS) / 2
     ragged = (resident == 1) * costs.lone_block_ns * 2 * dram / (dram + sum(own.values()))
     return launch + ragged + slowest(dram, sum(own.values()), power=CROWDED), own | {DRAM: dram, LAUNCH: launch}

@@ -119,9 +119,8 @@ def _fetching(plan: TiledPlan, problem: Problem, machine: Machine, busy: float, 
     feed, tiles, slot = plan.feed, plan.tiling.tiles.volume, plan.shared.weights.slot_bytes // ROW_BYTES
     channel_blocks = plan.jobs // tiles
     absent = -problem.output.size.c % slot / slot / (1 if plan.jobs * plan.ranks == plan.blocks else channel_blocks)
-    lines = weights * (
-        absent + (1 if feed.pack_weight or feed.weights_across else _straddling(problem.weight, problem))
-    )
+    passes = 1 if feed.pack_weight or feed.weights_across else _straddling(problem.weight, problem)
+    lines = weights * (passes + absent)
     in_place = feed.loader in (Loader.tma, Loader.im2col) and not feed.pack_input
     padded = (problem.input.size.c % plan.math.chunk_channels > 0) / feed.chunks
     lines += inputs * (max(_straddling(problem.input, problem), 1 + padded) if in_place else 1)
@@ -154,9 +153,7 @@ def _turns(plan: TiledPlan, main: float, working: float, storing: float, machine
     """
     costs, slots = machine.costs, plan.shared.stages.slots
     if plan.teaming is Teaming.alternate:
-        shared = main + costs.epilogue_share * working
-        return slowest(
-            shared, (main + working + costs.handoff_ns) / 2, (working + storing) / slots, power=CROWDED
-        ), working + storing
+        shared, own = main + costs.epilogue_share * working, main + working + costs.handoff_ns
+        return slowest(shared, own / 2, (working + storing) / slots, power=CROWDED), working + storing
     both = working * costs.teamed_share if slots > 1 else 2 * working + storing
     return slowest(main + both + costs.handoff_ns, 2 * storing), both + 2 * storing
