@@ -11,6 +11,7 @@ from vggkernels.study.options import Parser
 from vggkernels.study.records import read_report
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
+OTHER_FILES = (".failed.json", "-layers.json", "-networks.json")
 
 
 def draw(arguments: Sequence[str] | None = None) -> int:
@@ -20,9 +21,10 @@ def draw(arguments: Sequence[str] | None = None) -> int:
     named = parser.parse_args(arguments).report
 
     pictures = {"roofline-titan-v.png": plots.titan_v_roofline()}
-    for path in [named] if named else sorted(REPORTS.glob("*.json")):
+    stored = [path for path in sorted(REPORTS.glob("*.json")) if not path.name.endswith(OTHER_FILES)]
+    for path in [named] if named else stored:
         report = read_report(path)
-        if named or (report.ceilings and not path.name.endswith(".failed.json")):
+        if named or report.ceilings:
             pictures[f"roofline-{path.stem}.png"] = plots.measured_roofline(report)
             pictures[f"speedup-{path.stem}.png"] = plots.speedup_chart(report)
     folder = named.parent if named else REPORTS

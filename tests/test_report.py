@@ -2,6 +2,7 @@
 
 import csv
 import random
+import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -101,3 +102,12 @@ def test_a_figure_of_a_plan_that_is_not_chosen_is_named(tmp_path):
 def test_what_was_not_measured_is_said(tmp_path):
     assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 10
     assert [path.name for path, _ in drawn(Evidence(tmp_path))] == ["roofline-titan-v.png"]
+
+
+def test_the_roofline_script_finds_its_files_among_the_stored_ones(tmp_path, monkeypatch):
+    for path in (ROOT / "reports").glob("*.json"):
+        shutil.copy(path, tmp_path)
+    draw = runpy.run_path(str(ROOT / "perf" / "roofline.py"))["draw"]
+    monkeypatch.setitem(draw.__globals__, "REPORTS", tmp_path)
+    assert draw([]) == 0
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"roofline-titan-v", "roofline-h100", "speedup-h100"}
