@@ -42,8 +42,10 @@ def _gains(
 def _bandwidth(evidence: Evidence) -> Verdict:
     ceilings = evidence.comparison().ceilings
     assert ceilings
-    counted = [evidence.counters("ladder", evidence.rung(layer, STUDY)) for layer in LAYERS]
-    shares = [each.dram_bytes / each.nanoseconds / ceilings.copy_gbs for each in counted]
+    rungs = [evidence.rung(layer, STUDY) for layer in LAYERS]
+    shares = [
+        evidence.counters("ladder", rung).dram_bytes / rung.time.median_us / 1e3 / ceilings.copy_gbs for rung in rungs
+    ]
     reason = f"They use {_span(shares, '{:.3%}'.format)} of DRAM's bandwidth."
     return _judged(*(share > 0.5 for share in shares)), reason
 

@@ -102,11 +102,13 @@ def counters(evidence: Evidence) -> str:
     steps += [(batch, step, "fp16") for batch in (1, 16) for step in (TENSOR_CORES["fp16"], HOPPER, VENDOR)]
     rows = []
     for layer, (batch, step, precision) in product(LAYERS, steps):
-        counted = evidence.counters("ladder", evidence.rung(layer, step, batch, precision))
+        rung = evidence.rung(layer, step, batch, precision)
+        counted, nanoseconds = evidence.counters("ladder", rung), rung.time.median_us * 1e3
+        tensor_use, read_gbs = counted.tensor_use * counted.nanoseconds / nanoseconds, counted.dram_read / nanoseconds
         sizes = map(text.size, (counted.dram_bytes, counted.l2_bytes, counted.l1_bytes))
-        use = [f"{counted.occupancy:.0%}", f"{counted.multiprocessors:.0f}", f"{counted.tensor_use:.0%}"]
+        use = [f"{counted.occupancy:.0%}", f"{counted.multiprocessors:.0f}", f"{tensor_use:.0%}"]
         name = "mma.sync" if step in TENSOR_CORES.values() else step
-        rows.append([layer, f"{name}, {precision}", str(batch), text.rate(counted.dram_read_gbs), *sizes, *use])
+        rows.append([layer, f"{name}, {precision}", str(batch), text.rate(read_gbs), *sizes, *use])
     header = [
         "Layer",
         "Kernel",

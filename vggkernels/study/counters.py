@@ -34,6 +34,7 @@ METRICS = (
 )
 KEPT = ("Kernel Name", "Block Size", "Grid Size", "device__attribute_display_name", *METRICS)
 TRIAL = "Trial"
+PACKING_SUITES = ("validation",)  # only these need whole graphs, a mode that may lengthen every duration
 LABEL = re.compile(r"trial\[(.*?)\]")  # in the NVTX range around a call
 
 
@@ -56,8 +57,8 @@ def collect(ncu: str, suite: str) -> bytes:
         "--clock-control=none",
         "--profile-from-start=off",
         "--nvtx",
-        "--graph-profiling=graph",
     ]
+    options += ["--graph-profiling=graph"] * (suite in PACKING_SUITES)
     program = [sys.executable, "-m", "vggkernels.study.profiled", suite]
     done = subprocess.run(
         [ncu, *options, f"--metrics={','.join(METRICS)}", *program], stdout=subprocess.PIPE, text=True, check=False
