@@ -4,7 +4,6 @@ import contextlib
 import copy
 import importlib
 import sys
-import warnings
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import vggkernels as vk
 from vggkernels.fusion import listening, policy
+from vggkernels.study import network_models
 
 
 def package(name):
@@ -28,9 +28,8 @@ def package(name):
 
 
 def lpips_vgg():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of torchvision's old keywords
-        return package("lpips").LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    package("torchvision")
+    return network_models.build(network_models.LPIPS)
 
 
 def with_statistics(model):

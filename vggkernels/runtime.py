@@ -141,6 +141,11 @@ def machine_of(device: torch.device) -> Machine | None:
     return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 
+def _index_of(device: torch.device) -> int:
+    """How the extension names a device."""
+    return _HOST if device.type == "cpu" else device.index
+
+
 def _empty(like: Tensor, device: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
     """By the allocator that Inductor's code calls, if it will do: the dispatcher's takes a microsecond longer."""
     if not _fills_empty_tensors():
@@ -158,7 +163,7 @@ class _Launch:
 
     def __init__(self, plan: Plan, problem: Problem, device: torch.device) -> None:
         self.plan, self.problem, self.workspace_bytes = plan, problem, plan.workspace_bytes
-        self.device = _HOST if device.type == "cpu" else device.index
+        self.device = _index_of(device)
         self.launcher: Launcher = getattr(_C, plan.kernel)(plan, problem, self.device)
 
     def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
@@ -205,7 +210,7 @@ class Prepared:
 
     def __init__(self, description: Description, device: torch.device) -> None:
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
-        index = _HOST if device.type == "cpu" else device.index
+        index = _index_of(device)
         sums_dtype = torch.float32 if problem.extras.float_channels else dtype
         # The arguments of `_empty` for each result, or None.
         self.output: Any = description.output and (index, *description.output[:2], dtype)
@@ -360,7 +365,7 @@ def study_kernel(
     problem, result, *_ = describe_forward(checked, ExtraOperands(), True, layer, Epilogue(channels_last=True))
     assert result
     output = input.new_empty_strided(result.shape, result.strides)
-    device = input.device.index if input.is_cuda else _HOST
+    device = _index_of(input.device)
     launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), problem, device)
     x, w, b, y = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias, output))
     stream = torch._C._cuda_getCurrentRawStream(device) if input.is_cuda else 0
@@ -392,6 +397,9 @@ def _distance_launch(problem: DistanceProblem, device: int) -> Start:
 
 def distance(problem: DistanceProblem, device: torch.device, *tensors: Tensor | None) -> None:
     """`tensors` are the fields of csrc/direct/distance.h's DistanceOperands."""
-    start: Any = _distance_launch(problem, _HOST if device.type == "cpu" else device.index)
+    start: Any = _distance_launch(problem, _index_of(device))
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    _thread.launch(start, tensors, addresses) if _thread.launch else start(tensors[0], addresses)
+    if _thread.launch:
+        _thread.launch(start, tensors, addresses)
+    else:
+        start(tensors[0], addresses)

@@ -106,10 +106,6 @@ class Counters:
         moved = total[DRAM_READ] + total[DRAM_WRITE], total[L2_BYTES], total[L1_BYTES]
         return cls(total[TIME], total[DRAM_READ], *moved, occupancy, total[ALL_CYCLES] / total[MOST_CYCLES], tensor)
 
-    @property
-    def dram_read_gbs(self) -> float:
-        return self.dram_read / self.nanoseconds
-
 
 def read_counters(path: Path) -> dict[str, Counters]:
     """By label."""

@@ -44,7 +44,7 @@ Probes = Iterator[tuple[str, Probe]]
 
 
 def probes(card: Machine) -> dict[str, list[Probe]]:
-    """By the name of the cost, for the kernels that the card runs. One comes after those that it depends on most."""
+    """By the name of the cost, for the kernels that the card runs."""
     kinds = [_fp32_probes(card.multiprocessors)]
     kinds += [_mma_probes(card)] * (card.capability >= 80)
     kinds += [_tiled_probes(card), _register_probes(card)] * card.hopper
@@ -75,18 +75,13 @@ def _fp32_probes(everywhere: int) -> Probes:
     yield "tag_passes", rows(1024, 1024, 264, 520)  # the rows begin in different banks
     yield "straggler_cycles", rows(32 * everywhere, 32, 512, 1024)
 
-    plan = ProductPlan(vectors=True, shared_weights=True, taps_inside=True, zero_line=True)
+    def deeper(plan: ProductPlan, blocks: int) -> Probe:
+        return Probe(*(_trial(_case(blocks, inputs, 16, 8, 8), plan) for inputs in (64, 256)))
+
     branching = ProductPlan(vectors=True, shared_weights=True, taps_inside=True)
-    for cost, blocks in (("product_issue_cycles", 4 * everywhere), ("product_lone_cycles", everywhere)):
-        yield (
-            cost,
-            Probe(
-                *(
-                    _trial(_case(blocks, inputs, 16, 8, 8), branching if blocks > everywhere else plan)
-                    for inputs in (64, 256)
-                )
-            ),
-        )
+    zeroed = ProductPlan(vectors=True, shared_weights=True, taps_inside=True, zero_line=True)
+    yield "product_issue_cycles", deeper(branching, 4 * everywhere)
+    yield "product_lone_cycles", deeper(zeroed, everywhere)
     yield "product_miss_cycles", Probe(*(_trial(_case(batch, 2048, 16 * everywhere), branching) for batch in (1, 4)))
 
 

@@ -188,9 +188,8 @@ def _trip_ns(walk: _Walk, warp: Warp, passes: float, l1_misses: float, l2_misses
         - machine.l2_latency_ns
         + warp.lines * machine.costs.straggler_cycles / machine.clock_ghz
     )
-    if (
-        walk.taps == 1
-    ):  # every weight is new. L2 fetches whole lines, which rows that lie askew begin at different times
+    if walk.taps == 1:
+        # Every weight is new. L2 fetches whole lines, which rows that lie askew begin at different times.
         l2_misses = FLOAT / max(math.gcd(walk.inputs * FLOAT, LINE_BYTES), SECTOR_BYTES)
     else:
         l2_misses *= SECTOR_BYTES / LINE_BYTES
