@@ -9,6 +9,8 @@ from oracle import LAYOUTS, assert_same, check_exact, float64, integers, layer, 
 
 import vggkernels as vk
 from vggkernels import runtime
+from vggkernels.planning.candidates import candidates
+from vggkernels.planning.plans import TiledPlan
 
 SHAPES = [(1, 512, 14, 14), (6, 64, 112, 112), (4, 3, 64, 64), (8, 4096), (100, 2048)]
 
@@ -109,3 +111,19 @@ def test_hundreds_of_calls_repeat_bit_for_bit(dtype, layout, shape):
     first = [call(each, w, b) for each in inputs]
     differences = sum((call(inputs[i % 2], w, b) != first[i % 2]).sum() for i in range(200))
     assert differences == 0
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("rows", [3, 12])
+def test_loading_warps_that_drift_apart_finish(dtype, rows):
+    """With so few rows each warp fills slots alone, and nothing keeps it in step with the others."""
+
+    def deepest_ring(problem, machine):
+        plans = [plan for plan in candidates(problem, machine) if isinstance(plan, TiledPlan)]
+        return max(plans, key=lambda plan: (plan.feed.input_warps, plan.shared.inputs.slots))
+
+    operands = layer((rows, 9985), 1128, dtype, "cuda")
+    with runtime.choosing(deepest_ring):
+        for _ in range(300):
+            got = ours(*operands)
+    assert_same(got, float64(*operands))

@@ -19,6 +19,7 @@ from vggkernels.planning.plans import (
     ROW_BYTES,
     DirectPlan,
     HopperPlan,
+    Loader,
     MatvecPlan,
     Pixels,
     StreamPlan,
@@ -171,3 +172,14 @@ def test_mma_plans_fit_each_cards_shared_memory(capability, shared_bytes, taps, 
     card = replace(H100, capability=capability, shared_bytes=shared_bytes)
     plans = ranked(describe_conv2d(*checked, stride=stride).problem, card)
     assert max(plan.shared_bytes for plan in plans) <= shared_bytes
+
+
+@pytest.mark.parametrize("rows", [1, 3, 12])
+def test_a_ring_that_warps_fill_uses_at_most_half_of_its_barriers(precision, rows):
+    problem, _ = planned((rows, 4995), 1944, precision)
+    slots = [
+        plan.shared.inputs.slots
+        for plan in candidates(problem, H100)
+        if isinstance(plan, TiledPlan) and plan.feed.loader is Loader.planes
+    ]
+    assert max(slots) == 16

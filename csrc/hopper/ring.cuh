@@ -52,6 +52,8 @@ class Ring {
 
   // The same, for threads that store. That the previous item was filled follows from its being consumed, but
   // compute-sanitizer sees the order of two threads' stores only through a barrier that both used.
+  // Such a ring has at most half as many slots as barriers. With more, other warps could fill that barrier's next
+  // item before a slow one looks at it, and the slow one would wait for ever.
   __device__ __forceinline__ void await_writable() const {
     if (item_ >= plan_.slots) mbarrier_wait(full_barrier(item_ - plan_.slots), parity(item_ - plan_.slots));
     await_vacant();

@@ -11,6 +11,7 @@ CAPACITY = 227 * 1024
 BARRIER_BYTES = 1280  # two rings, the stage and the slabs
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
 MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
+MAX_WRITTEN_SLOTS = 16  # of a ring that warps fill: see Ring::await_writable in csrc/hopper/ring.cuh
 
 
 class Demand(NamedTuple):

@@ -25,7 +25,7 @@ from vggkernels.planning.plans import (
     round_up,
 )
 from vggkernels.planning.problem import VECTOR_BYTES, Form, Pair, Problem
-from vggkernels.planning.shared_memory import MAX_SLOTS, Demand, allot, lay_out
+from vggkernels.planning.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot, lay_out
 from vggkernels.planning.tiles import MAX_BOX_SIDE, Canvas, best_tiling
 from vggkernels.planning.unfolding import runs, unfolding
 
@@ -178,8 +178,9 @@ def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
 
 def _most_inputs(feed: Feed, tiling: Tiling) -> int:
     """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
-    copied = feed.loader in (Loader.tma, Loader.im2col)
-    return MAX_SLOTS if copied else max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume))
+    if feed.loader in (Loader.tma, Loader.im2col):
+        return MAX_SLOTS
+    return min(max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume)), MAX_WRITTEN_SLOTS)
 
 
 def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:
