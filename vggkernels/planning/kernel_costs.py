@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class KernelCosts:
     """The portable kernels' are in cycles, so that they carry over to a card that nobody measured.
 
     A `share` has no unit, a `row` is 128 bytes, and `busy` costs are added where the whole card works.
+    A machine file may leave out the costs that have a default, and the model then does without that effect.
     """
 
     # The study's kernels
@@ -32,21 +33,35 @@ class KernelCosts:
 
     # The tiled kernel's main loop
     tap_ns: float  # to issue a tap, however narrow it is
-    unfolded_tap_ns: float  # with a load of its own
+    half_tap_ns: float = 0  # on top, for the choice between two kinds of wgmma in 16 bits
+    teamed_tap_ns: float = 0  # where both warpgroups issue
+    many_warps_tap_ns: float = 0  # beside seven loading warps
+    box_ns: float = 0  # to take a slot of input, and to hand it back
+    unfolded_tap_ns: float  # to ask for a tap's own input
     column_ns: float  # one tap of one wgmma column
     busy_column_ns: float  # the clock falls
     flush_ns: float  # full fp32's extra sums, for each tap and column
     shared_row_ns: float  # through shared memory
-    port_row_ns: float  # between L2 and one multiprocessor
-    crowded_row_ns: float  # the same where all multiprocessors ask L2 for different rows
+
+    # Its traffic
+    crowded_row_ns: float  # from L2, where all multiprocessors ask for different rows
+    crowded_weight_ns: float = 0  # on top, for a row of weights
+    packed_row_share: float = 0  # on top, for a row of input that another kernel has just written
+    split_line_ns: float = 0  # a row that starts inside a line
+    split_sector_ns: float = 0  # on top, inside a sector
+    absent_row_ns: float = 0  # a row of weights that TMA fills with zeros
+    port_row_ns: float  # that TMA stores
     queue_ns: float  # that a load waits longer where the whole card works
     run_bytes: float  # that DRAM loses on each run of an NCHW row
+    tiled_dram_share: float  # of the time that plain loads need for the same bytes
+    lopsided_share: float = 0  # on top, for a launch on half of the card
 
     # Its converting loaders
     trip_ns: float  # a warp's loads, from issue to use
     element_ns: float  # each of those loads, with its conversion
     splitting_ns: float  # on top of a trip, in full fp32
-    fresh_line_ns: float  # each line that they touch, if it comes from DRAM
+    fresh_line_ns: float  # each sector of the lines that they touch, from L2, and again if it comes from DRAM
+    slab_ns: float = 0  # a warp's barriers and request for a slab
     half_squares_ns: float  # a warp transposing 32 squares
     float_squares_ns: float
     split_squares_ns: float
@@ -54,9 +69,12 @@ class KernelCosts:
 
     # Its epilogue
     epilogue_ns: float
+    stage_column_ns: float = 0  # from the accumulators to the stage
     batch_ns: float  # four vectors of each thread, from the stage to the output
-    epilogue_share: float  # that the other warpgroup's main loop loses to it
-    teamed_share: float  # two epilogues at once, against one
+    half_batch_ns: float = 0  # on top, where they leave as single 16-bit values
+    cluster_batch_ns: float = 0  # on top, where they leave as vectors after a trip to other blocks
+    epilogue_share: float  # that the next job's main loop loses to it
+    teamed_share: float  # two drains at once, against one
     handoff_ns: float  # between a warpgroup's jobs
     ragged_piece_ns: float  # a piece of a row in all planes, which ends inside a sector
     rank_ns: float  # for each block of a cluster
@@ -65,11 +83,14 @@ class KernelCosts:
 
     # Its launch
     tiled_launch_ns: float
-    crowding_ns: float  # where the launch before it leaves no multiprocessor to start on
+    late_block_ns: float = 0  # where the launch before it leaves some blocks no multiprocessor to start on
+    crowding_ns: float  # on top, where it leaves none for any
     unfolding_ns: float
     pack_launch_ns: float
+    busy_pack_ns: float = 0
+    half_pack_ns: float = 0  # a row has twice as many loads in 16 bits
+    input_pack_ns: float = 0
     pack_row_ns: float  # read or written
-    tiled_dram_share: float  # of the time that plain loads need for the same bytes
 
     # The kernels that load into registers
     stream_launch_ns: float
@@ -81,6 +102,7 @@ class KernelCosts:
     matvec_launch_ns: float
     matvec_trip_ns: float
     matvec_dram_share: float
+    matvec_tail_share: float = 0  # on top, for the empty places in the last wave of blocks
     matvec_issue_share: float  # that no other warp's wait hides
     first_layer_launch_ns: float
     patch_ns: float

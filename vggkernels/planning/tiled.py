@@ -84,11 +84,15 @@ def tiled_plans(problem: Problem, machine: Machine) -> Iterator[TiledPlan]:
         or max(*problem.padding, *problem.dilation) > MAX_REACH
     ):
         return
-    teamings = [team for team in Teaming if team is not Teaming.channels or problem.output.size.c > GROUP_CHANNELS]
     for feed in feeds(problem):
-        tilings = {halves: list(_tilings(problem, feed, halves)) for halves in (1, 2)}
-        schedules = _Schedules(problem, machine, feed)
-        for teaming in teamings:
+        yield from plans_of_feed(problem, machine, feed)
+
+
+def plans_of_feed(problem: Problem, machine: Machine, feed: Feed) -> Iterator[TiledPlan]:
+    tilings = {halves: list(_tilings(problem, feed, halves)) for halves in (1, 2)}
+    schedules = _Schedules(problem, machine, feed)
+    for teaming in Teaming:
+        if teaming is not Teaming.channels or problem.output.size.c > GROUP_CHANNELS:
             for tiling in tilings[2 if teaming is Teaming.pixels else 1]:
                 yield from schedules.of(teaming, tiling)
 

@@ -19,7 +19,8 @@ from vggkernels.planning.plans import WARP
 from vggkernels.planning.problem import VECTOR_BYTES
 from vggkernels.study.measure import operands_of
 from vggkernels.study.modelling import estimate
-from vggkernels.study.probes import Probe, launches, probes
+from vggkernels.study.probes import launches, probes
+from vggkernels.study.probes.pairs import Probe
 from vggkernels.study.records import Timing
 from vggkernels.study.timing import GraphTimer, race
 from vggkernels.study.trials import Trial, by_case

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import ceil
+
 from vggkernels.planning.candidates import FIRST_LAYER_WARPS, PATCH, STREAM_ROWS
 from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planning.model.estimate import (
@@ -115,6 +117,8 @@ def _matvec(plan: MatvecPlan, problem: Problem, machine: Machine, queued: int, d
     instructions = queued * plan.warps * (trips * MATVEC_TRIP[size][plan.outputs] + MATVEC_ENDS)
     issue = instructions / WARP_SCHEDULERS / machine.clock_ghz * costs.matvec_issue_share
     latency = ceil_div(queued, resident) * trips * costs.matvec_trip_ns
-    dram *= costs.matvec_dram_share
+    # Blocks crowd onto the multiprocessors that come free first, unless the launch before left room for all.
+    waves = problem.output.size.c / plan.outputs / resident / machine.multiprocessors
+    dram *= costs.matvec_dram_share + (waves > 1 / 2) * (ceil(waves) / waves - 1) * costs.matvec_tail_share
     time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=CROWDED)
     return time, {DRAM: dram, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns}

@@ -1,0 +1,81 @@
+"""From a job's sums to its output, and how much of that the next job hides."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from vggkernels.planning.model.estimate import CROWDED, SECTOR_BYTES, slowest
+from vggkernels.planning.model.tiled.work import Work
+from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Drain, Loader, ceil_div
+from vggkernels.planning.problem import VECTOR_BYTES, Mask
+
+GROUP_WARPS, DRAIN_BATCH, WINDOW = 4, 4, 4  # as in csrc/hopper/stage.cuh
+SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
+# In batches of the plain drain. No probe reaches these.
+CORNER_BATCHES, WINDOW_BATCHES, MASK_BATCHES = 0.2, 0.85, 0.4
+DRAIN_BATCHES = {Drain.plain: 1.0, Drain.packed: 1.2, Drain.general: 5.0}
+
+
+def turns(work: Work, main: float) -> tuple[float, float]:
+    """The time from one job to the next, and that after the last one's products.
+
+    A warpgroup is `working` on its epilogue, and then the memory system is `storing` it.
+    """
+    costs, slots = work.machine.costs, work.plan.shared.stages.slots
+    working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
+    if work.plan.drain not in (Drain.copy_rows, Drain.copy_planes):
+        working += _draining(work) + _adding_ranks(work)
+    if work.groups == 1:
+        shared = main + costs.epilogue_share * (working + storing)
+        own = (work.jobs > 2) * (main + working + costs.handoff_ns) / 2
+        return slowest(shared, own, (working + storing) / slots, power=CROWDED), working + storing / 2
+    both = working * (1 if slots > 1 else SOLE_STAGE)
+    return slowest(main + both + costs.handoff_ns + 2 * costs.epilogue_share * storing, 2 * storing), both + storing
+
+
+def _vectors(work: Work) -> int:
+    """In one row of the stage."""
+    return GROUP_CHANNELS * (4 if work.plan.float_stage else 2) // VECTOR_BYTES
+
+
+def _draining(work: Work) -> float:
+    plan, problem, costs = work.plan, work.problem, work.machine.costs
+    corners, by_vectors = problem.pool**2, problem.output.has_vectors(problem.output_dtype)
+    batch = costs.batch_ns + (not by_vectors and not plan.float_stage) * costs.half_batch_ns
+    batch += (plan.ranks > 1 and by_vectors) * costs.cluster_batch_ns
+    pieces = DRAIN_BATCH
+    if plan.drain is not Drain.plain:
+        batch *= DRAIN_BATCHES[plan.drain] + (problem.extras.mask is not Mask.none) * MASK_BATCHES
+        batch *= WINDOW if problem.extras.mask is Mask.unpool else corners
+    elif plan.ranks > 1 and corners > 1:
+        batch, pieces = batch * WINDOW_BATCHES, 1
+    else:
+        batch *= 1 + (corners - 1) * CORNER_BATCHES
+    pixels = plan.tiling.part.volume // corners
+    warp_pieces = ceil_div(pixels * _vectors(work), WARP) if by_vectors else ceil_div(pixels, WARP) * _vectors(work)
+    at_once = work.groups > 1 and plan.shared.stages.slots > 1
+    return ceil_div(warp_pieces, GROUP_WARPS * pieces * plan.ranks) * batch * (costs.teamed_share if at_once else 1)
+
+
+def _adding_ranks(work: Work) -> float:
+    """Each rank reads its share of every other rank's stages."""
+    plan, problem, costs = work.plan, work.problem, work.machine.costs
+    if plan.ranks == 1:
+        return 0
+    rows = work.groups * plan.tiling.part.volume * _vectors(work) * VECTOR_BYTES / ROW_BYTES * (1 - 1 / plan.ranks)
+    row = costs.remote_row_ns if problem.output.has_vectors(problem.output_dtype) else costs.remote_plane_ns
+    return (plan.ranks + 1) * costs.rank_ns + rows * row
+
+
+def _storing(work: Work) -> float:
+    """L2 has to merge what ends inside a sector with its neighbour."""
+    plan, problem, costs = work.plan, work.problem, work.machine.costs
+    part, output, size = plan.tiling.part, problem.output.size, problem.output_dtype.bytes
+    time = 0.0
+    if plan.drain in (Drain.copy_rows, Drain.copy_planes):
+        ragged = plan.drain is Drain.copy_rows and output.c * size % SECTOR_BYTES > 0
+        time = part.volume * size * GROUP_CHANNELS / ROW_BYTES * costs.port_row_ns * (1 + ragged)
+    cut = problem.output.stride.x == 1 and plan.tiling.tiles.x > 1 and plan.feed.loader is not Loader.im2col
+    if cut and gcd(part.x // problem.pool, output.x) * size % SECTOR_BYTES:
+        time += part.n * max(part.y // problem.pool, 1) * costs.ragged_piece_ns * work.busy / plan.ranks
+    return time

@@ -1,0 +1,92 @@
+"""A synthetic launch of the tiled kernel, from the settings that a probe can vary."""
+
+from __future__ import annotations
+
+import random
+from math import isqrt
+from typing import NamedTuple
+
+from vggkernels.planning.feeds import FEW_WARPS, feeds
+from vggkernels.planning.machine import Machine
+from vggkernels.planning.plans import GROUP_CHANNELS, Loader, Math, Teaming
+from vggkernels.planning.tiled import COLUMNS, RANKS, plans_of_feed, with_stages
+from vggkernels.planning.tiles import OCTET
+from vggkernels.study.layers import Case
+from vggkernels.study.probes.pairs import case_of, trial_of
+from vggkernels.study.trials import Trial
+
+
+class Settings(NamedTuple):
+    busy: float  # the share of the multiprocessors that get a block
+    jobs: int  # of each block
+    chunks: int  # likewise
+    columns: int
+    teaming: Teaming
+    precision: str
+    style: str
+    groups: int  # blocks that share a tile and differ in their output channels
+    variant: int  # among plans that differ only in their buffers
+    ranks: int = 1
+    layout: str = "NHWC"
+    loader: Loader = Loader.tma
+    warps: int = FEW_WARPS
+    margin: int = 0  # columns that an image lacks
+    lacking_bytes: int = 0  # of the last chunk
+    lacking_outputs: int = 0  # of the last group
+    stages: int = 0  # of weights, if not as many as fit
+    linear: bool = False  # a linear layer of `columns` rows, in place of a 3×3 filter
+
+
+def background(chance: random.Random) -> Settings:
+    """Values for what a probe does not vary itself."""
+    jobs = chance.choice((1, 1, 1, 1, 2, 3, 5, 8))
+    return Settings(
+        busy=1 if jobs > 1 else chance.uniform(0.25, 1),
+        jobs=jobs,
+        chunks=chance.randint(2, 6),
+        columns=chance.choice(COLUMNS[FEW_WARPS] if jobs == 1 else COLUMNS[FEW_WARPS][3:]),
+        teaming=chance.choice((Teaming.alternate, *Teaming)),
+        precision=chance.choice(("fp16", "bf16", "tf32", "fp32")),
+        style=chance.choice(("wide", "tall")),
+        groups=chance.choice((1, 2, 2, 3, 4, 6, 11)),
+        variant=chance.randrange(4),
+        ranks=chance.choice((1,) * 4 + (2,) + RANKS) if jobs == 1 else 1,
+        layout=chance.choice(("NHWC", "NHWC", "NCHW")),
+    )
+
+
+def trial_with(settings: Settings, card: Machine) -> Trial | None:
+    """None where the kernel cannot run with these settings."""
+    case = _case(settings, card)
+    wanted = (settings.columns, settings.teaming, settings.ranks, "flat" if settings.linear else settings.style)
+    fitting = [
+        plan
+        for feed in feeds(case.problem)
+        if (feed.loader, feed.input_warps) == (settings.loader, settings.warps)
+        for plan in plans_of_feed(case.problem, card, feed)
+        if (plan.tiling.columns, plan.teaming, plan.ranks, plan.tiling.style) == wanted
+        and plan.shared.weights.slots >= settings.stages
+    ]
+    if not fitting:
+        return None
+    plan = fitting[settings.variant % len(fitting)]
+    return trial_of(case, with_stages(plan, settings.stages) if settings.stages else plan)
+
+
+def _case(settings: Settings, card: Machine) -> Case:
+    """An image has one tile for each set of blocks, and there is an image for each job."""
+    math = Math[settings.precision]
+    inputs = settings.ranks * settings.chunks * math.chunk_channels
+    inputs -= settings.lacking_bytes // (2 if math in (Math.fp16, Math.bf16) else 4)
+    blocks = int(min(settings.busy * card.multiprocessors, card.concurrent_blocks(settings.ranks))) // settings.ranks
+    groups = max(1, blocks if settings.linear else min(settings.groups, blocks))
+    outputs = groups * GROUP_CHANNELS * (2 if settings.teaming is Teaming.channels else 1) - settings.lacking_outputs
+    if settings.linear:
+        return case_of(settings.columns, inputs, outputs, precision=settings.precision)
+    tiles = max(1, blocks // groups)
+    across = max(side for side in range(1, isqrt(tiles) + 1) if tiles % side == 0)
+    tall, halves = settings.style == "tall", 2 if settings.teaming is Teaming.pixels else 1
+    along = settings.columns // OCTET
+    height, width = (along, halves * OCTET) if tall else (halves * OCTET, along)
+    image = (tiles // across * height, across * width - settings.margin)
+    return case_of(settings.jobs, inputs, outputs, *image, precision=settings.precision, layout=settings.layout)
