@@ -158,7 +158,8 @@ def test_the_probes_recover_the_costs_of_a_modelled_card():
     chance = random.Random(0)
     true = {name: value * chance.uniform(0.85, 1.15) for name, value in vars(H100.costs).items()}
     card = replace(H100, kernel_costs=replace(H100.costs, **true))
-    found = solved(H100, probes(H100), cache(lambda trial: trial.prediction(card).time_us * 1e3))
+    few = {cost: own[:4] for cost, own in probes(H100).items()}
+    found = solved(H100, few, cache(lambda trial: trial.prediction(card).time_us * 1e3))
     misses = [abs(value / true[name] - 1) for name, value in vars(found.costs).items() if true[name]]
     assert statistics.median(misses) < 0.01
     assert max(misses) < 0.15

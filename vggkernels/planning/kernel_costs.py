@@ -45,7 +45,7 @@ class KernelCosts:
 
     # Its traffic
     crowded_row_ns: float  # from L2, where all multiprocessors ask for different rows
-    crowded_weight_ns: float = 0  # on top, for a row of weights
+    cold_weight_share: float = 0  # on top for a row of weights, of DRAM's time for it
     packed_row_share: float = 0  # on top, for a row of input that another kernel has just written
     split_line_ns: float = 0  # a row that starts inside a line
     split_sector_ns: float = 0  # on top, inside a sector
@@ -72,7 +72,7 @@ class KernelCosts:
     stage_column_ns: float = 0  # from the accumulators to the stage
     batch_ns: float  # four vectors of each thread, from the stage to the output
     half_batch_ns: float = 0  # on top, where they leave as single 16-bit values
-    cluster_batch_ns: float = 0  # on top, where they leave as vectors after a trip to other blocks
+    cluster_batch_ns: float = 0  # on top, for each trip to other blocks
     epilogue_share: float  # that the next job's main loop loses to it
     teamed_share: float  # two drains at once, against one
     handoff_ns: float  # between a warpgroup's jobs

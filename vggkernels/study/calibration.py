@@ -31,7 +31,8 @@ LINE_WORDS = 32
 CHASE_ROUNDS = 2048
 LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
-STEPS, DAMPING, NUDGE, LEAST_COST = 24, 0.003, 0.01, 0.001
+STEPS, DAMPING, NUDGE, LEAST_COST = 6, 0.003, 0.01, 0.001
+OUTLYING = 0.03  # a miss beyond this counts less and less
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
 L1_KIB = {70: 128, 75: 96, 80: 192, 86: 128, 87: 192, 89: 128, 120: 128}
@@ -75,6 +76,7 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
     """The costs at which the model comes closest to the probes' times, by least squares on their logarithms.
 
     A probe pays other costs than its own too, so all are found together, by damped steps of Gauss and Newton.
+    Each step weighs the launches anew, so that the few which the model cannot explain do not bend the costs.
     """
     names, trials = list(pairs), launches(pairs)
     measured = np.log([nanoseconds(trial) for trial in trials])
@@ -93,7 +95,8 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
     for _ in range(STEPS):
         here = misses(costs)
         slopes = np.stack([(misses(costs + NUDGE * axis) - here) / NUDGE for axis in unit])
-        costs = costs - np.linalg.solve(slopes @ slopes.T + DAMPING * unit, slopes @ here)
+        weighted = slopes / (1 + (here / OUTLYING) ** 2)
+        costs = costs - np.linalg.solve(weighted @ slopes.T + DAMPING * unit, weighted @ here)
     rounded = {name: _rounded(value) for name, value in vars(card_with(costs).costs).items()}
     return replace(card, kernel_costs=KernelCosts(**rounded))
 

@@ -17,7 +17,7 @@ from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, c
 from vggkernels.study.trials import VENDOR, Trial
 
 CHOSEN, RIVAL = "chosen plan", "rival"
-STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES, RIVALS = 12, 8, 10, 20, 9
+STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES, RIVALS = 12, 8, 10, 80, 9
 
 
 def ladders(machine: Machine) -> Iterator[Trial]:
@@ -37,7 +37,7 @@ def sweep(machine: Machine) -> Iterator[Trial]:
 
 def validation(machine: Machine) -> Iterator[Trial]:
     """Seeded layers and tiles of every kernel. None took part in setting a constant of the model."""
-    rng = random.Random("held out")
+    rng = random.Random("unseen layers")
     for number in range(STUDY_TRIALS):
         case = channels_last(_random_layer(rng, f"study {number + 1}", number % 3 == 2, scale=1), rng.choice((1, 2)))
         yield Trial(case, "study", rng.choice([launch for launch in launches(case.problem) if launch.tn > 2]))

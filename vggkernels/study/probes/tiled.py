@@ -13,7 +13,7 @@ from vggkernels.planning.plans import Loader, Teaming
 from vggkernels.study.probes.pairs import Probe, Probes
 from vggkernels.study.probes.tiled_launch import background, trial_with
 
-BACKGROUNDS, MOST_DRAWS = 6, 400
+BACKGROUNDS, MOST_DRAWS = 20, 400
 
 Changes = dict[str, Any]  # to a background. A pair has the values of the two launches, and a list those to draw from
 
@@ -25,8 +25,8 @@ _IN_PLACE: Changes = {"layout": "NHWC", "precision": ["fp16", "tf32"]}
 _CLUSTERS: Changes = {"jobs": 1, "ranks": [2, 2, 3, 4, 6, 8], "columns": [32, 56, 64, 104, 128, 192]}
 _UNFOLDED: Changes = {"loader": Loader.im2col, "style": "run", "ranks": 1}
 _PLANES: Changes = {"layout": "NCHW", "loader": Loader.planes, "warps": [FEW_WARPS, MANY_WARPS, MANY_WARPS]}
-_SLABS: Changes = {"layout": "NCHW", "loader": Loader.transpose}
-_DRAINED: Changes = {"layout": "NCHW", "style": "tall"}
+_SLABS: Changes = {"layout": "NCHW", "loader": Loader.transpose, "groups": [1, 2, 4], "columns": [112, 128, 160, 224]}
+_DRAINED: Changes = {"layout": "NCHW", "style": ["tall", "flat"]}
 _PACKED_OR_READ: Changes = {"layout": "NCHW", "loader": (Loader.planes, Loader.tma), "warps": (MANY_WARPS, FEW_WARPS)}
 _STREAMED: Changes = _IN_PLACE | {"linear": True, "jobs": 1, "columns": 32, "ranks": [1, 2, 3, 4], "chunks": [40, 80]}
 _TEAMED = (Teaming.alternate, Teaming.channels)
@@ -43,13 +43,13 @@ _CHANGES: dict[str, Changes] = {
     "flush_ns": {"layout": "NCHW", "precision": ("tf32", "fp32")},
     "shared_row_ns": _DEEPER | {"columns": [104, 112, 128], "teaming": [Teaming.channels, Teaming.pixels]},
     "crowded_row_ns": _FULL | _IN_PLACE | {"style": ("wide", "dense")},
-    "crowded_weight_ns": {"groups": (2, 22), "jobs": 1, "columns": [32, 56, 104], "teaming": list(_TEAMED)},
+    "cold_weight_share": {"groups": (2, 11), "jobs": 1, "columns": [32, 56, 104], "teaming": list(_TEAMED)},
     "packed_row_share": _UNFOLDED | {"precision": ["fp16", "tf32"], "layout": ("NHWC", "NCHW")},
     "split_line_ns": _IN_PLACE | {"lacking_bytes": (0, 32)},
     "split_sector_ns": _IN_PLACE | {"lacking_bytes": (32, 48)},
     "absent_row_ns": {"groups": [2, 3, 4], "lacking_outputs": (0, 48)},
     "port_row_ns": _OFTEN | _IN_PLACE | {"chunks": [1, 2], "lacking_outputs": (0, 8)},
-    "queue_ns": _FULL | {"stages": (5, 3)},
+    "queue_ns": _FULL | {"stages": (6, 4)},
     "run_bytes": _PLANES | _FULL | {"jobs": 16, "chunks": 2, "precision": "tf32", "columns": (64, 128), "groups": 1},
     "tiled_dram_share": _STREAMED | {"chunks": (24, 96), "teaming": list(_TEAMED)},
     "lopsided_share": _STREAMED | {"busy": (0.52, 0.9), "teaming": list(_TEAMED)},
@@ -57,7 +57,7 @@ _CHANGES: dict[str, Changes] = {
     "element_ns": _PLANES | {"precision": ("tf32", "fp16")},
     "splitting_ns": {"layout": "NHWC", "precision": "fp32", "loader": Loader.quads, "warps": (FEW_WARPS, MANY_WARPS)},
     "fresh_line_ns": _PLANES | _OFTEN | {"groups": (4, 1), "style": "wide"},
-    "slab_ns": _SLABS | {"columns": (64, 128)},
+    "slab_ns": _SLABS | _OFTEN | {"columns": (128, 224), "style": "wide"},
     "half_squares_ns": _SLABS | _DEEPER | {"precision": "fp16"},
     "float_squares_ns": _SLABS | _DEEPER | {"precision": "tf32"},
     "split_squares_ns": _SLABS | _DEEPER | {"precision": "fp32"},
@@ -70,7 +70,7 @@ _CHANGES: dict[str, Changes] = {
     "epilogue_share": _FULL | {"teaming": Teaming.alternate, "jobs": (2, 6), "columns": [128, 192, 240]},
     "teamed_share": _DRAINED | {"teaming": (Teaming.alternate, Teaming.pixels)},
     "handoff_ns": _FULL | {"teaming": [Teaming.channels, Teaming.pixels], "jobs": (2, 6)},
-    "ragged_piece_ns": _DRAINED | _OFTEN | {"margin": (0, 1)},
+    "ragged_piece_ns": _DRAINED | _OFTEN | {"style": "tall", "margin": (0, 1)},
     "rank_ns": _CLUSTERS | _IN_PLACE | {"ranks": (3, 8)},
     "remote_row_ns": _CLUSTERS | _IN_PLACE | {"columns": (32, 128)},
     "remote_plane_ns": _CLUSTERS | {"layout": "NCHW", "columns": (56, 128)},
@@ -78,11 +78,11 @@ _CHANGES: dict[str, Changes] = {
     "late_block_ns": _IN_PLACE | {"jobs": 1, "busy": (0.45, 0.62)},
     "crowding_ns": _IN_PLACE | {"jobs": 1, "busy": (0.62, 1)},
     "unfolding_ns": _ONCE | {"loader": (Loader.tma, Loader.im2col), "style": ("wide", "run"), "columns": [128, 192]},
-    "pack_launch_ns": _IN_PLACE | {"jobs": 1, "layout": ("NHWC", "NCHW")},
+    "pack_launch_ns": _PACKED_OR_READ | {"jobs": 1},
     "busy_pack_ns": _PLANES | {"jobs": 1, "busy": (0.35, 0.9)},
     "half_pack_ns": _CLUSTERS | {"layout": "NCHW", "precision": ("tf32", "fp16")},
-    "input_pack_ns": _PACKED_OR_READ | {"jobs": 1},
-    "pack_row_ns": _CLUSTERS | {"layout": "NCHW", "groups": (3, 11)},
+    "input_pack_ns": _PACKED_OR_READ | _CLUSTERS | {"style": "flat"},
+    "pack_row_ns": _CLUSTERS | {"layout": "NCHW", "groups": (2, 6), "chunks": [2, 3]},
 }
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vggkernels.planning.feeds import FEW_WARPS, feeds
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.plans import GROUP_CHANNELS, Loader, Math, Teaming
+from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Pixels, Teaming
 from vggkernels.planning.tiled import COLUMNS, RANKS, plans_of_feed, with_stages
 from vggkernels.planning.tiles import OCTET
 from vggkernels.study.layers import Case
@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     teaming: Teaming
     precision: str
     style: str
+    width: int  # of a flat tile
     groups: int  # blocks that share a tile and differ in their output channels
     variant: int  # among plans that differ only in their buffers
     ranks: int = 1
@@ -41,17 +42,20 @@ def background(chance: random.Random) -> Settings:
     """Values for what a probe does not vary itself."""
     jobs = chance.choice((1, 1, 1, 1, 2, 3, 5, 8))
     return Settings(
-        busy=1 if jobs > 1 else chance.uniform(0.25, 1),
+        busy=chance.uniform(0.9 if jobs > 1 else 0.3, 1),
         jobs=jobs,
         chunks=chance.randint(2, 6),
         columns=chance.choice(COLUMNS[FEW_WARPS] if jobs == 1 else COLUMNS[FEW_WARPS][3:]),
         teaming=chance.choice((Teaming.alternate, *Teaming)),
         precision=chance.choice(("fp16", "bf16", "tf32", "fp32")),
-        style=chance.choice(("wide", "tall")),
+        style=chance.choice(("wide", "tall", "flat", "flat")),
+        width=chance.randint(6, 40),
         groups=chance.choice((1, 2, 2, 3, 4, 6, 11)),
         variant=chance.randrange(4),
         ranks=chance.choice((1,) * 4 + (2,) + RANKS) if jobs == 1 else 1,
-        layout=chance.choice(("NHWC", "NHWC", "NCHW")),
+        layout=chance.choice(("NHWC", "NCHW")),
+        lacking_bytes=chance.choice((0, 0, 0, 32, 64, 96)),
+        lacking_outputs=chance.choice((0, 0, 8, 32)),
     )
 
 
@@ -74,19 +78,27 @@ def trial_with(settings: Settings, card: Machine) -> Trial | None:
 
 
 def _case(settings: Settings, card: Machine) -> Case:
-    """An image has one tile for each set of blocks, and there is an image for each job."""
+    """Each job of each set of blocks gets a whole tile."""
     math = Math[settings.precision]
     inputs = settings.ranks * settings.chunks * math.chunk_channels
-    inputs -= settings.lacking_bytes // (2 if math in (Math.fp16, Math.bf16) else 4)
+    inputs -= settings.lacking_bytes * math.chunk_channels // ROW_BYTES
     blocks = int(min(settings.busy * card.multiprocessors, card.concurrent_blocks(settings.ranks))) // settings.ranks
     groups = max(1, blocks if settings.linear else min(settings.groups, blocks))
     outputs = groups * GROUP_CHANNELS * (2 if settings.teaming is Teaming.channels else 1) - settings.lacking_outputs
     if settings.linear:
         return case_of(settings.columns, inputs, outputs, precision=settings.precision)
-    tiles = max(1, blocks // groups)
+    images, height, width = _images(settings, max(1, blocks // groups))
+    kind = {"precision": settings.precision, "layout": settings.layout}
+    return case_of(settings.jobs * images, inputs, outputs, height, width - settings.margin, **kind)
+
+
+def _images(settings: Settings, tiles: int) -> Pixels:
+    """Flat tiles are a small image each. Any others make up one large image."""
+    halves = 2 if settings.teaming is Teaming.pixels else 1
+    if settings.style == "flat":
+        width = min(settings.width, settings.columns)
+        return Pixels(tiles, halves * ((settings.columns - width) // (width + 2) + 1), width)
     across = max(side for side in range(1, isqrt(tiles) + 1) if tiles % side == 0)
-    tall, halves = settings.style == "tall", 2 if settings.teaming is Teaming.pixels else 1
     along = settings.columns // OCTET
-    height, width = (along, halves * OCTET) if tall else (halves * OCTET, along)
-    image = (tiles // across * height, across * width - settings.margin)
-    return case_of(settings.jobs, inputs, outputs, *image, precision=settings.precision, layout=settings.layout)
+    height, width = (along, halves * OCTET) if settings.style == "tall" else (halves * OCTET, along)
+    return Pixels(1, tiles // across * height, across * width)

@@ -15,6 +15,7 @@ from vggkernels.planning.plans import ROW_BYTES, Loader, TiledPlan
 from vggkernels.planning.problem import Problem
 
 FIRST_BOXES = 3
+LAST_SHARE = 0.75  # of the last epilogue, during which no other block uses DRAM
 
 
 def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estimate:
@@ -39,7 +40,7 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     all_bytes = plan.jobs * plan.feed.chunks * ROW_BYTES
     kept = plan.shared.resident * plan.blocks * work.chunks * plan.feed.taps * plan.shared.weights.slot_bytes
     return Estimate(
-        launch + slowest(flow, dram + last),
+        launch + slowest(flow, dram + last * LAST_SHARE),
         bounds,
         work.blocks / machine.multiprocessors,
         Level(plan.shared.bytes, all_bytes * chunk.moved_rows + kept + 2 * outputs),

@@ -9,11 +9,12 @@ from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Drain, Loader, ceil_div
 from vggkernels.planning.problem import VECTOR_BYTES, Mask
 
-GROUP_WARPS, DRAIN_BATCH, WINDOW = 4, 4, 4  # as in csrc/hopper/stage.cuh
+GROUP_WARPS, DRAIN_BATCH, RANKS_AT_ONCE, WINDOW = 4, 4, 4, 4  # as in csrc/hopper/stage.cuh
+BUNDLE = 16  # as in csrc/hopper/packed_drain.cuh
 SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
 # In batches of the plain drain. No probe reaches these.
-CORNER_BATCHES, WINDOW_BATCHES, MASK_BATCHES = 0.2, 0.85, 0.4
-DRAIN_BATCHES = {Drain.plain: 1.0, Drain.packed: 1.2, Drain.general: 5.0}
+CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
+PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
 
 
 def turns(work: Work, main: float) -> tuple[float, float]:
@@ -40,21 +41,35 @@ def _vectors(work: Work) -> int:
 
 def _draining(work: Work) -> float:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
-    corners, by_vectors = problem.pool**2, problem.output.has_vectors(problem.output_dtype)
+    by_vectors = problem.output.has_vectors(problem.output_dtype)
     batch = costs.batch_ns + (not by_vectors and not plan.float_stage) * costs.half_batch_ns
-    batch += (plan.ranks > 1 and by_vectors) * costs.cluster_batch_ns
-    pieces = DRAIN_BATCH
-    if plan.drain is not Drain.plain:
-        batch *= DRAIN_BATCHES[plan.drain] + (problem.extras.mask is not Mask.none) * MASK_BATCHES
-        batch *= WINDOW if problem.extras.mask is Mask.unpool else corners
+    if plan.ranks > 1:  # with planes, the rows' own cost covers the first trip
+        batch += (ceil_div(plan.ranks, RANKS_AT_ONCE) - (not by_vectors)) * costs.cluster_batch_ns
+    batches = _packed_batches(work) if plan.drain is Drain.packed else _batches(work, by_vectors)
+    at_once = work.groups > 1 and plan.shared.stages.slots > 1
+    return batches * batch * (costs.teamed_share if at_once else 1)
+
+
+def _batches(work: Work, by_vectors: bool) -> float:
+    plan, corners = work.plan, work.problem.pool**2
+    pieces, each = DRAIN_BATCH, 1 + (corners - 1) * CORNER_BATCHES
+    if plan.drain is Drain.general:
+        each = GENERAL_BATCHES * (WINDOW if work.problem.extras.mask is Mask.unpool else corners)
     elif plan.ranks > 1 and corners > 1:
-        batch, pieces = batch * WINDOW_BATCHES, 1
-    else:
-        batch *= 1 + (corners - 1) * CORNER_BATCHES
+        pieces, each = 1, WINDOW_BATCHES
     pixels = plan.tiling.part.volume // corners
     warp_pieces = ceil_div(pixels * _vectors(work), WARP) if by_vectors else ceil_div(pixels, WARP) * _vectors(work)
-    at_once = work.groups > 1 and plan.shared.stages.slots > 1
-    return ceil_div(warp_pieces, GROUP_WARPS * pieces * plan.ranks) * batch * (costs.teamed_share if at_once else 1)
+    return ceil_div(warp_pieces, GROUP_WARPS * pieces * plan.ranks) * each
+
+
+def _packed_batches(work: Work) -> float:
+    """A warp takes a whole bundle of pixels or windows, even where the other warps get none."""
+    problem, extras = work.problem, work.problem.extras
+    bundles = ceil_div(work.plan.tiling.part.volume // problem.pool**2, GROUP_WARPS * BUNDLE)
+    pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
+    vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
+    tensors = (extras.mask is not Mask.none) + (extras.residual is not None)
+    return bundles * vectors / WARP / DRAIN_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 
 
 def _adding_ranks(work: Work) -> float:

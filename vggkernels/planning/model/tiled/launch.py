@@ -6,6 +6,7 @@ from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import ROW_BYTES, WARP, ceil_div
 
 PACK_BLOCK_BYTES = 4 * WARP * ROW_BYTES  # as in csrc/hopper/pack.cu
+SPILL_SHARE = 0.7  # of a copy's trip through DRAM, that the packing does not hide
 CLUSTER_ROOM = 0.9  # of the multiprocessors, that clusters of three or more can use
 FEW_LATE = 8  # blocks: the multiprocessors that come free first take as many without delay
 
@@ -35,4 +36,4 @@ def _packing(work: Work) -> float:
     spilled = min(max(read + written - machine.l2_bytes / 2, 0), written)
     launch = costs.pack_launch_ns + work.blocks / machine.multiprocessors * costs.busy_pack_ns
     launch += (problem.dtype.bytes == 2) * costs.half_pack_ns + feed.pack_input * costs.input_pack_ns
-    return launch + 2 * written / ROW_BYTES * costs.pack_row_ns + spilled / machine.dram_gbs
+    return launch + 2 * written / ROW_BYTES * costs.pack_row_ns + spilled * SPILL_SHARE / machine.dram_gbs
