@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -31,7 +32,8 @@ LINE_WORDS = 32
 CHASE_ROUNDS = 2048
 LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
-STEPS, DAMPING, NUDGE, LEAST_COST = 6, 0.003, 0.01, 0.001
+STEPS, LONGEST_STEP, DAMPING, NUDGE, LEAST_COST = 8, 1, 2e-5, 0.01, 0.001
+LEVEL_WEIGHT = 0.5  # of what a probe's launches miss in common, against what they miss in their difference
 OUTLYING = 0.03  # a miss beyond this counts less and less
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
@@ -76,10 +78,12 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
     """The costs at which the model comes closest to the probes' times, by least squares on their logarithms.
 
     A probe pays other costs than its own too, so all are found together, by damped steps of Gauss and Newton.
-    Each step weighs the launches anew, so that the few which the model cannot explain do not bend the costs.
+    Each step weighs the probes anew, so that the few which the model cannot explain do not bend the costs.
     """
     names, trials = list(pairs), launches(pairs)
     measured = np.log([nanoseconds(trial) for trial in trials])
+    places = {trial: index for index, trial in enumerate(trials)}
+    short, long = np.transpose([(places[one or other], places[other]) for one, other in chain(*pairs.values())])
 
     def card_with(logarithms: Vector) -> Machine:
         return replace(
@@ -89,14 +93,16 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
     def misses(logarithms: Vector) -> Vector:
         machine = card_with(logarithms)
         found = [trial.kernel and estimate(trial.kernel, trial.case, machine) for trial in trials]
-        return np.subtract(np.log([each.nanoseconds for each in found if each]), measured)
+        missed = np.log([each.nanoseconds for each in found if each]) - measured
+        return np.concatenate([missed[long] - missed[short], LEVEL_WEIGHT * (missed[long] + missed[short])]) / 2
 
     costs, unit = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names]), np.eye(len(names))
     for _ in range(STEPS):
         here = misses(costs)
         slopes = np.stack([(misses(costs + NUDGE * axis) - here) / NUDGE for axis in unit])
         weighted = slopes / (1 + (here / OUTLYING) ** 2)
-        costs = costs - np.linalg.solve(weighted @ slopes.T + DAMPING * unit, weighted @ here)
+        step = np.linalg.solve(weighted @ slopes.T + DAMPING * unit, weighted @ here)
+        costs = costs - np.clip(step, -LONGEST_STEP, LONGEST_STEP)
     rounded = {name: _rounded(value) for name, value in vars(card_with(costs).costs).items()}
     return replace(card, kernel_costs=KernelCosts(**rounded))
 

@@ -120,5 +120,5 @@ def _matvec(plan: MatvecPlan, problem: Problem, machine: Machine, queued: int, d
     # Blocks crowd onto the multiprocessors that come free first, unless the launch before left room for all.
     waves = problem.output.size.c / plan.outputs / resident / machine.multiprocessors
     dram *= costs.matvec_dram_share + (waves > 1 / 2) * (ceil(waves) / waves - 1) * costs.matvec_tail_share
-    time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=CROWDED)
+    time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=QUEUEING)
     return time, {DRAM: dram, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns}

@@ -9,12 +9,14 @@ from vggkernels.planning.machine import Machine
 from vggkernels.planning.model.estimate import DRAM, LAUNCH, Estimate, Level, blockwise_dram, operand_bytes, slowest
 from vggkernels.planning.model.tiled.epilogue import turns
 from vggkernels.planning.model.tiled.launch import launching
-from vggkernels.planning.model.tiled.loop import Chunk, chunk_of
+from vggkernels.planning.model.tiled.loaders import latency
+from vggkernels.planning.model.tiled.loop import LOADERS, Chunk, chunk_of
 from vggkernels.planning.model.tiled.work import Work, work_of
 from vggkernels.planning.plans import ROW_BYTES, Loader, TiledPlan
 from vggkernels.planning.problem import Problem
 
 FIRST_BOXES = 3
+FIRST_CHUNK_SHARE = 0.5  # of a later one's time: nothing else uses the multiprocessor yet
 LAST_SHARE = 0.75  # of the last epilogue, during which no other block uses DRAM
 
 
@@ -57,10 +59,9 @@ def _first_wait(work: Work, chunk: Chunk) -> float:
     rows = plan.tiling.box.volume * (min(plan.tiling.shifts, FIRST_BOXES) if loader is Loader.tma else 1)
     cold = 0 if plan.feed.pack_input else min(work.blocks * rows * ROW_BYTES, operand_bytes(work.problem)[0])
     wait = cold / 2 / machine.dram_gbs + (loader is Loader.im2col) * machine.costs.unfolding_ns
-    if loader in (Loader.tma, Loader.im2col):
-        return wait
-    # Loading warps have nothing to do during the last chunk.
-    return wait + machine.dram_latency_ns + machine.l2_latency_ns - chunk.held_up
+    # Loading warps make the first chunk before any product, and have no work during the last.
+    wait += chunk.stages[LOADERS] * FIRST_CHUNK_SHARE - chunk.held_up
+    return wait + (loader is Loader.transpose) * 2 * latency(work)  # for its tensor map, and then for a slab
 
 
 def _wasted_bytes(work: Work) -> float:

@@ -78,7 +78,9 @@ def _adding_ranks(work: Work) -> float:
     if plan.ranks == 1:
         return 0
     rows = work.groups * plan.tiling.part.volume * _vectors(work) * VECTOR_BYTES / ROW_BYTES * (1 - 1 / plan.ranks)
-    row = costs.remote_row_ns if problem.output.has_vectors(problem.output_dtype) else costs.remote_plane_ns
+    row = costs.remote_row_ns
+    if not problem.output.has_vectors(problem.output_dtype):  # what planes add goes with the pixels that are stored
+        row += (costs.remote_plane_ns - row) / problem.pool**2
     return (plan.ranks + 1) * costs.rank_ns + rows * row
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from math import gcd, sqrt
 from typing import NamedTuple
 
-from vggkernels.planning.model.estimate import LINE_BYTES, LONE_PASS, SECTOR_BYTES, slowest
+from vggkernels.planning.model.estimate import LINE_BYTES, SECTOR_BYTES, slowest
 from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import ROW_BYTES, WARP, Loader, Math, ceil_div
 from vggkernels.planning.problem import VECTOR_BYTES
 from vggkernels.planning.tiles import OCTET
 
 QUAD = 4  # as in csrc/hopper/rows.cuh
+READ_PASSES, WRITE_PASSES = 3, 6  # that a warp waits for each of its own through shared memory, beside the tensor cores
 
 
 class Loading(NamedTuple):
@@ -68,7 +69,11 @@ def _transposing(work: Work) -> Loading:
     reads = across * box.y * side / OCTET * min(gcd(across, OCTET), box.y)
     writes = (1 + split) * box.volume / OCTET * max(gcd(plan.tiling.row_step.y, OCTET), OCTET / box.y)
     squares = costs.split_squares_ns if split else costs.half_squares_ns if side == OCTET else costs.float_squares_ns
-    slab = costs.slab_ns + ceil_div(across * box.y, WARP) * squares + (reads + writes) * LONE_PASS * machine.line_ns
+    slab = (
+        costs.slab_ns
+        + ceil_div(across * box.y, WARP) * squares
+        + (reads * READ_PASSES + writes * WRITE_PASSES) * machine.line_ns
+    )
     wait = latency(work) / (plan.shared.slabs.slots - warps)
     rows = plan.math.chunk_channels * box.y * plan.shared.slab_width * size / ROW_BYTES
     return Loading(slabs * slowest(slab / warps, wait), slabs * (reads + writes), rows)

@@ -20,14 +20,15 @@ from vggkernels.planning.model.tiled.traffic import fetching
 from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math
 
+LOADERS = "loading warps"
 FEEDS = 5  # for `slowest`
 ISSUING_SHARE = 1 / 8  # of its wgmmas' time, for which a warpgroup is still handing them over
-HELD_TAPS = 1.6  # for which a slot of weights is in use: the next tap is issued before its own has finished
+HELD_TAPS = 2  # for which a slot of weights is in use: its tap is issued while the one before it still runs
 
 
 class Chunk(NamedTuple):
     nanoseconds: float
-    held_up: float  # the part of that which is spent waiting for the loading warps
+    held_up: float  # the part of that which is lost to the loading warps
     stages: dict[str, float]  # the time that each would need alone
     fetched_rows: int
     moved_rows: float  # through shared memory
@@ -58,9 +59,9 @@ def chunk_of(work: Work) -> Chunk:
         SHARED: sharing,
         L2: fetched,
         LATENCY: waiting,
-        "loading warps": loader.nanoseconds,
+        LOADERS: loader.nanoseconds,
     }
-    return Chunk(time, time - unhindered, stages, inputs + weights, moved)
+    return Chunk(time, time - unhindered + stolen, stages, inputs + weights, moved)
 
 
 def _loop_overhead(work: Work) -> float:

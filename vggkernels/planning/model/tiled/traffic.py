@@ -64,7 +64,7 @@ def _inputs(work: Work, loader: Loading, rows: int) -> _Fetch:
         return _Fetch(rows * (port_row + _misalignment(work, work.problem.input)), rows * crowded_row)
     # Each row of a slab is a request of its own, and starts inside a sector.
     requests = (feed.loader is Loader.transpose) * plan.math.chunk_channels * plan.tiling.box.y
-    return _Fetch(requests * (port_row + costs.split_line_ns + costs.split_sector_ns), loader.rows * crowded_row)
+    return _Fetch(requests * (port_row + costs.split_sector_ns), loader.rows * crowded_row)
 
 
 def _misalignment(work: Work, layout: Layout) -> float:
