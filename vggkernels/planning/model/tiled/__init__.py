@@ -6,7 +6,16 @@ Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or o
 from __future__ import annotations
 
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.model.estimate import DRAM, LAUNCH, Estimate, Level, blockwise_dram, operand_bytes, slowest
+from vggkernels.planning.model.estimate import (
+    CROWDED,
+    DRAM,
+    LAUNCH,
+    Estimate,
+    Level,
+    blockwise_dram,
+    operand_bytes,
+    slowest,
+)
 from vggkernels.planning.model.tiled.epilogue import turns
 from vggkernels.planning.model.tiled.launch import launching
 from vggkernels.planning.model.tiled.loaders import latency
@@ -25,7 +34,11 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     inputs, weights, outputs = operand_bytes(problem)
     chunk = chunk_of(work)
     main = work.chunks * chunk.nanoseconds
-    period, last = turns(work, main)
+    if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
+        period, last = turns(work, work.chunks * chunk.unhindered)
+        period = slowest(period, work.chunks * chunk.stages[LOADERS], power=CROWDED)
+    else:
+        period, last = turns(work, main)
     # All blocks write their last results at once.
     flow = _first_wait(work, chunk) + main + (work.jobs - 1) * period + last + outputs / work.jobs / machine.l2_gbs
     launch = launching(work)
@@ -60,7 +73,7 @@ def _first_wait(work: Work, chunk: Chunk) -> float:
     cold = 0 if plan.feed.pack_input else min(work.blocks * rows * ROW_BYTES, operand_bytes(work.problem)[0])
     wait = cold / 2 / machine.dram_gbs + (loader is Loader.im2col) * machine.costs.unfolding_ns
     # Loading warps make the first chunk before any product, and have no work during the last.
-    wait += chunk.stages[LOADERS] * FIRST_CHUNK_SHARE - chunk.held_up
+    wait += chunk.stages[LOADERS] * FIRST_CHUNK_SHARE - (chunk.nanoseconds - chunk.unhindered + chunk.stolen)
     return wait + (loader is Loader.transpose) * 2 * latency(work)  # for its tensor map, and then for a slab
 
 

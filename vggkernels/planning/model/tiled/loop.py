@@ -28,7 +28,8 @@ HELD_TAPS = 2  # for which a slot of weights is in use: its tap is issued while 
 
 class Chunk(NamedTuple):
     nanoseconds: float
-    held_up: float  # the part of that which is lost to the loading warps
+    unhindered: float  # if it never had to wait for the loading warps
+    stolen: float  # the part of that which they take from the warpgroups
     stages: dict[str, float]  # the time that each would need alone
     fetched_rows: int
     moved_rows: float  # through shared memory
@@ -61,7 +62,7 @@ def chunk_of(work: Work) -> Chunk:
         LATENCY: waiting,
         LOADERS: loader.nanoseconds,
     }
-    return Chunk(time, time - unhindered + stolen, stages, inputs + weights, moved)
+    return Chunk(time, unhindered, stolen, stages, inputs + weights, moved)
 
 
 def _loop_overhead(work: Work) -> float:
