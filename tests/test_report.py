@@ -60,9 +60,9 @@ def test_every_table_is_made_from_a_full_set(invented):
     made = {name: table(Evidence(invented)) for name, table in TABLES.items()}
     assert not [name for name, table in made.items() if "Not measured" in table]
     assert made["verdicts"].count("**") == 2 * 10
-    assert "| all | 50 | 20.0% |" in made["time_error"]
-    assert "on 20 of 20 shapes" in made["time_error"]
-    assert "| all | 50 | 0.0% |" in made["dram_error"]
+    assert "| all | 110 | 20.0% |" in made["time_error"]
+    assert "on 80 of 80 shapes" in made["time_error"]
+    assert "| all | 110 | 0.0% |" in made["dram_error"]
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -22,7 +22,7 @@ from vggkernels.study.errors import StudyError
 from vggkernels.study.flags import computing_in
 from vggkernels.study.ladder import FULL_GRID, ladder, ladder_table, measured_ladders
 from vggkernels.study.layers import LAYERS, Layer
-from vggkernels.study.probes import probes
+from vggkernels.study.probes import probes, tiled
 from vggkernels.study.records import read_report
 from vggkernels.study.suites import RIVAL, SUITES
 
@@ -148,25 +148,27 @@ def test_the_ladder_on_the_gpu(tmp_path):
     assert rungs[-1].time_us < rungs[0].time_us
 
 
-def test_every_cost_has_a_probe_and_older_cards_get_only_their_own():
+def test_every_cost_has_a_probe_and_older_cards_get_only_their_own(monkeypatch):
+    monkeypatch.setattr(tiled, "BACKGROUNDS", 1)
     assert set(probes(H100)) == set(vars(H100.costs))
     kernels = {type(probe.long.kernel) for own in probes(TITAN_V).values() for probe in own}
     assert kernels == {StudyLaunch, ProductPlan}
 
 
-def test_the_probes_recover_the_costs_of_a_modelled_card():
+def test_the_probes_recover_the_costs_of_a_modelled_card(monkeypatch):
+    monkeypatch.setattr(tiled, "BACKGROUNDS", 4)
     chance = random.Random(0)
     true = {name: value * chance.uniform(0.85, 1.15) for name, value in vars(H100.costs).items()}
     card = replace(H100, kernel_costs=replace(H100.costs, **true))
-    few = {cost: own[:4] for cost, own in probes(H100).items()}
-    found = solved(H100, few, cache(lambda trial: trial.prediction(card).time_us * 1e3))
+    found = solved(H100, probes(H100), cache(lambda trial: trial.prediction(card).time_us * 1e3))
     misses = [abs(value / true[name] - 1) for name, value in vars(found.costs).items() if true[name]]
     assert statistics.median(misses) < 0.01
     assert max(misses) < 0.15
 
 
 @pytest.mark.gpu
-def test_calibration_finds_the_memory_hierarchy():
+def test_calibration_finds_the_memory_hierarchy(monkeypatch):
+    monkeypatch.setattr(tiled, "BACKGROUNDS", 1)
     device = machine.device()
     card = calibrate(machine.card(device), device, "")
     assert card.l1_latency_ns < card.l2_latency_ns < card.dram_latency_ns

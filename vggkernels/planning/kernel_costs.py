@@ -1,4 +1,4 @@
-"""What the parts of each kernel cost on one card. study/probes.py has the probe that measures each."""
+"""What the parts of each kernel cost on one card. study/probes has the probes that measure each."""
 
 from __future__ import annotations
 

@@ -94,7 +94,8 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
         machine = card_with(logarithms)
         found = [trial.kernel and estimate(trial.kernel, trial.case, machine) for trial in trials]
         missed = np.log([each.nanoseconds for each in found if each]) - measured
-        return np.concatenate([missed[long] - missed[short], LEVEL_WEIGHT * (missed[long] + missed[short])]) / 2
+        differences, levels = (missed[long] - missed[short]) / 2, (missed[long] + missed[short]) / 2
+        return np.concatenate([differences, LEVEL_WEIGHT * levels])
 
     costs, unit = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names]), np.eye(len(names))
     for _ in range(STEPS):

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.mma import mma_plans
-from vggkernels.planning.plans import (
-    BLOCK_SHAPES,
-    Math,
-    ProductPlan,
-)
+from vggkernels.planning.plans import BLOCK_SHAPES, Math, ProductPlan
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study.probes.pairs import Probe, Probes, case_of, trial_of
 from vggkernels.study.trials import Trial

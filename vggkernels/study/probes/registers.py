@@ -7,13 +7,7 @@ from itertools import product
 
 from vggkernels.planning.candidates import STREAM_ROWS, candidates
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.plans import (
-    GROUP_CHANNELS,
-    FirstLayerPlan,
-    Math,
-    MatvecPlan,
-    StreamPlan,
-)
+from vggkernels.planning.plans import GROUP_CHANNELS, FirstLayerPlan, Math, MatvecPlan, StreamPlan
 from vggkernels.study.layers import PRECISIONS
 from vggkernels.study.probes.pairs import Probe, Probes, case_of, trial_of
 from vggkernels.study.trials import Trial

@@ -6,15 +6,7 @@ from math import sqrt
 from typing import NamedTuple
 
 from vggkernels.planning.feeds import MANY_WARPS
-from vggkernels.planning.model.estimate import (
-    CROWDED,
-    ISSUE,
-    L2,
-    LATENCY,
-    SHARED,
-    TENSOR_CORES,
-    slowest,
-)
+from vggkernels.planning.model.estimate import CROWDED, ISSUE, L2, LATENCY, SHARED, TENSOR_CORES, slowest
 from vggkernels.planning.model.tiled.loaders import latency, loading
 from vggkernels.planning.model.tiled.traffic import fetching
 from vggkernels.planning.model.tiled.work import Work

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vggkernels.planning.model.estimate import (
-    CROWDED,
-    LINE_BYTES,
-    SECTOR_BYTES,
-    slowest,
-)
+from vggkernels.planning.model.estimate import CROWDED, LINE_BYTES, SECTOR_BYTES, slowest
 from vggkernels.planning.model.tiled.loaders import Loading
 from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import ROW_BYTES, Loader
