@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 from test_plots import invented_report, readable_labels
 
-from vggkernels.planning.machine import H100
+from vggkernels.planning import cost
+from vggkernels.planning.machine import H100, MACHINES
 from vggkernels.report import claims
 from vggkernels.report.documents import DOCUMENTS, PICTURES, PLACE, TABLES, drawn, refreshed
 from vggkernels.report.evidence import Evidence
 from vggkernels.study import counters
 from vggkernels.study.ladder import SWITCHES
+from vggkernels.study.layers import PRECISIONS, Case
 from vggkernels.study.measure import record
 from vggkernels.study.records import Error, Timing, read_report, write_report
 from vggkernels.study.suites import SUITES
@@ -61,7 +63,7 @@ def test_every_table_is_made_from_a_full_set(invented):
     assert not [name for name, table in made.items() if "Not measured" in table]
     assert made["verdicts"].count("**") == 2 * 10
     assert "| all | 110 | 20.0% |" in made["time_error"]
-    assert "on 80 of 80 shapes" in made["time_error"]
+    assert made["time_error"].endswith("on 80 of 80 shapes, and 0% slower at worst.")
     assert "| all | 110 | 0.0% |" in made["dram_error"]
 
 
@@ -91,12 +93,21 @@ def test_a_changed_measurement_changes_the_text_and_the_verdict(invented, tmp_pa
 
 
 def test_a_figure_of_a_plan_that_is_not_chosen_is_named(tmp_path):
+    def chosen(row):
+        return str(cost.choose(Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout).problem, H100))
+
     report = read_report(ROOT / "reports" / "h100.json")
     rows = [
-        replace(row, kernel="other") if row.case == ("Conv2", 1, "bf16", "NCHW") else row for row in report.measurements
+        replace(row, kernel="other" if row.case == ("Conv2", 1, "bf16", "NCHW") else chosen(row))
+        for row in report.of("ours")
     ]
-    write_report(replace(report, measurements=rows), tmp_path / "h100.json")
-    assert "planner's choice: Conv2 at batch 1 in bf16" in TABLES["headline"](Evidence(tmp_path))
+    write_report(replace(report, measurements=[*rows, *report.of("vendor")]), tmp_path / "h100.json")
+    assert TABLES["headline"](Evidence(tmp_path)).endswith("planner's choice: Conv2 at batch 1 in bf16.")
+
+
+def test_a_validation_of_another_model_is_named(invented, monkeypatch):
+    monkeypatch.setitem(MACHINES, "h100", replace(H100, kernel_costs=replace(H100.costs, tap_ns=500)))
+    assert "another version of the model" in TABLES["time_error"](Evidence(invented))
 
 
 def test_what_was_not_measured_is_said(tmp_path):

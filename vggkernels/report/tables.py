@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from itertools import product
 
-from vggkernels.planning import cost
-from vggkernels.planning.machine import MACHINES, TITAN_V
+from vggkernels.planning.machine import TITAN_V
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.report.evidence import Evidence, median_error
+from vggkernels.report.staleness import remodelled, replanned
 from vggkernels.study import modelling, text
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
-from vggkernels.study.layers import LAYERS, PRECISIONS, Case, channels_last
+from vggkernels.study.layers import LAYERS, PRECISIONS, channels_last
 from vggkernels.study.published import published_by
 from vggkernels.study.records import Measurement, Report
 from vggkernels.study.table import describe_machine, markdown_tables
@@ -22,17 +22,6 @@ CLOSE_ENOUGH = 0.05
 def _ours(report: Report, layer: str, batch: int, precision: str, layout: str) -> Measurement:
     wanted = (layer, batch, precision, layout if LAYERS[layer].is_conv else None)
     return next(row for row in report.of("ours") if row.case == wanted)
-
-
-def _replanned(report: Report, evidence: Evidence) -> str:
-    """Names the cases whose figure is of another plan than the one that a call takes."""
-    stale: dict[str, list[str]] = {}
-    for row in report.of("ours"):
-        case = row.shape and Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout)
-        if case and str(cost.choose(case.problem, MACHINES[evidence.card])) != row.kernel:
-            stale.setdefault(f"{row.layer} at batch {row.batch}", []).append(row.precision)
-    named = "; ".join(f"{case} in {', '.join(dict.fromkeys(precisions))}" for case, precisions in stale.items())
-    return f"\n\nMeasured on another plan than the planner's choice: {named}." * bool(stale)
 
 
 def headline(evidence: Evidence) -> str:
@@ -50,12 +39,12 @@ def headline(evidence: Evidence) -> str:
     ]
     header = ["Layer", *(f"{' '.join(kind)}, batch {batch}" for kind, batch in product(formats, (1, 16)))]
     caption = f"Speed-up over the fastest cuDNN or cuBLAS call, on an {report.environment.device}:"
-    return f"{caption}\n\n{text.markdown(header, rows)}{_replanned(report, evidence)}"
+    return f"{caption}\n\n{text.markdown(header, rows)}{replanned(report, evidence)}"
 
 
 def comparison(evidence: Evidence) -> str:
     report = evidence.comparison()
-    return markdown_tables(report) + _replanned(report, evidence)
+    return markdown_tables(report) + replanned(report, evidence)
 
 
 def errors(evidence: Evidence) -> str:
@@ -184,7 +173,7 @@ def time_error(evidence: Evidence) -> str:
     close = sum(regret <= CLOSE_ENOUGH for regret in regrets)
     return (
         f"{_errors_by_kernel(evidence.times())}\n\nThe chosen plan was within {CLOSE_ENOUGH:.0%} of the fastest "
-        f"tried on {close} of {len(regrets)} shapes, and {max(regrets):.0%} slower at worst."
+        f"tried on {close} of {len(regrets)} shapes, and {max(regrets):.0%} slower at worst.{remodelled(evidence)}"
     )
 
 
