@@ -46,6 +46,11 @@ class Loader(Enum):
     transpose = 4
     im2col = 5
 
+    @property
+    def copies(self) -> bool:
+        """Whether TMA fills the input's slots as they are, with no warps that convert."""
+        return self in (Loader.tma, Loader.im2col)
+
 
 class Teaming(Enum):
     alternate = 0
@@ -59,6 +64,11 @@ class Drain(Enum):
     packed = 2
     copy_rows = 3
     copy_planes = 4
+
+    @property
+    def copies(self) -> bool:
+        """Whether TMA stores the stage as it is."""
+        return self in (Drain.copy_rows, Drain.copy_planes)
 
 
 class Pixels(NamedTuple):
@@ -166,7 +176,7 @@ class TiledPlan(NamedTuple):
             *["packed weights"] * feed.pack_weight,
             *["weights across"] * feed.weights_across,
             *["resident weights"] * self.shared.resident,
-            *["stored by TMA"] * (self.drain in (Drain.copy_rows, Drain.copy_planes)),
+            *["stored by TMA"] * self.drain.copies,
             *[f"split-K {self.ranks}"] * (self.ranks > 1),
         ]
         return f"tiled {self.math.name} ({', '.join(notes)})"

@@ -182,7 +182,7 @@ def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
 
 def _most_inputs(feed: Feed, tiling: Tiling) -> int:
     """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
-    if feed.loader in (Loader.tma, Loader.im2col):
+    if feed.loader.copies:
         return MAX_SLOTS
     return min(max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume)), MAX_WRITTEN_SLOTS)
 

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from math import isclose
-
 from vggkernels.planning import cost
 from vggkernels.planning.machine import MACHINES
 from vggkernels.report.evidence import Evidence
 from vggkernels.study.layers import PRECISIONS, Case
 from vggkernels.study.records import Measurement, Report
 from vggkernels.study.suites import CHOSEN
+from vggkernels.study.trials import Trial
 
-ROUNDING_NS = 1  # of a stored prediction
 
-
-def _choice(row: Measurement, evidence: Evidence) -> tuple[str, float]:
-    """The plan that the row's call takes, and its modelled nanoseconds."""
+def _choice(row: Measurement, evidence: Evidence) -> Trial:
+    """The row's case, with the plan that its call takes."""
     assert row.shape
-    problem, card = Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout).problem, MACHINES[evidence.card]
-    plan = cost.choose(problem, card)
-    return str(plan), cost.nanoseconds(plan, problem, card)
+    case = Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout)
+    return Trial(case, CHOSEN, cost.choose(case.problem, MACHINES[evidence.card]))
 
 
 def replanned(report: Report, evidence: Evidence) -> str:
     """Names the cases whose figure is of another plan than the one that a call takes."""
     stale: dict[str, list[str]] = {}
     for row in report.of("ours"):
-        if row.shape and _choice(row, evidence)[0] != row.kernel:
+        if row.shape and str(_choice(row, evidence).kernel) != row.kernel:
             stale.setdefault(f"{row.layer} at batch {row.batch}", []).append(row.precision)
     named = "; ".join(f"{case} in {', '.join(dict.fromkeys(precisions))}" for case, precisions in stale.items())
     return f"\n\nMeasured on another plan than the planner's choice: {named}." * bool(stale)
@@ -35,8 +31,8 @@ def replanned(report: Report, evidence: Evidence) -> str:
 def remodelled(evidence: Evidence) -> str:
     """Warns if the validation's stored predictions are not those that the model makes."""
     current = all(
-        isclose(_choice(row, evidence)[1], predicted_us * 1e3, abs_tol=ROUNDING_NS)
-        for row, _, predicted_us in evidence.times()
+        _choice(row, evidence).prediction(MACHINES[evidence.card]) == row.prediction
+        for row in evidence.predicted()
         if row.step == CHOSEN and row.shape
     )
     return (

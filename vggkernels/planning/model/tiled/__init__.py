@@ -6,16 +6,7 @@ Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or o
 from __future__ import annotations
 
 from vggkernels.planning.machine import Machine
-from vggkernels.planning.model.estimate import (
-    CROWDED,
-    DRAM,
-    LAUNCH,
-    Estimate,
-    Level,
-    blockwise_dram,
-    operand_bytes,
-    slowest,
-)
+from vggkernels.planning.model.estimate import DRAM, LAUNCH, Estimate, Level, blockwise_dram, operand_bytes, slowest
 from vggkernels.planning.model.tiled.epilogue import turns
 from vggkernels.planning.model.tiled.launch import launching
 from vggkernels.planning.model.tiled.loaders import latency
@@ -34,11 +25,7 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     inputs, weights, outputs = operand_bytes(problem)
     chunk = chunk_of(work)
     main = work.chunks * chunk.nanoseconds
-    if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
-        period, last = turns(work, work.chunks * chunk.unhindered)
-        period = slowest(period, work.chunks * chunk.stages[LOADERS], power=CROWDED)
-    else:
-        period, last = turns(work, main)
+    period, last = turns(work, chunk)
     # All blocks write their last results at once.
     flow = _first_wait(work, chunk) + main + (work.jobs - 1) * period + last + outputs / work.jobs / machine.l2_gbs
     launch = launching(work)

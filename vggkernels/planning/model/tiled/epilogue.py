@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import gcd
 
 from vggkernels.planning.model.estimate import CROWDED, SECTOR_BYTES, slowest
+from vggkernels.planning.model.tiled.loop import LOADERS, Chunk
 from vggkernels.planning.model.tiled.work import Work
 from vggkernels.planning.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Drain, Loader, ceil_div
 from vggkernels.planning.problem import VECTOR_BYTES, Mask
@@ -17,20 +18,22 @@ CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
 PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
 
 
-def turns(work: Work, main: float) -> tuple[float, float]:
+def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
     """The time from one job to the next, and that after the last one's products.
 
     A warpgroup is `working` on its epilogue, and then the memory system is `storing` it.
     """
     costs, slots = work.machine.costs, work.plan.shared.stages.slots
     working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
-    if work.plan.drain not in (Drain.copy_rows, Drain.copy_planes):
+    if not work.plan.drain.copies:
         working += _draining(work) + _adding_ranks(work)
-    if work.groups == 1:
+    if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
+        main, loading = work.chunks * chunk.unhindered, work.chunks * chunk.stages[LOADERS]
         shared = main + costs.epilogue_share * (working + storing)
         own = (work.jobs > 2) * (main + working + costs.handoff_ns) / 2
-        return slowest(shared, own, (working + storing) / slots, power=CROWDED), working + storing / 2
-    both = working * (1 if slots > 1 else SOLE_STAGE)
+        period = slowest(shared, own, (working + storing) / slots, power=CROWDED)
+        return slowest(period, loading, power=CROWDED), working + storing / 2
+    main, both = work.chunks * chunk.nanoseconds, working * (1 if slots > 1 else SOLE_STAGE)
     return slowest(main + both + costs.handoff_ns + 2 * costs.epilogue_share * storing, 2 * storing), both + storing
 
 
@@ -89,7 +92,7 @@ def _storing(work: Work) -> float:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
     part, output, size = plan.tiling.part, problem.output.size, problem.output_dtype.bytes
     time = 0.0
-    if plan.drain in (Drain.copy_rows, Drain.copy_planes):
+    if plan.drain.copies:
         ragged = plan.drain is Drain.copy_rows and output.c * size % SECTOR_BYTES > 0
         time = part.volume * size * GROUP_CHANNELS / ROW_BYTES * costs.port_row_ns * (1 + ragged)
     cut = problem.output.stride.x == 1 and plan.tiling.tiles.x > 1 and plan.feed.loader is not Loader.im2col

@@ -30,7 +30,7 @@ def latency(work: Work) -> float:
 
 def loading(work: Work) -> Loading:
     loader = work.plan.feed.loader
-    if loader in (Loader.tma, Loader.im2col):
+    if loader.copies:
         return Loading()
     return _transposing(work) if loader is Loader.transpose else _reading(work)
 

@@ -72,6 +72,6 @@ def _waiting(work: Work, in_use: float) -> float:
     wait = 0.0
     if not shared.resident and count * taps > shared.weights.slots:
         wait = (taps * latency(work) + HELD_TAPS * in_use) / shared.weights.slots
-    if plan.feed.loader in (Loader.tma, Loader.im2col) and count * boxes > shared.inputs.slots:
+    if plan.feed.loader.copies and count * boxes > shared.inputs.slots:
         wait = max(wait, (boxes * latency(work) + (1 + boxes / taps) / 2 * in_use) / shared.inputs.slots)
     return wait

@@ -55,7 +55,7 @@ def _inputs(work: Work, loader: Loading, rows: int) -> _Fetch:
     crowded_row = costs.crowded_row_ns / sharers**SHARING
     if feed.pack_input:
         return _Fetch(rows * port_row, rows * crowded_row * (1 + costs.packed_row_share))
-    if feed.loader in (Loader.tma, Loader.im2col):
+    if feed.loader.copies:
         return _Fetch(rows * (port_row + _misalignment(work, work.problem.input)), rows * crowded_row)
     # Each row of a slab is a request of its own, and starts inside a sector.
     requests = (feed.loader is Loader.transpose) * plan.math.chunk_channels * plan.tiling.box.y
