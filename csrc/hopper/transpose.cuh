@@ -27,9 +27,12 @@ class Transposer {
     await_previous_kernel();
     for (int slot = warp_; slot < plan_.slabs.slots; slot += kTransposeWarps) fetch(ahead, slot);
     for (int slot = warp_, parity = 0; next.job < s_.jobs;) {
-      ring.await_writable();
+      // The slab is read before the wait for a slot, and only a warp's first slab of a chunk has to wait.
+      Squares lines;
       mbarrier_wait(barrier(slot), parity);
-      transpose(places, slab(slot), ring.data(), next.vector);
+      read(places, slab(slot), lines);
+      if (next.vector < kTransposeWarps) ring.await_writable();
+      write(places, lines, ring.data(), next.vector);
       fence_async_proxy();
       mbarrier_arrive(ring.full());
       __syncwarp();
@@ -43,6 +46,8 @@ class Transposer {
   }
 
  private:
+  static_assert(kSlabsPerChunk<kMath> >= kTransposeWarps, "every warp has a slab in every chunk");
+
   static constexpr int kSide = kPerVector<Element<kMath>>;  // a lane turns kSide pixels by kSide channels
 
   static constexpr int kRounds = kSide == 4 ? 4 : 3;  // squares for each lane; planning/tiled.py keeps within it
@@ -51,6 +56,8 @@ class Transposer {
   struct Places {
     int from[kRounds], to[kRounds][kSide];
   };
+
+  using Squares = uint32_t[kRounds][kSide][4];  // a lane's share of a slab, with a vector for each channel
 
   struct Cursor {
     int job, chunk, vector;
@@ -103,8 +110,7 @@ class Transposer {
   }
 
   // All reads come first: a lone warp has nothing else to hide their latency behind.
-  __device__ __forceinline__ void transpose(const Places& places, uint32_t slab, uint32_t slot, int vector) const {
-    uint32_t lines[kRounds][kSide][4];
+  __device__ __forceinline__ void read(const Places& places, uint32_t slab, Squares& lines) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round * kWarp >= squares()) break;
@@ -114,6 +120,9 @@ class Transposer {
         memcpy(lines[round][c], &line, sizeof line);
       }
     }
+  }
+
+  __device__ __forceinline__ void write(const Places& places, const Squares& lines, uint32_t slot, int vector) const {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round * kWarp >= squares()) break;
