@@ -8,7 +8,8 @@
 namespace vk::hopper {
 namespace {
 
-constexpr int kMaxWarps = 8, kResidentWarps = 24, kLoadsInFlight = 8;
+constexpr int kMaxWarps = 8, kMostOutputs = 4, kResidentWarps = 24, kLoadsInFlight = 8;
+constexpr int kMostSpreadBlocks = 8;  // for each multiprocessor: more than this spread by themselves
 
 struct MatvecArguments {
   const uint4 *input, *weight;
@@ -32,32 +33,38 @@ __device__ __forceinline__ float dot(uint4 a, uint4 b) {
   return sum;
 }
 
+// A load past the row's end takes the last vector again. Behind a condition, loads would wait for each other.
 template <typename T, int kOutputs>
 __device__ __forceinline__ void accumulate(float (&sums)[kOutputs], const MatvecArguments& a, int first_output) {
   constexpr int kDepth = kLoadsInFlight / kOutputs;
+  const uint64_t policy = l2_policy(a.keep_weights);
+  const uint4* rows[kOutputs];
+#pragma unroll
+  for (int o = 0; o < kOutputs; ++o) rows[o] = a.weight + min(first_output + o, a.outputs - 1) * a.weight_stride;
 #pragma unroll 1
   for (int first = threadIdx.x; first < a.vectors; first += kDepth * blockDim.x) {
-    uint4 w[kDepth][kOutputs] = {}, x[kDepth] = {};
+    uint4 w[kDepth][kOutputs], x[kDepth];
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) {
-      const int at = first + step * blockDim.x;
+      const int at = min(first + step * blockDim.x, a.vectors - 1);
 #pragma unroll
-      for (int o = 0; o < kOutputs; ++o) {
-        if (at < a.vectors)
-          w[step][o] = load_once(a.weight + min(first_output + o, a.outputs - 1) * a.weight_stride + at,
-                                 l2_policy(a.keep_weights));
-      }
-      if (at < a.vectors) x[step] = a.input[at];
+      for (int o = 0; o < kOutputs; ++o) w[step][o] = load_once(rows[o] + at, policy);
+      x[step] = a.input[at];
     }
 #pragma unroll
-    for (int i = 0; i < kDepth * kOutputs; ++i)
-      sums[i % kOutputs] += dot<T>(x[i / kOutputs], w[i / kOutputs][i % kOutputs]);
+    for (int step = 0; step < kDepth; ++step) {
+#pragma unroll
+      for (int o = 0; o < kOutputs; ++o) {
+        const float term = dot<T>(x[step], w[step][o]);
+        sums[o] += first + step * blockDim.x < a.vectors ? term : 0;
+      }
+    }
   }
 }
 
 template <typename T, int kOutputs>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, 2) matvec(const __grid_constant__ MatvecArguments a) {
-  __shared__ float partial[kMaxWarps][kOutputs];
+  extern __shared__ float partial[][kMostOutputs];  // by warp
   const int first_output = blockIdx.x * kOutputs, output = first_output + threadIdx.x;
   const bool writes = threadIdx.x < kOutputs && output < a.outputs;
 
@@ -82,6 +89,16 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2) matvec(const __grid_const
   static_cast<T*>(a.output)[output] = a.relu ? max_keeping_nan(sum, 0.f) : sum;
 }
 
+template <typename T, int kOutputs>
+void launch_blocks(const MatvecArguments& a, int warps, const Call& call) {
+  constexpr int kPartialBytes = kMaxWarps * kMostOutputs * sizeof(float);
+  const int blocks = ceil_div(a.outputs, kOutputs);
+  const bool few = blocks <= kMostSpreadBlocks * multiprocessors(call.device);
+  const int bytes = few ? spreading_bytes(blocks, kPartialBytes, call.device) : kPartialBytes;
+  allow_large_shared_memory<matvec<T, kOutputs>>(call.device);
+  launch(matvec<T, kOutputs>, {blocks, warps * kWarp, bytes}, call, a);
+}
+
 template <typename T>
 void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
   const MatvecArguments a{.input = static_cast<const uint4*>(call.input),
@@ -95,8 +112,9 @@ void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
                           .relu = p.relu(),
                           .keep_weights = p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes,
                           .preload = Preload::of(p, call, sizeof(T), kResidentWarps / plan.warps * plan.outputs)};
-  const auto kernel = plan.outputs == 1 ? matvec<T, 1> : plan.outputs == 2 ? matvec<T, 2> : matvec<T, 4>;
-  launch(kernel, {ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
+  if (plan.outputs == 1) return launch_blocks<T, 1>(a, plan.warps, call);
+  if (plan.outputs == 2) return launch_blocks<T, 2>(a, plan.warps, call);
+  launch_blocks<T, kMostOutputs>(a, plan.warps, call);
 }
 
 }  // namespace

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kMaxWarps = 16, kRows = 16, kOctet = 8;
 constexpr int kLanesPerRow = 4, kLoadsInFlight = 8;
+constexpr int kMostDepth = 4;  // steps of a trip: with more, its loads outgrow the registers and wait for each other
 
 struct StreamArguments {
   const uint4 *input, *weight;
@@ -74,43 +75,62 @@ struct Sums {
   }
 };
 
+// The rows that a lane reads. In place of one beyond the last it takes the last again, and drops that sum.
+template <int kOctets>
+struct Rows {
+  const uint4 *top, *bottom, *weights[kOctets];
+  uint64_t policy;
+
+  __device__ __forceinline__ Rows(const StreamArguments& a, int first_row, int first_output) {
+    const int line = lane_index() / kLanesPerRow, row = first_row + line;
+    top = a.input + min(row, a.rows - 1) * a.input_stride;
+    bottom = a.input + min(row + kOctet, a.rows - 1) * a.input_stride;
+    policy = l2_policy(a.keep_weights);
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      weights[o] = a.weight + min(first_output + o * kOctet + line, a.outputs - 1) * a.weight_stride;
+    }
+  }
+};
+
+// All loads go out before the first is used. Only a row's last trip has to look for its `end`.
+template <int kDepth, bool kLast, Math kMath, int kOctets>
+__device__ __forceinline__ void trip(Sums<kMath> (&sums)[kOctets], const Rows<kOctets>& rows, int first, int end) {
+  uint4 w[kDepth][kOctets] = {}, x[kDepth][2] = {};
+  first += lane_index() % kLanesPerRow;
+#pragma unroll
+  for (int step = 0; step < kDepth; ++step) {
+    const int at = step * kLanesPerRow;
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      if (!kLast || first + at < end) w[step][o] = load_once(rows.weights[o] + first + at, rows.policy);
+    }
+  }
+#pragma unroll
+  for (int step = 0; step < kDepth; ++step) {
+    const int at = step * kLanesPerRow;
+    const bool inside = !kLast || first + at < end;
+    if (inside) x[step][0] = (rows.top + first)[at];
+    if (inside) x[step][1] = (rows.bottom + first)[at];
+  }
+#pragma unroll
+  for (int step = 0; step < kDepth; ++step) {
+    const Fragment<kMath> upper(x[step][0]), lower(x[step][1]);
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) sums[o].add(upper, lower, Fragment<kMath>(w[step][o]));
+  }
+}
+
 template <Math kMath, int kOctets>
 __device__ __forceinline__ void accumulate(Sums<kMath> (&sums)[kOctets], const StreamArguments& a, int first_row,
                                            int first_output) {
-  constexpr int kDepth = lesser(kLoadsInFlight / kOctets, kMath == Math::kSplit ? 4 : 8);  // as registers allow
-  const int line = lane_index() / kLanesPerRow, warps = blockDim.x / kWarp;
-  const int top_end = first_row + line < a.rows ? a.vectors : 0;
-  const int bottom_end = first_row + line + kOctet < a.rows ? a.vectors : 0;
-  const uint4 *top = a.input + (first_row + line) * a.input_stride, *bottom = top + kOctet * a.input_stride;
-  const uint4* weights[kOctets];
-#pragma unroll
-  for (int o = 0; o < kOctets; ++o) {
-    weights[o] = a.weight + min(first_output + o * kOctet + line, a.outputs - 1) * a.weight_stride;
-  }
+  constexpr int kDepth = lesser(kLoadsInFlight / kOctets, kMostDepth), kTrip = kDepth * kLanesPerRow;
+  const Rows<kOctets> rows(a, first_row, first_output);
+  const int warps = blockDim.x / kWarp;
+  int first = warp_index() * kTrip;
 #pragma unroll 1
-  for (int first = warp_index() * kDepth * kLanesPerRow; first < a.vectors; first += warps * kDepth * kLanesPerRow) {
-    uint4 w[kDepth][kOctets] = {}, x[kDepth][2] = {};
-#pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
-      const int at = first + step * kLanesPerRow + lane_index() % kLanesPerRow;
-#pragma unroll
-      for (int o = 0; o < kOctets; ++o) {
-        if (at < a.vectors) w[step][o] = load_once(weights[o] + at, l2_policy(a.keep_weights));
-      }
-    }
-#pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
-      const int at = first + step * kLanesPerRow + lane_index() % kLanesPerRow;
-      if (at < top_end) x[step][0] = top[at];
-      if (at < bottom_end) x[step][1] = bottom[at];
-    }
-#pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
-      const Fragment<kMath> upper(x[step][0]), lower(x[step][1]);
-#pragma unroll
-      for (int o = 0; o < kOctets; ++o) sums[o].add(upper, lower, Fragment<kMath>(w[step][o]));
-    }
-  }
+  for (; first + kTrip <= a.vectors; first += warps * kTrip) trip<kDepth, false>(sums, rows, first, a.vectors);
+  if (first < a.vectors) trip<kDepth, true>(sums, rows, first, a.vectors);
 }
 
 template <Math kMath, int kOctets>
