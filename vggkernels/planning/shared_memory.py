@@ -12,6 +12,8 @@ BARRIER_BYTES = 1280  # two rings, the stage and the slabs
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
 MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
 MAX_WRITTEN_SLOTS = 16  # of a ring that warps fill: see Ring::await_writable in csrc/hopper/ring.cuh
+# Weights that are asked for sooner than their latency needs only hold up the block's other loads.
+PACKED_WEIGHT_SLOTS, COLD_WEIGHT_SLOTS = 6, 9  # from L2, and from DRAM
 
 
 class Demand(NamedTuple):
@@ -27,6 +29,7 @@ class Demand(NamedTuple):
     same_weights: bool  # all the block's jobs have the same output channels
     clustered: bool  # the stages may lie over the rings
     most_inputs: int
+    packed_weights: bool
     slabs: int  # for the transposing loader
     slab_width: int
 
@@ -43,6 +46,7 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
 
     # The pipeline is as deep as its shallower ring, counted in the taps that it can run ahead.
     most_weights = min(job_taps * demand.jobs, MAX_SLOTS)
+    useful = PACKED_WEIGHT_SLOTS if demand.packed_weights else COLD_WEIGHT_SLOTS
     best, best_depth = None, (0, 0)
     for inputs in range(min(2, most_inputs), most_inputs + 1):
         weights = min((room - inputs * input_bytes) // weight_bytes, most_weights)
@@ -51,7 +55,7 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
         input_depth = MAX_SLOTS if inputs == most_inputs else (inputs - 1) * taps
         depth = (min(input_depth, MAX_SLOTS if weights == most_weights else weights - 1), weights)
         if depth > best_depth:
-            best, best_depth = (inputs, weights, False), depth
+            best, best_depth = (inputs, min(weights, useful), False), depth
     return best
 
 

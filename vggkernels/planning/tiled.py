@@ -142,6 +142,7 @@ class _Schedules:
                     same_weights=blocks % channel_blocks == 0 and not self.phased,
                     clustered=ranks > 1,
                     most_inputs=_most_inputs(feed, tiling),
+                    packed_weights=feed.pack_weight,
                     slabs=depth * feed.input_warps,
                     slab_width=slab_width,
                 )
