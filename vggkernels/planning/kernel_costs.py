@@ -98,11 +98,12 @@ class KernelCosts:
     stream_trip_ns: float
     stream_line_ns: float
     stream_dram_share: float
+    stream_l2_share: float = 0  # of L2's time for all that the blocks read, against its peak
     lone_block_ns: float  # DRAM's wait for a block that has its multiprocessor to itself
     matvec_launch_ns: float
     matvec_trip_ns: float
     matvec_dram_share: float
-    matvec_tail_share: float = 0  # on top, for the empty places in the last wave of blocks
+    matvec_tail_share: float = 0  # on top, of DRAM's time for the last wave of blocks
     matvec_issue_share: float  # that no other warp's wait hides
     first_layer_launch_ns: float
     patch_ns: float

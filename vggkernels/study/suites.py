@@ -37,7 +37,7 @@ def sweep(machine: Machine) -> Iterator[Trial]:
 
 def validation(machine: Machine) -> Iterator[Trial]:
     """Seeded layers and tiles of every kernel. None took part in setting a constant of the model."""
-    rng = random.Random("unseen layers")
+    rng = random.Random("held-out layers")
     for number in range(STUDY_TRIALS):
         case = channels_last(_random_layer(rng, f"study {number + 1}", number % 3 == 2, scale=1), rng.choice((1, 2)))
         yield Trial(case, "study", rng.choice([launch for launch in launches(case.problem) if launch.tn > 2]))

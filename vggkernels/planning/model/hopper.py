@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from math import ceil
+from math import sqrt
 
 from vggkernels.planning.candidates import FIRST_LAYER_WARPS, PATCH, STREAM_ROWS
 from vggkernels.planning.machine import WARP_SCHEDULERS, Machine
@@ -11,6 +11,7 @@ from vggkernels.planning.model.estimate import (
     DRAM,
     ISSUE,
     L1,
+    L2,
     LATENCY,
     LAUNCH,
     LINE_BYTES,
@@ -38,14 +39,16 @@ from vggkernels.planning.tiles import OCTET
 Bounds = dict[str, float]
 
 LOADS_IN_FLIGHT = 8  # vectors of weights for each thread of the stream and matvec kernels
-STREAM_REGISTERS = 128
+STEP_BYTES, MOST_DEPTH = 64, 4  # of a row for each warp, as in csrc/hopper/stream.cu
 STREAM_MOST_GBS = 3400  # that its loads in flight draw from an H200, whose DRAM is faster
-# From the machine code, by the element's bytes and the block's outputs.
-MATVEC_REGISTERS = {2: {1: 88, 2: 80, 4: 120}, 4: {1: 96, 2: 80, 4: 72}}
-MATVEC_TRIP = {2: {1: 410, 2: 350, 4: 280}, 4: {1: 220, 2: 200, 4: 140}}  # one warp's instructions
+TAIL_WARPS = 4  # of a block for which `matvec_tail_share` holds as it stands
+# From the machine code, by the block's outputs. A trip is one warp's instructions.
+MATVEC_REGISTERS = {2: {1: 96, 2: 80, 4: 72}, 4: {1: 96, 2: 72, 4: 72}}  # and first by the element's bytes
+MATVEC_TRIP = {2: {1: 335, 2: 270, 4: 245}, 4: {1: 153, 2: 127, 4: 119}}
 MATVEC_ENDS = 150
-STREAM_TRIP, SPLIT_STREAM_TRIP = {8: 264, 16: 229, 32: 178}, {8: 320, 16: 486, 32: 422}
-STEP_BYTES, SPLIT_DEPTH = 64, 4  # of a row for each warp, as in csrc/hopper/stream.cu
+STREAM_REGISTERS, SPLIT_STREAM_REGISTERS = {8: 80, 16: 112, 32: 104}, {8: 96, 16: 120, 32: 128}
+STREAM_TRIP = {2: {8: 76, 16: 126, 32: 110}, 4: {8: 123, 16: 190, 32: 174}}
+SPLIT_STREAM_TRIP = {8: 270, 16: 384, 32: 328}
 
 
 def estimate_hopper(plan: HopperPlan, problem: Problem, machine: Machine) -> Estimate:
@@ -64,11 +67,10 @@ def estimate_hopper(plan: HopperPlan, problem: Problem, machine: Machine) -> Est
         rows = min(problem.input.size.x, STREAM_ROWS)
         blocks = ceil_div(problem.input.size.x, rows) * ceil_div(problem.output.size.c, plan.outputs)
         l1_set, reads = plan.warps * WARP * LOADS_IN_FLIGHT * VECTOR_BYTES, blocks * (plan.outputs + rows) * row_bytes
-        queued = ceil_div(blocks, machine.multiprocessors)
         if isinstance(plan, StreamPlan):
-            time, bounds = _stream(plan, problem, machine, queued, dram)
+            time, bounds = _stream(plan, problem, machine, blocks, dram)
         else:
-            time, bounds = _matvec(plan, problem, machine, queued, dram)
+            time, bounds = _matvec(plan, problem, machine, blocks, dram)
     return Estimate(
         time,
         bounds,
@@ -88,37 +90,51 @@ def _first_layer(plan: FirstLayerPlan, problem: Problem, machine: Machine, dram:
     return launch + slowest(dram, issue, power=QUEUEING), {DRAM: dram, ISSUE: issue, LAUNCH: launch}
 
 
-def _stream(plan: StreamPlan, problem: Problem, machine: Machine, queued: int, dram: float) -> tuple[float, Bounds]:
-    """A block's warps load, wait and multiply in step, so these add up. A second block keeps DRAM at work."""
-    costs, row_bytes, split = machine.costs, problem.input.size.c * problem.dtype.bytes, plan.math is Math.fp32
-    depth = min(LOADS_IN_FLIGHT * OCTET // plan.outputs, SPLIT_DEPTH if split else LOADS_IN_FLIGHT)
+def _stream(plan: StreamPlan, problem: Problem, machine: Machine, blocks: int, dram: float) -> tuple[float, Bounds]:
+    """A block's warps load, wait and multiply in step, so these add up. A second block keeps DRAM at work.
+
+    Each wave of blocks has its own limit: a last one that is nearly empty waits for its loads, and not for DRAM.
+    """
+    costs, size, split = machine.costs, problem.dtype.bytes, plan.math is Math.fp32
+    row_bytes, rows = problem.input.size.c * size, min(problem.input.size.x, STREAM_ROWS)
+    depth = min(LOADS_IN_FLIGHT * OCTET // plan.outputs, MOST_DEPTH)
     trips = ceil_div(row_bytes, plan.warps * depth * STEP_BYTES)
-    resident = min(queued, machine.resident_blocks(plan.warps * WARP, STREAM_REGISTERS))
-    waves, rows = ceil_div(queued, resident), min(problem.input.size.x, STREAM_ROWS)
-    instructions = queued * plan.warps * trips * (SPLIT_STREAM_TRIP if split else STREAM_TRIP)[plan.outputs]
-    # Each block of rows reads the weights again, which then miss L1 and crowd L2.
-    lines = queued * (plan.outputs * ceil_div(problem.input.size.x, STREAM_ROWS) + rows) * row_bytes / LINE_BYTES
-    own = {
-        LATENCY: waves * trips * costs.stream_trip_ns,
-        L1: lines * costs.stream_line_ns,
-        ISSUE: instructions / WARP_SCHEDULERS / machine.clock_ghz,
-    }
+    registers = (SPLIT_STREAM_REGISTERS if split else STREAM_REGISTERS)[plan.outputs]
+    queued = ceil_div(blocks, machine.multiprocessors)
+    resident = min(queued, machine.resident_blocks(plan.warps * WARP, registers))
+    waves, full = ceil_div(queued, resident), resident * machine.multiprocessors
+
+    instructions = plan.warps * trips * (SPLIT_STREAM_TRIP if split else STREAM_TRIP[size])[plan.outputs]
+    # Each further block of rows reads the weights again, which then miss L1 and hold up those from DRAM.
+    row_blocks = ceil_div(problem.input.size.x, STREAM_ROWS)
+    again = (row_blocks - 1) * problem.output.size.c * row_bytes / machine.l2_gbs
+    loading = (plan.outputs * row_blocks + rows) * row_bytes / LINE_BYTES * costs.stream_line_ns
+    waiting, issuing = trips * costs.stream_trip_ns, instructions / WARP_SCHEDULERS / machine.clock_ghz
     dram *= max(costs.stream_dram_share, machine.dram_gbs / STREAM_MOST_GBS)
+    l2 = blocks * (plan.outputs + rows) * row_bytes / machine.l2_gbs * costs.stream_l2_share
+
+    def wave(count: int) -> float:
+        busiest = waiting + ceil_div(count, machine.multiprocessors) * (loading + issuing)
+        return slowest(slowest((dram + again) * count / blocks, busiest, power=QUEUEING), l2 * count / blocks)
+
+    own = {LATENCY: waves * waiting, L1: queued * loading, ISSUE: queued * issuing}
     launch = costs.stream_launch_ns + waves * costs.stream_block_ns * (1 + plan.outputs / STREAM_ROWS) / 2
     ragged = (resident == 1) * costs.lone_block_ns * 2 * dram / (dram + sum(own.values()))
-    return launch + ragged + slowest(dram, sum(own.values()), power=CROWDED), own | {DRAM: dram, LAUNCH: launch}
+    time = launch + ragged + (waves - 1) * wave(full) + wave(blocks - (waves - 1) * full)
+    return time, own | {DRAM: dram, L2: l2, LAUNCH: launch}
 
 
-def _matvec(plan: MatvecPlan, problem: Problem, machine: Machine, queued: int, dram: float) -> tuple[float, Bounds]:
+def _matvec(plan: MatvecPlan, problem: Problem, machine: Machine, blocks: int, dram: float) -> tuple[float, Bounds]:
     """A warp waits for its loads and then multiplies, so these add up too."""
-    costs, size = machine.costs, problem.dtype.bytes
+    costs, size, queued = machine.costs, problem.dtype.bytes, ceil_div(blocks, machine.multiprocessors)
     resident = machine.resident_blocks(plan.warps * WARP, MATVEC_REGISTERS[size][plan.outputs])
     trips = ceil_div(plan.outputs * problem.input.size.c * size, plan.warps * WARP * LOADS_IN_FLIGHT * VECTOR_BYTES)
     instructions = queued * plan.warps * (trips * MATVEC_TRIP[size][plan.outputs] + MATVEC_ENDS)
     issue = instructions / WARP_SCHEDULERS / machine.clock_ghz * costs.matvec_issue_share
     latency = ceil_div(queued, resident) * trips * costs.matvec_trip_ns
-    # Blocks crowd onto the multiprocessors that come free first, unless the launch before left room for all.
-    waves = problem.output.size.c / plan.outputs / resident / machine.multiprocessors
-    dram *= costs.matvec_dram_share + (waves > 1 / 2) * (ceil(waves) / waves - 1) * costs.matvec_tail_share
-    time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=QUEUEING)
-    return time, {DRAM: dram, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns}
+    dram *= costs.matvec_dram_share
+    # The last wave's blocks end one by one, and DRAM then runs short of loads. Blocks of few warps end further apart.
+    last_wave = dram * min(1, resident * machine.multiprocessors / blocks)
+    tail = last_wave * costs.matvec_tail_share * sqrt(TAIL_WARPS / plan.warps)
+    time = costs.matvec_launch_ns + slowest(dram, latency + issue, power=CROWDED) + tail
+    return time, {DRAM: dram + tail, LATENCY: latency, ISSUE: issue, LAUNCH: costs.matvec_launch_ns}

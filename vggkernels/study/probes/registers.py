@@ -22,12 +22,10 @@ def register_probes(card: Machine) -> Probes:
     yield "first_layer_launch_ns", Probe(None, _first_layer(card, 1))
 
 
-def _launch(precision: str, plan: StreamPlan | MatvecPlan, blocks: int, row_kib: float) -> Trial:
-    rows, inputs = (
-        STREAM_ROWS if isinstance(plan, StreamPlan) else 1,
-        row_kib * 1024 / PRECISIONS[precision].dtype.itemsize,
-    )
-    return trial_of(case_of(rows, int(inputs), blocks * plan.outputs, precision=precision), plan)
+def _launch(precision: str, plan: StreamPlan | MatvecPlan, blocks: int, row_kib: float, row_blocks: int = 1) -> Trial:
+    rows = row_blocks * STREAM_ROWS if isinstance(plan, StreamPlan) else 1
+    inputs = int(row_kib * 1024 / PRECISIONS[precision].dtype.itemsize)
+    return trial_of(case_of(rows, inputs, blocks // row_blocks * plan.outputs, precision=precision), plan)
 
 
 def _longer(precision: str, plan: StreamPlan | MatvecPlan, blocks: int, row_kib: int = 4) -> Probe:
@@ -48,6 +46,11 @@ def _stream_probes(everywhere: int, precision: str) -> Probes:
         yield "stream_trip_ns", longer(stream(outputs, 8), everywhere // 2)
     for outputs, warps in ((16, 8), (32, 16), (16, 16)):
         yield "stream_dram_share", longer(stream(outputs, warps), 32 // outputs * everywhere, 12)
+    for outputs, quarters in product((8, 16), (9, 13)):
+        yield "stream_trip_ns", longer(stream(outputs, 8), quarters * everywhere // 4, 6)
+    for outputs, row_blocks in product((8, 16, 32), (2, 4)):
+        shared = (launch(stream(outputs, 8), 2 * everywhere, row_kib, row_blocks) for row_kib in (3, 12))
+        yield "stream_l2_share", Probe(*shared)
     for row_kib, warps in product((4, 16), (8, 16)):
         two, one = launch(stream(16, 8), 2 * everywhere, row_kib), launch(stream(32, warps), everywhere, row_kib)
         yield "lone_block_ns", Probe(two, one)

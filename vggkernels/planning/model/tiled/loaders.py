@@ -67,7 +67,7 @@ def _transposing(work: Work) -> Loading:
     side, split = VECTOR_BYTES // size, plan.math is Math.fp32
     across, slabs = plan.shared.slab_width // side, plan.math.chunk_channels // side
     reads = across * box.y * side / OCTET * min(gcd(across, OCTET), box.y)
-    writes = (1 + split) * box.volume / OCTET * max(gcd(plan.tiling.row_step.y, OCTET), OCTET / box.y)
+    writes = (1 + split) * box.volume / OCTET * max(gcd(plan.tiling.row_step.y, OCTET), ceil_div(OCTET, box.y))
     squares = costs.split_squares_ns if split else costs.half_squares_ns if side == OCTET else costs.float_squares_ns
     slab = (
         costs.slab_ns

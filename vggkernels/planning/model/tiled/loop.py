@@ -73,5 +73,6 @@ def _waiting(work: Work, in_use: float) -> float:
     if not shared.resident and count * taps > shared.weights.slots:
         wait = (taps * latency(work) + HELD_TAPS * in_use) / shared.weights.slots
     if plan.feed.loader.copies and count * boxes > shared.inputs.slots:
-        wait = max(wait, (boxes * latency(work) + (1 + boxes / taps) / 2 * in_use) / shared.inputs.slots)
+        arriving = latency(work) + plan.tiling.box.volume * ROW_BYTES / work.machine.port_gbs
+        wait = max(wait, (boxes * arriving + (1 + boxes / taps) / 2 * in_use) / shared.inputs.slots)
     return wait
