@@ -1,6 +1,7 @@
 """An accelerated model follows PyTorch's loss curve, alone and under DistributedDataParallel."""
 
 import copy
+import gc
 from datetime import timedelta
 
 import pytest
@@ -29,8 +30,14 @@ def loss_curve(model, batches, steps=STEPS):
 
 
 def train_in_one_process(rank, world, backend, rendezvous):
-    device = f"cuda:{rank}" if backend == "nccl" else "cpu"
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), world, rank)
+    compare_distributed_training(rank, f"cuda:{rank}" if backend == "nccl" else "cpu")
+    # The models must go before the group: its last owner joins Gloo's threads, which need the GIL that a reducer holds.
+    gc.collect()
+    dist.destroy_process_group()
+
+
+def compare_distributed_training(rank, device):
     torch.manual_seed(0)
     model = UNet(4).to(device, torch.float64)
     torch.manual_seed(rank)
@@ -54,7 +61,6 @@ def train_in_one_process(rank, world, backend, rendezvous):
         ours = loss_curve(fast, batches, steps=2)
     assert len(steps) == 3 * 2
     torch.testing.assert_close(ours, loss_curve(plain, batches, steps=2))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
