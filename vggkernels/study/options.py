@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from vggkernels.planning.study import StudyLaunch
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layer_file import read_layers
 from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, Workload
-from vggkernels.study.shapes import FIELDS, BadField, layer_from
+from vggkernels.study.shapes import FIELDS, PAIRS, BadField, layer_from, refuse_list
 
 LARGEST_SEED = 2**64 - 1
 LAUNCH_FLAGS = {
@@ -47,7 +48,7 @@ def add_workload_options(parser: argparse.ArgumentParser, *, batches: str, own_l
         group = parser.add_argument_group("your own layers", "A pair is one number, or height x width as in 1x7.")
         group.add_argument("--layers", type=Path, metavar="FILE", help="a CSV file with the flags below as its columns")
         for name, meaning in FIELDS.items():
-            group.add_argument(f"--{name}", help=meaning)
+            group.add_argument(f"--{name}", nargs="+" if name in PAIRS else None, help=meaning)
 
 
 def add_format_options(parser: argparse.ArgumentParser, *, precisions: str, layouts: str) -> None:
@@ -91,15 +92,23 @@ def launch_from(flags: argparse.Namespace) -> StudyLaunch:
 def workloads_from(flags: argparse.Namespace, notify: Callable[[str], None]) -> list[Workload]:
     """The named layers, then the one from flags, then the file's. A row's own batch comes before `--batch`."""
     own: list[tuple[Layer, int | None]] = []
-    if values := {name: getattr(flags, name) for name in FIELDS if getattr(flags, name) is not None}:
-        try:
-            own.append((layer_from(values, "layer"), None))
-        except BadField as error:
-            raise StudyError(f"--{error.field}: {error}") from error
+    if given := {name: getattr(flags, name) for name in FIELDS if getattr(flags, name) is not None}:
+        own.append((_own_layer(given), None))
     if flags.layers:
         own += read_layers(flags.layers, notify)
     named = [(LAYERS[name], None) for name in flags.kernel or ([] if own else LAYERS)]
     return [(layer, batch) for layer, fixed in (*named, *own) for batch in ([fixed] if fixed else flags.batch)]
+
+
+def _own_layer(given: Mapping[str, Any]) -> Layer:
+    """A pair may come as two words, as in `--size 540 960`."""
+    values = {name: " ".join(value) if name in PAIRS else value for name, value in given.items()}
+    try:
+        for name in ("inputs", "outputs", "groups"):
+            refuse_list(name, values.get(name, ""))
+        return layer_from(values, "layer")
+    except BadField as error:
+        raise StudyError(f"--{error.field}: {error}") from error
 
 
 def whole_number(text: str) -> int:
@@ -127,6 +136,8 @@ def _names(what: str, names: Iterable[str], aliases: Mapping[str, str] | None = 
 
 
 def _batches(text: str) -> list[int]:
+    if re.search(r"\d,0\d\d\b", text):
+        raise argparse.ArgumentTypeError(f"commas divide the batches in {text!r}: write each without a separator")
     batches = list(dict.fromkeys(map(whole_number, text.split(","))))
     if min(batches) < 1:
         raise argparse.ArgumentTypeError(f"a batch must be at least 1, not {min(batches)}")

@@ -22,6 +22,9 @@ FIELDS = {
     "dilation": "a pair (default: 1)",
     "groups": "default: 1",
 }
+PAIRS = ("size", "filter", "stride", "padding", "dilation")
+# A side that is written in groups of digits, such as 1,280, is believed up to here. So 540,960 is a pair.
+LARGEST_GROUPED_SIDE = 32_768
 
 
 class BadField(ValueError):
@@ -32,7 +35,7 @@ class BadField(ValueError):
 
 def count(field: str, text: str, least: int = 1) -> int:
     """A whole number as a spreadsheet may show it: 25088, 25,088, 25.088, 25 088, 64.0 or 64,00."""
-    digits = unicodedata.normalize("NFKC", text).strip()
+    digits = " ".join(text.split())
     if re.fullmatch(r"\d{1,3}[.,]000", digits):
         raise BadField(field, f"{text!r} could be {digits[:-4]} or {digits[:-4]}000: write it without a separator")
     if match := re.fullmatch(r"([1-9]\d{0,2}(?:([ ,.'\u2019])\d{3})(?:\2\d{3})*)([.,]0+)?", digits):
@@ -47,13 +50,41 @@ def count(field: str, text: str, least: int = 1) -> int:
     return int(number)
 
 
+def refuse_list(field: str, text: str) -> None:
+    """For places where people try lists: 64,128 may be two numbers, though 4,096 is not."""
+    if re.fullmatch(r"\d{1,3}([, ][1-9]\d\d)+", text.strip()):
+        raise BadField(field, f"{text!r} looks like a list: give one number, without separators")
+
+
+def side(field: str, text: str, least: int = 1) -> int:
+    """A height or a width, in pixels."""
+    number = count(field, text, least)
+    if number > LARGEST_GROUPED_SIDE and re.fullmatch(r"\d{1,3}(\D\d{3})+", text.strip()):
+        raise BadField(field, f"{text!r} is not one side: write a pair as in 540x960, or a number without separators")
+    return number
+
+
 def _pair(field: str, text: str, least: int = 1) -> Pair:
-    """3, 1x7, or (1, 7) as PyTorch prints it."""
-    bracketed = re.fullmatch(r"\s*[(\[](.*)[)\]]\s*", text)
-    sides = bracketed[1].split(",") if bracketed else re.split("[xX×*]", text)
+    sides = _sides(field, " ".join(text.split()))
     if len(sides) > 2:
         raise BadField(field, f"{text!r} is neither one number nor two, as in 1x7")
-    return Pair(count(field, sides[0], least), count(field, sides[-1], least))
+    return Pair(side(field, sides[0], least), side(field, sides[-1], least))
+
+
+def _sides(field: str, text: str) -> list[str]:
+    """Split 1x7, 1,7 or 1 7, also in the brackets that PyTorch and NumPy print."""
+    if bracketed := re.fullmatch(r"[(\[] ?(.*?),? ?[)\]]", text):
+        text = bracketed[1]
+    if re.search("[xX×*]", text):
+        return re.split("[xX×*]", text)
+    if not bracketed:
+        if re.fullmatch(r"\d+,0\d+|\d+ 0\d\d|\d,\d+[eE]\+?\d+", text):  # no side starts with 0, as in 1,024 or 3,00
+            return [text]
+        if (parts := re.fullmatch(r"([1-9]\d?)[, ](\d{3})", text)) and count(field, text) <= LARGEST_GROUPED_SIDE:
+            raise BadField(
+                field, f"{text!r} could be {parts[1]}x{parts[2]} or {parts[1]}{parts[2]}: write one of those"
+            )
+    return re.split(" ?, ?| ", text)
 
 
 def _padding(text: str | None, span: Pair, stride: Pair) -> Pair:
@@ -75,7 +106,7 @@ def layer_from(values: Mapping[str, str], default_name: str) -> Layer:
     inputs, outputs, groups = (count(field, values.get(field, "1")) for field in ("inputs", "outputs", "groups"))
     taps = _pair("filter", values.get("filter", "3" if "size" in values else "1"))
     stride, dilation = (_pair(field, values.get(field, "1")) for field in ("stride", "dilation"))
-    span = Pair(*((side - 1) * gap + 1 for side, gap in zip(taps, dilation, strict=True)))
+    span = Pair(*((length - 1) * gap + 1 for length, gap in zip(taps, dilation, strict=True)))
     size = _pair("size", values["size"]) if "size" in values else None
     layer = Layer(
         name, inputs, outputs, size, taps, stride, _padding(values.get("padding"), span, stride), dilation, groups
