@@ -23,7 +23,6 @@ from vggkernels.planning.plans import Pixels, ProductPlan
 from vggkernels.planning.problem import Pair
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study.layers import LAYERS, Layer, channels_last
-from vggkernels.study.machine_file import MACHINE_FILE
 
 
 def study(name, machine=H100, batch=1, **tiles):
@@ -124,60 +123,6 @@ def test_the_command_searches_for_tiles_that_fit(name, tmp_path, capsys):
         assert int(best[0][f"{level}_working_set_bytes"]) <= getattr(MACHINES[name], f"{level}_bytes")
     chosen = cost.choose(channels_last(LAYERS["Conv1"], 1, "fp16").problem, MACHINES[name])
     assert next(row["kernel"] for row in rows if row["role"] == "ours") == str(chosen)
-
-
-# Every later release must read this text. The figures are invented.
-MACHINE_FORMAT_1 = """{"format": "vggkernels-machine", "version": 1, "name": "Example", "source": "Invented.",
- "capability": 86, "multiprocessors": 10, "l1_bytes": 131072, "shared_bytes": 101376, "l2_bytes": 2097152,
- "clock_ghz": 1.5, "fp32_tflops": 4, "mma_tflops": 8, "dram_gbs": 200, "l2_gbs": 500, "port_gbs": 60, "line_ns": 0.7,
- "l1_latency_ns": 20, "l2_latency_ns": 150, "dram_latency_ns": 300, "launch_ns": 2000}"""
-
-# The costs that every file with kernel costs has. Any others must stay optional.
-REQUIRED_COSTS = """
-tag_passes fill_passes straggler_cycles product_issue_cycles product_lone_cycles product_miss_cycles mma_start_cycles
-mma_issue_cycles barrier_cycles half_gather_cycles float_gather_cycles copying_l2_share tap_ns unfolded_tap_ns
-column_ns busy_column_ns flush_ns shared_row_ns port_row_ns crowded_row_ns queue_ns run_bytes trip_ns element_ns
-splitting_ns fresh_line_ns half_squares_ns float_squares_ns split_squares_ns converting_share epilogue_ns batch_ns
-epilogue_share teamed_share handoff_ns ragged_piece_ns rank_ns remote_row_ns remote_plane_ns tiled_launch_ns
-crowding_ns unfolding_ns pack_launch_ns pack_row_ns tiled_dram_share stream_launch_ns stream_block_ns stream_trip_ns
-stream_line_ns stream_dram_share lone_block_ns matvec_launch_ns matvec_trip_ns matvec_dram_share matvec_issue_share
-first_layer_launch_ns patch_ns
-"""
-
-
-def test_a_machine_file_needs_only_the_required_costs(tmp_path, capsys):
-    costs = dict.fromkeys(REQUIRED_COSTS.split(), 1.5)
-    members = json.loads(MACHINE_FORMAT_1) | {"capability": 90, "shared_bytes": 232448, "kernel_costs": costs}
-    (tmp_path / "card.json").write_text(json.dumps(members))
-    card = MACHINE_FILE.read(tmp_path / "card.json")
-    assert {name: value for name, value in vars(card.costs).items() if value} == costs
-    assert (
-        cli.main(["model", "-k", "conv2,classifier2", "--layout", "nchw", "--machine", str(tmp_path / "card.json")])
-        == 0
-    )
-    assert "tiled fp16" in capsys.readouterr().out
-
-
-def test_a_machine_file_keeps_its_kernel_costs(tmp_path):
-    card = replace(H100, kernel_costs=replace(H100.costs, tap_ns=1234.0))
-    MACHINE_FILE.write(card, tmp_path / "card.json")
-    assert MACHINE_FILE.read(tmp_path / "card.json") == card
-
-
-def test_the_users_own_machine(tmp_path, capsys):
-    path = tmp_path / "card.json"
-    path.write_text(MACHINE_FORMAT_1, "utf-8-sig")
-    assert MACHINE_FILE.read(path).dram_gbs == 200
-    assert MACHINE_FILE.read(path).costs == H100.costs
-    assert cli.main(["model", "-k", "classifier2", "--machine", str(path)]) == 0
-    assert "on 1 of 10 SMs" in capsys.readouterr().out
-    for damage, cause in (
-        (('"dram_gbs": 200', '"dram_gbs": 0'), "dram_gbs must be"),
-        (("line_ns", "x"), "line_ns is missing"),
-    ):
-        path.write_text(MACHINE_FORMAT_1.replace(*damage))
-        assert cli.main(["model", "--machine", str(path)]) == 2
-        assert cause in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

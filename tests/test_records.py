@@ -73,14 +73,15 @@ def test_a_file_reads_the_same_as_editors_save_it(path, mark, encoding):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "format version 2, and this release reads up to 1"),
-        ('"version": 1', '"version": "1"', "version must be a whole number"),
+        ('"version": 1', '"version": "one"', r"Expected `int`, got `str` - at `\$.version`"),
         ("vggkernels-measurements", "other", "not a vggkernels measurement file"),
         (" ]\n}", "", "not valid JSON"),
-        ('"seed": 3,', "", "seed is missing"),
-        ('"median_us": 40.0', '"median_us": 0', r"measurements\[1\].time.median_us must be positive"),
-        ('"median_us": 40.0', '"median_us": NaN', r"measurements\[1\].time.median_us must be finite"),
-        ('"batch": 1', '"batch": true', r"measurements\[0\].batch must be a whole number"),
-        ('"ours"', '"theirs"', "contender must be one of study, ours, vendor"),
+        ('"seed": 3,', "", "missing required field `seed`"),
+        ('"median_us": 40.0', '"median_us": 0', r"median_us must be positive - at `\$.measurements\[1\].time`"),
+        ('"median_us": 40.0', '"median_us": NaN', r"median_us must be positive - at `\$.measurements\[1\].time`"),
+        ('"spread": 0.0,', '"spread": Infinity,', r"finite number >= 0 - at `\$.measurements\[2\].time.spread`"),
+        ('"batch": 1', '"batch": true', r"got `bool` - at `\$.measurements\[0\].batch`"),
+        ('"ours"', '"theirs"', r"'theirs' - at `\$.measurements\[1\].contender`"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(path, old, new, message):

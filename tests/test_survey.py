@@ -56,12 +56,13 @@ def test_a_wrong_result_is_not_stored_as_a_good_one(race, tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"groups": 0}, "layers[0].batch, inputs, outputs and groups must be positive"),
-        ({"size": []}, "layers[0].size must have one to three sides"),
+        ({"groups": 0}, "batch, inputs, outputs and groups must be positive - at `$.layers[0]`"),
+        ({"size": []}, "size must have one to three sides - at `$.layers[0]`"),
         ({"filter": [30, 30]}, "'grouped' is no convolution"),
         ({"groups": 3}, "'grouped' is no convolution"),
         ({"stride": [0, 0]}, "'grouped' is no convolution"),
-        ({"stride": "2"}, "layers[0].stride must be a list"),
+        ({"stride": "2"}, "Expected `array`, got `str` - at `$.layers[0].stride`"),
+        ({"padding": [1, -1]}, ">= 0 - at `$.layers[0].padding[1]`"),
     ],
 )
 def test_a_bad_layer_is_named(race, change, cause, capsys):

@@ -10,7 +10,6 @@ class KernelCosts:
     """The portable kernels' are in cycles, so that they carry over to a card that nobody measured.
 
     A `share` has no unit, a `row` is 128 bytes, and `busy` costs are added where the whole card works.
-    A machine file may leave out the costs that have a default, and the model then does without that effect.
     """
 
     # The study's kernels
@@ -33,10 +32,10 @@ class KernelCosts:
 
     # The tiled kernel's main loop
     tap_ns: float  # to issue a tap, however narrow it is
-    half_tap_ns: float = 0  # on top, for the choice between two kinds of wgmma in 16 bits
-    teamed_tap_ns: float = 0  # where both warpgroups issue
-    many_warps_tap_ns: float = 0  # beside seven loading warps
-    box_ns: float = 0  # to take a slot of input, and to hand it back
+    half_tap_ns: float  # on top, for the choice between two kinds of wgmma in 16 bits
+    teamed_tap_ns: float  # where both warpgroups issue
+    many_warps_tap_ns: float  # beside seven loading warps
+    box_ns: float  # to take a slot of input, and to hand it back
     unfolded_tap_ns: float  # to ask for a tap's own input
     column_ns: float  # one tap of one wgmma column
     busy_column_ns: float  # the clock falls
@@ -45,23 +44,23 @@ class KernelCosts:
 
     # Its traffic
     crowded_row_ns: float  # from L2, where all multiprocessors ask for different rows
-    cold_weight_share: float = 0  # on top for a row of weights, of DRAM's time for it
-    packed_row_share: float = 0  # on top, for a row of input that another kernel has just written
-    split_line_ns: float = 0  # a row that starts inside a line
-    split_sector_ns: float = 0  # on top, inside a sector
-    absent_row_ns: float = 0  # a row of weights that TMA fills with zeros
+    cold_weight_share: float  # on top for a row of weights, of DRAM's time for it
+    packed_row_share: float  # on top, for a row of input that another kernel has just written
+    split_line_ns: float  # a row that starts inside a line
+    split_sector_ns: float  # on top, inside a sector
+    absent_row_ns: float  # a row of weights that TMA fills with zeros
     port_row_ns: float  # that TMA stores
     queue_ns: float  # that a load waits longer where the whole card works
     run_bytes: float  # that DRAM loses on each run of an NCHW row
     tiled_dram_share: float  # of the time that plain loads need for the same bytes
-    lopsided_share: float = 0  # on top, for a launch on half of the card
+    lopsided_share: float  # on top, for a launch on half of the card
 
     # Its converting loaders
     trip_ns: float  # a warp's loads, from issue to use
     element_ns: float  # each of those loads, with its conversion
     splitting_ns: float  # on top of a trip, in full fp32
     fresh_line_ns: float  # each sector of the lines that they touch, from L2, and again if it comes from DRAM
-    slab_ns: float = 0  # a warp's barriers and request for a slab
+    slab_ns: float  # a warp's barriers and request for a slab
     half_squares_ns: float  # a warp transposing 32 squares
     float_squares_ns: float
     split_squares_ns: float
@@ -69,10 +68,10 @@ class KernelCosts:
 
     # Its epilogue
     epilogue_ns: float
-    stage_column_ns: float = 0  # from the accumulators to the stage
+    stage_column_ns: float  # from the accumulators to the stage
     batch_ns: float  # four vectors of each thread, from the stage to the output
-    half_batch_ns: float = 0  # on top, where they leave as single 16-bit values
-    cluster_batch_ns: float = 0  # on top, for each trip to other blocks
+    half_batch_ns: float  # on top, where they leave as single 16-bit values
+    cluster_batch_ns: float  # on top, for each trip to other blocks
     epilogue_share: float  # that the next job's main loop loses to it
     teamed_share: float  # two drains at once, against one
     handoff_ns: float  # between a warpgroup's jobs
@@ -83,13 +82,13 @@ class KernelCosts:
 
     # Its launch
     tiled_launch_ns: float
-    late_block_ns: float = 0  # where the launch before it leaves some blocks no multiprocessor to start on
+    late_block_ns: float  # where the launch before it leaves some blocks no multiprocessor to start on
     crowding_ns: float  # on top, where it leaves none for any
     unfolding_ns: float
     pack_launch_ns: float
-    busy_pack_ns: float = 0
-    half_pack_ns: float = 0  # a row has twice as many loads in 16 bits
-    input_pack_ns: float = 0
+    busy_pack_ns: float
+    half_pack_ns: float  # a row has twice as many loads in 16 bits
+    input_pack_ns: float
     pack_row_ns: float  # read or written
 
     # The kernels that load into registers
@@ -98,12 +97,12 @@ class KernelCosts:
     stream_trip_ns: float
     stream_line_ns: float
     stream_dram_share: float
-    stream_l2_share: float = 0  # of L2's time for all that the blocks read, against its peak
+    stream_l2_share: float  # of L2's time for all that the blocks read, against its peak
     lone_block_ns: float  # DRAM's wait for a block that has its multiprocessor to itself
     matvec_launch_ns: float
     matvec_trip_ns: float
     matvec_dram_share: float
-    matvec_tail_share: float = 0  # on top, of DRAM's time for the last wave of blocks
+    matvec_tail_share: float  # on top, of DRAM's time for the last wave of blocks
     matvec_issue_share: float  # that no other warp's wait hides
     first_layer_launch_ns: float
     patch_ns: float

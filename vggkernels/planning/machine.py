@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import json
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib.resources import files
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
 
 from vggkernels.planning.kernel_costs import KernelCosts
 
@@ -13,34 +16,32 @@ WARP_SCHEDULERS = 4
 REGISTERS = 65_536
 MOST_BLOCKS, MOST_THREADS = 32, 2048  # on one multiprocessor
 RESERVED_SHARED_BYTES = 1024  # for each block
+KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A file's numbers must lie in these ranges, which admit any GPU but not a number in the wrong unit."""
+
     name: str
     source: str  # of the rates and latencies
-    capability: int  # 90 for compute capability 9.0
-    multiprocessors: int
-    l1_bytes: int  # of one multiprocessor, its shared memory included
-    shared_bytes: int  # the most that a block can have
-    l2_bytes: int
-    clock_ghz: float
-    fp32_tflops: float
-    mma_tflops: float  # mma.sync in fp16
-    dram_gbs: float
-    l2_gbs: float
-    port_gbs: float  # from L2 into one multiprocessor
-    line_ns: float  # L1 serves a warp's load one line at a time
-    l1_latency_ns: float
-    l2_latency_ns: float
-    dram_latency_ns: float
-    launch_ns: float
+    capability: Annotated[int, Meta(ge=30, le=200)]  # 90 for compute capability 9.0
+    multiprocessors: Annotated[int, Meta(ge=1, le=1000)]
+    l1_bytes: Annotated[int, Meta(ge=16 * KIB, le=16 * MIB)]  # of one multiprocessor, its shared memory included
+    shared_bytes: Annotated[int, Meta(ge=16 * KIB, le=16 * MIB)]  # the most that a block can have
+    l2_bytes: Annotated[int, Meta(ge=128 * KIB, le=4 * GIB)]
+    clock_ghz: Annotated[float, Meta(ge=0.1, le=10)]
+    fp32_tflops: Annotated[float, Meta(ge=0.01, le=2000)]
+    mma_tflops: Annotated[float, Meta(ge=0.01, le=30_000)]  # mma.sync in fp16
+    dram_gbs: Annotated[float, Meta(ge=10, le=100_000)]
+    l2_gbs: Annotated[float, Meta(ge=25, le=300_000)]
+    port_gbs: Annotated[float, Meta(ge=1, le=10_000)]  # from L2 into one multiprocessor
+    line_ns: Annotated[float, Meta(ge=0.02, le=50)]  # L1 serves a warp's load one line at a time
+    l1_latency_ns: Annotated[float, Meta(ge=1, le=1000)]
+    l2_latency_ns: Annotated[float, Meta(ge=5, le=10_000)]
+    dram_latency_ns: Annotated[float, Meta(ge=10, le=50_000)]
+    launch_ns: Annotated[float, Meta(ge=50, le=500_000)]
     kernel_costs: KernelCosts | None = None  # the H100's, unless given
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            if field.type in ("int", "float") and not 1e-3 <= getattr(self, field.name) <= 1e12:
-                raise ValueError(f"{field.name} must be between 0.001 and 1e12")
 
     @property
     def costs(self) -> KernelCosts:
@@ -63,10 +64,7 @@ class Machine:
 
 
 def _built_in(name: str) -> Machine:
-    members = json.loads(files(__package__).joinpath(f"machines/{name}.json").read_bytes())
-    costs = members.pop("kernel_costs", None)
-    del members["format"], members["version"]
-    return Machine(**members, kernel_costs=costs and KernelCosts(**costs))
+    return msgspec.json.decode(files(__package__).joinpath(f"machines/{name}.json").read_bytes(), type=Machine)
 
 
 MACHINES = {name: _built_in(name) for name in ("titan-v", "h100", "h200")}

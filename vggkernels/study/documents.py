@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import json
 import sys
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from difflib import get_close_matches
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Any, Generic, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Generic, TypeVar
 
-from vggkernels.planning.problem import Pair
+import msgspec
+
 from vggkernels.study.errors import StudyError
 from vggkernels.study.files import read_bytes, write_atomically
 
 Record = TypeVar("Record")
+Members = dict[str, Any]
+
+MISSPELT = 0.75  # difflib's likeness, from which an unknown member counts as a misspelling
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    version: Annotated[int, msgspec.Meta(ge=1)]
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Format(Generic[Record]):
     version: int
     noun: str
     schema: type[Record]
+    expand: Callable[[Members], Members] = dict  # spells out the short forms that a file may use
 
     def write(self, record: Any, path: Path) -> None:
         document = {"format": self.name, "version": self.version, **asdict(record)}
@@ -29,70 +41,44 @@ class Format(Generic[Record]):
 
     def read(self, path: Path) -> Record:
         try:
-            document = json.loads(read_bytes(path))  # from bytes, json works out the encoding and drops a BOM
+            # From bytes, json works out the encoding and drops a BOM.
+            document = json.loads(read_bytes(path), object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:
             raise StudyError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise StudyError(f"{path} is not a vggkernels {self.noun} file")
         try:
-            version = _decode(int, document.get("version"), "version")
+            version = msgspec.convert(document, _Versioned, strict=False).version
             if version > self.version:
                 raise StudyError(
                     f"{path} has format version {version}, and this release reads up to {self.version}: upgrade it"
                 )
-            if version < 1:
-                raise ValueError("version must be positive")
-            record: Record = _decode(self.schema, document, "")
-        except ValueError as error:
-            raise StudyError(f"{path} is damaged: {error}") from error
+            record = msgspec.convert(self.expand(document), self.schema, strict=False)  # so 40e6 is a whole number
+            _check(record, document, "$")
+        except (msgspec.ValidationError, ValueError) as error:
+            raise StudyError(f"{path} is not a valid {self.noun} file: {error}") from error
         return record
 
 
-_JSON_TYPES: dict[type, tuple[str, tuple[type, ...]]] = {
-    bool: ("true or false", (bool,)),
-    int: ("a whole number", (int,)),
-    float: ("a number", (int, float)),
-    str: ("a string", (str,)),
-    list: ("a list", (list,)),
-    dict: ("an object", (dict,)),
-}
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Members:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        raise ValueError(f"`{Counter(name for name, _ in pairs).most_common(1)[0][0]}` is given twice")
+    return members
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Turn parsed JSON into the annotated type, or raise a ValueError that says where it does not fit."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:
-        (present,) = set(arguments) - {NoneType}
-        return None if value is None else _decode(present, value, where)
-    if origin is Literal:
-        if value not in arguments:
-            raise ValueError(f"{where} must be one of {', '.join(arguments)}")
-        return value
-    if kind is Pair:
-        if len(sides := _decode(list[int], value, where)) != 2:
-            raise ValueError(f"{where} must be two whole numbers")
-        return Pair(*sides)
-    if is_dataclass(kind):
-        return _decode_record(kind, _decode(dict, value, where), f"{where}." if where else "")
-    description, accepted = _JSON_TYPES[origin or kind]
-    if type(value) not in accepted:
-        raise ValueError(f"{where} must be {description}")
-    if kind in (int, float) and not 0 <= value <= sys.float_info.max:
-        raise ValueError(f"{where} must be finite and not negative")
-    if origin is list:
-        return [_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
-    return value
-
-
-def _decode_record(kind: Any, members: dict[str, Any], prefix: str) -> Any:
-    hints = get_type_hints(kind)
-    values = {}
-    for field in fields(kind):
-        if field.name in members:
-            values[field.name] = _decode(hints[field.name], members[field.name], prefix + field.name)
-        elif field.default is MISSING:
-            raise ValueError(f"{prefix}{field.name} is missing")
-    try:
-        return kind(**values)
-    except ValueError as error:
-        raise ValueError(f"{prefix}{error}") from error
+def _check(value: Any, written: Any, where: str) -> None:
+    """No format holds a negative number. Unknown members are ignored, unless one misspells a field that is left out."""
+    if isinstance(value, int | float) and not 0 <= value <= sys.float_info.max:
+        raise ValueError(f"Expected a finite number >= 0 - at `{where}`")
+    if isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _check(item, written[index], f"{where}[{index}]")
+    elif is_dataclass(value):
+        names = [field.name for field in fields(value)]
+        unknown = {name.lower(): name for name in written if name not in names}
+        for name in names:
+            if name in written:
+                _check(getattr(value, name), written[name], f"{where}.{name}")
+            elif alike := get_close_matches(name, unknown, cutoff=MISSPELT):
+                raise ValueError(f"Unknown field `{unknown[alike[0]]}`: did you mean `{name}`? - at `{where}`")

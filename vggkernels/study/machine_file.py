@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 
 from vggkernels.planning.machine import MACHINES, Machine
-from vggkernels.study.documents import Format
+from vggkernels.study.documents import Format, Members
 from vggkernels.study.errors import StudyError
 
-MACHINE_FILE = Format("vggkernels-machine", 1, "machine", Machine)
+
+def _expand(members: Members) -> Members:
+    """Take a compute capability as NVIDIA writes it too: 8.6 for 86, and 9 for 90."""
+    if version := re.fullmatch(r"(1?\d)(?:\.(\d))?", str(members.get("capability"))):
+        return members | {"capability": 10 * int(version[1]) + int(version[2] or 0)}
+    return members
+
+
+MACHINE_FILE = Format("vggkernels-machine", 1, "machine", Machine, _expand)
 
 
 def add_machine_option(parser: argparse.ArgumentParser, default: str) -> None:
