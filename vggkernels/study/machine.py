@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 import platform
 import subprocess
-from decimal import Decimal
 
 import torch
 
@@ -16,10 +14,10 @@ from vggkernels.planning.machine import Machine
 from vggkernels.study.checking import SLICE_ELEMENTS, image_elements
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layers import Case
+from vggkernels.study.memory import require_room
 from vggkernels.study.records import Environment
 from vggkernels.study.timing import sets_for_cold_cache
 
-HOST_MEMORY_SHARE = 0.75
 MOST_GRAPHS = 4  # ours with and without overlapped launch, and the vendor's two calls
 
 
@@ -89,13 +87,4 @@ def bytes_needed(case: Case, device: torch.device) -> int:
 
 
 def require_memory(case: Case, device: torch.device) -> None:
-    if device.type == "cuda":
-        place, room = "GPU", torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-    else:
-        place, room = "host", int(HOST_MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    needed = bytes_needed(case, device)
-    if needed > room:
-        raise StudyError(
-            f"{case} is too large: it needs about {Decimal(needed) / 10**9:,.1f} GB of {place} memory, "
-            f"and {room / 1e9:,.1f} GB can be used"
-        )
+    require_room(case, bytes_needed(case, device), device)

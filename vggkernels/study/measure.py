@@ -17,9 +17,9 @@ from vggkernels.planning.plans import DirectPlan
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study import checking, machine, peers
 from vggkernels.study.ceilings import measure_ceilings
-from vggkernels.study.errors import StudyError
 from vggkernels.study.flags import autotuning, computing_in
 from vggkernels.study.layers import Case, Workload, cases, channels_last
+from vggkernels.study.memory import allocating
 from vggkernels.study.operands import Operands, random_operands
 from vggkernels.study.peers import Contender
 from vggkernels.study.records import Ceilings, Error, Measurement, Report, Role, Timing
@@ -84,11 +84,8 @@ def counted(items: Collection[Item]) -> Iterator[tuple[str, Item]]:
 @contextmanager
 def operands_of(case: Case, seed: int, device: torch.device, count: int | None = None) -> Iterator[list[Operands]]:
     """By default enough sets for a cold cache. PyTorch's switches are set for the case."""
-    try:
-        with computing_in(case.precision), autotuning(True):
-            yield random_operands(case, count or machine.operand_sets(case, device), seed, device)
-    except torch.OutOfMemoryError as error:
-        raise StudyError(f"{case} is too large: the GPU ran out of memory") from error
+    with allocating(case), computing_in(case.precision), autotuning(True):
+        yield random_operands(case, count or machine.operand_sets(case, device), seed, device)
 
 
 def today() -> str:

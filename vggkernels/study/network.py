@@ -7,6 +7,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from vggkernels.study import flags, machine, network_models, options, timing
 from vggkernels.study.documents import Format
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layers import LAYOUTS, PRECISIONS
+from vggkernels.study.memory import allocating, require_room
 from vggkernels.study.network_layers import LayerRow, layer_rows
 from vggkernels.study.records import Environment
 
@@ -43,6 +45,9 @@ class Request:
     compile: bool
     seconds: float
     seed: int
+
+    def __str__(self) -> str:
+        return f"{self.name} at batch {self.batch} and size {self.size}"
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,7 @@ def measure(request: Request, say: Callable[[str], None]) -> Result:
     if device.type == "cpu":
         say(f"No GPU: {machine.why_no_gpu()}. On the host every layer stays with PyTorch.")
     with (
+        allocating(request),
         flags.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
         flags.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
     ):
@@ -118,17 +124,14 @@ def measure(request: Request, say: Callable[[str], None]) -> Result:
         modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
         modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
         with flags.changed(torch.backends.cudnn, "benchmark", True):
-            try:
-                steps = {
-                    name: partial(network_models.step, module, request.backward)
-                    for name, module in modules.items()
-                    if module is not None
-                }
-                contenders = _race(steps, images, exact, request.seconds, say)
-                say("Timing each layer")
-                layers = layer_rows(modules[ACCELERATED], images)
-            except torch.OutOfMemoryError as error:
-                raise StudyError(f"{request.name} at batch {request.batch} does not fit the GPU's memory") from error
+            steps = {
+                name: partial(network_models.step, module, request.backward)
+                for name, module in modules.items()
+                if module is not None
+            }
+            contenders = _race(steps, images, exact, request.seconds, say)
+            say("Timing each layer")
+            layers = layer_rows(modules[ACCELERATED], images)
     return Result(request, machine.environment(device), contenders, layers)
 
 
@@ -138,15 +141,36 @@ def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images,
     dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
     layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
     model = network_models.build(request.name).to(device, dtype, memory_format=layout)
+    shape = (request.batch, 3, request.size, request.size)
     try:
-        shape = (request.batch, 3, request.size, request.size)
-        images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
-        few = (each[:CHECKED_IMAGES].double() for each in images)
-        return model, images, network_models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
+        with allocating(request):
+            if device.type == "cpu":  # the host's kernel may kill a process where a GPU would refuse an allocation
+                require_room(request, _bytes_needed(model, request, shape), device)
+            images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
+            few = (each[:CHECKED_IMAGES].double() for each in images)
+            exact = network_models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
+        return model, images, exact
     except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
         raise StudyError(
             f"{request.name} cannot take {request.batch} images of size {request.size}: {error}"
         ) from error
+
+
+def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:
+    """An estimate from a pass over shapes alone. A backward pass keeps every activation, and a forward pass a few."""
+    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
+    sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta")
+    for layer in outline.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+    # The real pass words a refused shape better, and some models cannot run on shapes alone.
+    with torch.no_grad(), suppress(RuntimeError, AssertionError):
+        outline(*[torch.empty(shape, dtype=dtype, device="meta")] * count)
+    activations = sizes[0] + (2 * sum(sizes) if request.backward else 3 * max(sizes))
+    weights = sum(weight.numel() for weight in model.parameters())
+    timed = dtype.itemsize * (activations + weights * (3 if request.backward else 1))
+    checked = torch.float64.itemsize * (activations * min(CHECKED_IMAGES, request.batch) // request.batch + weights)
+    return max(timed, checked)
 
 
 def _race(

@@ -20,6 +20,7 @@ from vggkernels.study.documents import Format
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layers import PRECISIONS
 from vggkernels.study.measure import counted, today
+from vggkernels.study.memory import allocating
 from vggkernels.study.records import Environment, Error, Timing
 
 ALGORITHMS = 10  # that cuDNN tries: PyTorch's default
@@ -120,11 +121,9 @@ def survey(layers: Sequence[RealLayer], device: torch.device, progress: Callable
     duels = []
     for position, (mode, layer) in counted(list(product(MODES, layers))):
         progress(f"{position} {layer.name}: {mode}")
-        try:
-            with flags.computing_in(PRECISIONS[MODES[mode].precision]), flags.autotuning(True, ALGORITHMS):
-                duels.append(_duel(layer, mode, device))
-        except torch.OutOfMemoryError as error:
-            raise StudyError(f"the layer {layer.name!r} is too large: the GPU ran out of memory") from error
+        precision = PRECISIONS[MODES[mode].precision]
+        with allocating(f"the layer {layer.name!r}"), flags.computing_in(precision), flags.autotuning(True, ALGORITHMS):
+            duels.append(_duel(layer, mode, device))
     return Survey(today(), machine.environment(device), duels)
 
 
