@@ -14,6 +14,7 @@ from pathlib import Path
 
 from vggkernels.study.errors import StudyError
 from vggkernels.study.files import read_bytes
+from vggkernels.study.provenance import commit
 
 TIME, DRAM_READ, DRAM_WRITE = "gpu__time_duration.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"
 L2_BYTES, L1_BYTES = "lts__t_bytes.sum", "l1tex__t_bytes.sum"
@@ -33,7 +34,7 @@ METRICS = (
     MOST_CYCLES,
 )
 KEPT = ("Kernel Name", "Block Size", "Grid Size", "device__attribute_display_name", *METRICS)
-TRIAL = "Trial"
+TRIAL, COMMIT = "Trial", "Commit"
 PACKING_SUITES = ("validation",)  # only these need whole graphs, a mode that may lengthen every duration
 LABEL = re.compile(r"trial\[(.*?)\]")  # in the NVTX range around a call
 
@@ -76,11 +77,12 @@ def collect(ncu: str, suite: str) -> bytes:
 
     # Process and host names stay out of the file. Its second row holds the units.
     table = io.StringIO()
-    writer = csv.DictWriter(table, (TRIAL, *KEPT), extrasaction="ignore", lineterminator="\n")
+    writer = csv.DictWriter(table, (TRIAL, *KEPT, COMMIT), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
+    stamp = commit()
     for row in rows:
         found = LABEL.search(" ".join(map(str, row.values())))
-        writer.writerow(row | {TRIAL: found[1] if found else ""})
+        writer.writerow(row | {TRIAL: found[1] if found else "", COMMIT: stamp if found else ""})
     return table.getvalue().encode()
 
 

@@ -15,6 +15,7 @@ from vggkernels.study.checking import SLICE_ELEMENTS, image_elements
 from vggkernels.study.errors import StudyError
 from vggkernels.study.layers import Case
 from vggkernels.study.memory import require_room
+from vggkernels.study.provenance import commit
 from vggkernels.study.records import Environment
 from vggkernels.study.timing import sets_for_cold_cache
 
@@ -49,7 +50,7 @@ def environment(device: torch.device) -> Environment:
     versions = {"torch": str(torch.__version__), "vggkernels": vk.__version__}
     if device.type == "cpu":
         name = f"{platform.machine()} host, {torch.get_num_threads()} threads"
-        return Environment(device=name, gpu=False, driver=None, cuda=None, cudnn=None, **versions)
+        return Environment(device=name, gpu=False, driver=None, cuda=None, cudnn=None, commit=commit(), **versions)
     major, rest = divmod(torch.backends.cudnn.version() or 0, 10_000)
     return Environment(
         device=torch.cuda.get_device_name(device),
@@ -57,6 +58,7 @@ def environment(device: torch.device) -> Environment:
         driver=_driver_version(),
         cuda=torch.version.cuda,
         cudnn=f"{major}.{rest // 100}.{rest % 100}",
+        commit=commit(),
         **versions,
     )
 

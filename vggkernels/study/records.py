@@ -1,4 +1,4 @@
-"""Measurements, and the versioned JSON file that stores them. docs/measuring.md describes the format.
+"""Measurements, and the versioned JSON file that stores them. docs/files.md describes the format.
 
 The dataclasses are the schema. A later release may add fields that have defaults, and must keep reading format 1.
 """
@@ -110,6 +110,7 @@ class Environment:
     cudnn: str | None
     torch: str
     vggkernels: str
+    commit: str | None = None
 
 
 @dataclass(frozen=True)
