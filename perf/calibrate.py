@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from vggkernels.study import command, machine
 from vggkernels.study.calibration import calibrate
-from vggkernels.study.files import require_writable
+from vggkernels.study.console import exit_status
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import require_outputs
 from vggkernels.study.machine_file import MACHINE_FILE
 from vggkernels.study.measure import today
 from vggkernels.study.options import Parser
+from vggkernels.study.provenance import commit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,12 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("output", type=Path, help="the machine file to write")
     path = parser.parse_args(arguments).output
     device = machine.require_gpu("calibration")
-    require_writable(path)
-    source = f"Measured by perf/calibrate.py on {today()}."
-    MACHINE_FILE.write(calibrate(machine.card(device), device, source), path)
-    print(path.read_text(), end="")
-    return 0
+    require_outputs([(path, Content(Kind.MACHINE))])
+    stamp = f" at commit {name}" if (name := commit()) else ""
+    card = calibrate(machine.card(device), device, f"Measured by perf/calibrate.py on {today()}{stamp}.")
+    document = {"format": MACHINE_FILE.name, "version": MACHINE_FILE.version, **asdict(card)}
+    return command.keep(json.dumps(document, indent=1), MACHINE_FILE, card, path)
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

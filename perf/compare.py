@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vggkernels.study import command, machine
-from vggkernels.study.destination import report_name, require_destination, require_no_loss
+from vggkernels.study.console import exit_status
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import report_name, require_no_loss, require_stores
 from vggkernels.study.options import Parser, add_case_options
 from vggkernels.study.records import read_report
 from vggkernels.study.table import markdown_tables
@@ -35,14 +37,14 @@ def compare(arguments: Sequence[str] | None = None) -> int:
         return 0
 
     request = replace(command.request_from(flags), thorough=True)
-    environment = machine.environment(request.device)
-    path = flags.output or REPORTS / report_name(environment)
-    require_destination(path, environment)
+    path = flags.output or REPORTS / report_name(machine.environment(request.device))
+    # The host has no ceilings, so its file is a plain run's.
+    require_stores([path], Content(Kind.COMPARISON if request.on_gpu else Kind.RUN, request.on_gpu))
     if not flags.output:
         require_no_loss(path, (case for _, case in request.steps()))
 
-    return command.store(command.measure_and_print(request), path)
+    return command.store(command.measure_aloud(request), path)
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(compare))
+    sys.exit(exit_status(compare))

@@ -6,8 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, counters, machine
-from vggkernels.study.destination import suite_paths
+from vggkernels.study import counters, machine
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import require_outputs, suite_path
 from vggkernels.study.files import write_atomically
 from vggkernels.study.options import Parser, add_suite_options
 from vggkernels.study.suites import SUITES
@@ -21,11 +23,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(arguments)
     ncu = counters.find_ncu()
     environment = machine.environment(machine.require_gpu("reading counters"))
-    for suite, path in suite_paths(flags.folder, environment, flags.suite, ".csv").items():
+    paths = {suite: suite_path(flags.folder, environment, suite, ".csv") for suite in flags.suite}
+    require_outputs((path, Content(Kind.COUNTERS, gpu=True, csv=True)) for path in paths.values())
+    for suite, path in paths.items():
         write_atomically(path, counters.collect(ncu, suite))
-        command.say(f"Wrote {path}")
+        say(f"Wrote {path}")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.study import command, machine
-from vggkernels.study.destination import suite_paths
-from vggkernels.study.files import require_distinct, require_writable
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import require_stores, suite_path
 from vggkernels.study.options import Parser
 from vggkernels.study.survey import LAYER_LIST, SURVEY, survey
 from vggkernels.study.survey_table import terminal_text
@@ -26,14 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     source = flags.layers or HERE / "layers.json"
     layers, device = LAYER_LIST.read(source).layers, machine.require_gpu("racing cuDNN")
     environment = machine.environment(device)
-    path = flags.output or suite_paths(HERE.parent / "reports", environment, ["layers"], ".json")["layers"]
-    require_distinct(source, path)
-    require_writable(path)
-    result = survey(layers, device, command.say)
-    print(terminal_text(result))
+    path = flags.output or suite_path(HERE.parent / "reports", environment, "layers")
+    require_stores([path], Content(Kind.SURVEY, environment.gpu), inputs=[source])
+    result = survey(layers, device, say)
     faults = [f"{duel.layer.name}, {duel.mode}" for duel in result.duels if not duel.passed]
-    return command.keep(SURVEY, result, path, faults)
+    return command.keep(terminal_text(result), SURVEY, result, path, faults)
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

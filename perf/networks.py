@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.study import command, machine, network, network_table
-from vggkernels.study.destination import suite_paths
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import require_stores, suite_path
 from vggkernels.study.measure import today
 from vggkernels.study.options import Parser
 
@@ -25,15 +27,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--folder", type=Path, default=REPORTS, help="where to write (default: reports/)")
     folder = parser.parse_args(arguments).folder
     environment = machine.environment(machine.require_gpu("timing networks"))
-    path = suite_paths(folder, environment, ["networks"], ".json")["networks"]
+    path = suite_path(folder, environment, "networks")
+    require_stores([path], Content(Kind.NETWORKS, environment.gpu))
     network.add_options(each := Parser())
-    results = []
-    for request in [network.request_from(each.parse_args(run.split())) for run in RUNS]:
-        results.append(network.measure(request, command.say))
-        print(network_table.terminal_text(results[-1]), end="\n\n", flush=True)
+    requests = [network.request_from(each.parse_args(run.split())) for run in RUNS]
+    results = [network.measure(request, say) for request in requests]
     faults = [network_table.title(result.request) for result in results if not result.agrees]
-    return command.keep(network.NETWORKS, network.Networks(today(), results), path, faults)
+    tables = "\n\n".join(map(network_table.terminal_text, results))
+    return command.keep(tables, network.NETWORKS, network.Networks(today(), results), path, faults)
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

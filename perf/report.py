@@ -6,9 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.report.documents import DOCUMENTS, drawn, refreshed
+from vggkernels.report.documents import DOCUMENTS, PICTURES, drawn, refreshed
 from vggkernels.report.evidence import Evidence
-from vggkernels.study import command, figures
+from vggkernels.study import figures
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import PICTURE, require_outputs
 from vggkernels.study.files import write_atomically
 from vggkernels.study.options import Parser
 
@@ -18,14 +21,17 @@ ROOT = Path(__file__).resolve().parent.parent
 def main(arguments: Sequence[str] | None = None) -> int:
     Parser(description=__doc__).parse_args(arguments)
     evidence = Evidence(ROOT / "reports")
+    documents = [ROOT / name for name in DOCUMENTS]
+    require_outputs((evidence.folder / name, PICTURE) for name in PICTURES)
+    require_outputs((path, Content(Kind.OTHER)) for path in documents)
     for path, figure in drawn(evidence):
         figures.save(figure, path)
-        command.say(f"Wrote {path}")
-    for path in (ROOT / name for name in DOCUMENTS):
+        say(f"Wrote {path}")
+    for path in documents:
         write_atomically(path, refreshed(path, evidence).encode())
-        command.say(f"Wrote {path}")
+        say(f"Wrote {path}")
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

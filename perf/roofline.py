@@ -6,12 +6,17 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, figures, plots
+from matplotlib.figure import Figure
+
+from vggkernels.study import figures, plots
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Kind, content_of
+from vggkernels.study.destination import FAILED_SUFFIX, PICTURE, require_outputs
+from vggkernels.study.errors import StudyError
 from vggkernels.study.options import Parser
 from vggkernels.study.records import read_report
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
-OTHER_FILES = (".failed.json", "-layers.json", "-networks.json")
 
 
 def draw(arguments: Sequence[str] | None = None) -> int:
@@ -20,19 +25,34 @@ def draw(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("report", type=Path, nargs="?", help=explanation)
     named = parser.parse_args(arguments).report
 
-    pictures = {"roofline-titan-v.png": plots.titan_v_roofline()}
-    stored = [path for path in sorted(REPORTS.glob("*.json")) if not path.name.endswith(OTHER_FILES)]
-    for path in [named] if named else stored:
-        report = read_report(path)
-        if named or report.ceilings:
-            pictures[f"roofline-{path.stem}.png"] = plots.measured_roofline(report)
-            pictures[f"speedup-{path.stem}.png"] = plots.speedup_chart(report)
+    pictures = {"roofline-titan-v.png": plots.titan_v_roofline()} | (_pictures(named) if named else _stored_pictures())
     folder = named.parent if named else REPORTS
+    require_outputs([(folder / name, PICTURE) for name in pictures], inputs=[named])
     for name, figure in pictures.items():
         figures.save(figure, folder / name)
-        command.say(f"Wrote {folder / name}")
+        say(f"Wrote {folder / name}")
     return 0
 
 
+def _pictures(path: Path) -> dict[str, Figure]:
+    report = read_report(path)
+    return {
+        f"roofline-{path.stem}.png": plots.measured_roofline(report),
+        f"speedup-{path.stem}.png": plots.speedup_chart(report),
+    }
+
+
+def _stored_pictures() -> dict[str, Figure]:
+    """Of every comparison that passed. Whatever else lies in the folder is passed over."""
+    pictures: dict[str, Figure] = {}
+    for path in sorted(REPORTS.glob("*.json")):
+        try:
+            if content_of(path).kind in (Kind.COMPARISON, Kind.NEWER) and not path.name.endswith(FAILED_SUFFIX):
+                pictures |= _pictures(path)
+        except StudyError as error:
+            say(f"Passing over {path.name}: {error}")
+    return pictures
+
+
 if __name__ == "__main__":
-    sys.exit(command.exit_status(draw))
+    sys.exit(exit_status(draw))

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.study import command, machine
-from vggkernels.study.destination import suite_paths
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import require_stores, suite_path
 from vggkernels.study.machine_file import add_machine_option, find_machine
 from vggkernels.study.options import Parser, add_suite_options
 from vggkernels.study.suites import SUITES
-from vggkernels.study.table import terminal_table
 from vggkernels.study.trials import measure_trials
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
@@ -25,13 +26,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     device = machine.require_gpu("measuring trials")
     card = machine.card(device)
     modelled = find_machine(flags.machine) if flags.machine else card
+    environment = machine.environment(device)
+    paths = {suite: suite_path(flags.folder, environment, suite) for suite in flags.suite}
+    require_stores(paths.values(), Content(Kind.TRIALS, environment.gpu), [flags.machine and Path(flags.machine)])
     status = 0
-    for suite, path in suite_paths(flags.folder, machine.environment(device), flags.suite, ".json").items():
-        report = measure_trials(SUITES[suite](card), modelled, 0, device, command.say)
-        print(terminal_table(report), flush=True)
+    for suite, path in paths.items():
+        report = measure_trials(SUITES[suite](card), modelled, 0, device, say)
         status = max(status, command.store(report, path))
     return status
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(main))
+    sys.exit(exit_status(main))

@@ -12,7 +12,7 @@ import torch
 
 from vggkernels import cli, runtime
 from vggkernels.planning.study import StudyLaunch
-from vggkernels.study import command, machine, measure, timing
+from vggkernels.study import command, console, machine, measure, timing
 from vggkernels.study.layers import LAYERS, PRECISIONS, Case
 from vggkernels.study.operands import random_operands
 from vggkernels.study.records import read_report, write_report
@@ -31,7 +31,7 @@ def compare(tmp_path):
     """The script's entry point, with a scratch folder for reports/."""
     entry = runpy.run_path(str(COMPARE))["compare"]
     entry.__globals__["REPORTS"] = tmp_path
-    return lambda *arguments: command.exit_status(lambda: entry(list(map(str, arguments))))
+    return lambda *arguments: console.exit_status(lambda: entry(list(map(str, arguments))))
 
 
 def break_the_study_kernel(monkeypatch, damage):

@@ -2,8 +2,8 @@
 
 import codecs
 import json
+import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -113,11 +113,10 @@ def test_any_changed_value_is_refused_or_gives_tables(tmp_path_factory, data, va
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(path, monkeypatch):
-    def full_disk(self, content):
-        self.write_text("{")
+    def full_disk(_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", full_disk)
+    monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(StudyError, match="No space left"):
         write_report(read_report(path), path)
     assert (list(path.parent.iterdir()), path.read_text()) == ([path], FORMAT_1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vggkernels as vk
-from vggkernels.study import command, machine
+from vggkernels.study import console, machine
 from vggkernels.study.survey import LAYER_LIST, MODES, SURVEY, RealLayer
 
 PERF = Path(__file__).parents[1] / "perf"
@@ -25,7 +25,7 @@ def race(tmp_path, monkeypatch, device):
         listed = {"format": "vggkernels-layer-list", "version": 1, "layers": layers}
         (tmp_path / "mine.json").write_text(json.dumps(listed), "utf-8-sig")
         arguments = ["--layers", str(tmp_path / "mine.json"), "--output", str(tmp_path / output)]
-        return command.exit_status(lambda: runpy.run_path(str(PERF / "layers.py"))["main"](arguments))
+        return console.exit_status(lambda: runpy.run_path(str(PERF / "layers.py"))["main"](arguments))
 
     return run
 

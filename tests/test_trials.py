@@ -16,7 +16,7 @@ from vggkernels import cli, runtime
 from vggkernels.planning.machine import H100, TITAN_V
 from vggkernels.planning.plans import ProductPlan
 from vggkernels.planning.study import StudyLaunch
-from vggkernels.study import command, counters, machine, peers, timing, trials
+from vggkernels.study import console, counters, machine, peers, timing, trials
 from vggkernels.study.calibration import calibrate, solved
 from vggkernels.study.errors import StudyError
 from vggkernels.study.flags import computing_in
@@ -31,7 +31,7 @@ PERF = Path(__file__).parents[1] / "perf"
 
 def script(name, *arguments):
     main = runpy.run_path(str(PERF / f"{name}.py"))["main"]
-    return command.exit_status(lambda: main(list(map(str, arguments))))
+    return console.exit_status(lambda: main(list(map(str, arguments))))
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from vggkernels.planning.limits import MAX_COUNT
 from vggkernels.planning.machine import H100, Machine
 from vggkernels.study import command, machine, modelling, network, network_table, options, table, text
-from vggkernels.study.destination import require_destination, require_no_measurements
+from vggkernels.study.console import exit_status, say
+from vggkernels.study.contents import Content, Kind
+from vggkernels.study.destination import PICTURE, Output, require_outputs
 from vggkernels.study.errors import StudyError
-from vggkernels.study.files import require_distinct, require_writable, write_atomically
-from vggkernels.study.ladder import ladder, ladder_table, measured_ladders, modelled_ladders
+from vggkernels.study.ladder import Ladders, ladder, ladder_table, measured_ladders, modelled_ladders
 from vggkernels.study.layers import Workload, cases, channels_last
 from vggkernels.study.machine_file import add_machine_option, find_machine
 from vggkernels.study.records import Report, write_report
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = flags.command(flags)
         return status
 
-    return command.exit_status(dispatch)
+    return exit_status(dispatch)
 
 
 def _parser() -> options.Parser:
@@ -49,7 +50,7 @@ def _parser() -> options.Parser:
     options.add_workload_options(steps, batches="1")
     options.add_seed_option(steps)
     add_machine_option(steps, "the GPU at hand, or h100; naming one runs nothing")
-    steps.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ladder, as a PNG file")
+    steps.add_argument("--plot", type=Path, metavar="FILE", help="also draw the ladder, in the format of the suffix")
 
     model = add("model", _model, "predict traffic, time and bottleneck, and search for tiles, without a GPU")
     options.add_workload_options(model, batches="1", own_layers=True)
@@ -63,51 +64,59 @@ def _parser() -> options.Parser:
     return parser
 
 
-def _require_outputs(flags: argparse.Namespace, *others: Path | None) -> None:
+def _require_outputs(flags: argparse.Namespace, kind: Kind, gpu: bool, *others: Output) -> None:
+    outputs = [(flags.json, Content(kind, gpu)), (flags.csv, Content(kind, gpu, csv=True)), *others]
     source = Path(flags.machine) if getattr(flags, "machine", None) else None
-    require_distinct(flags.layers, source, flags.json, flags.csv, *others)
-    for path in filter(None, (flags.json, flags.csv, *others)):
-        require_writable(path)
+    require_outputs(outputs, inputs=[flags.layers, source])
 
 
-def _write(report: Report, flags: argparse.Namespace) -> int:
-    if flags.json:
-        write_report(report, flags.json)
-    if flags.csv:
-        write_atomically(flags.csv, text.spreadsheet(table.sheet_rows(report)))
-    return command.verdict(report)
+def _report_writers(report: Report, flags: argparse.Namespace) -> list[command.Writer]:
+    return [
+        (flags.json, partial(write_report, report)),
+        (flags.csv, partial(text.write_spreadsheet, table.sheet_rows(report))),
+    ]
+
+
+def _prediction_writers(
+    rows: Sequence[modelling.Modelled], target: Machine, flags: argparse.Namespace
+) -> list[command.Writer]:
+    cells = [modelling.sheet_row(row, target) for row in rows]
+    return [
+        (flags.json, partial(modelling.write_predictions, cells, target)),
+        (flags.csv, partial(text.write_spreadsheet, cells)),
+    ]
 
 
 def _run(flags: argparse.Namespace) -> int:
     request = replace(command.request_from(flags), launch=options.launch_from(flags))
-    _require_outputs(flags)
-    if flags.json:
-        require_destination(flags.json, machine.environment(request.device))
-    return _write(command.measure_and_print(request), flags)
+    _require_outputs(flags, Kind.RUN, request.on_gpu)
+    report = command.measure_aloud(request)
+    return command.deliver(table.terminal_table(report), _report_writers(report, flags), command.mismatches_of(report))
 
 
 def _workloads_to_model(flags: argparse.Namespace) -> list[Workload]:
     if max(flags.batch) > MAX_COUNT:
         raise StudyError(f"a batch must be at most {MAX_COUNT}")
-    return options.workloads_from(flags, command.say)
+    return options.workloads_from(flags, say)
 
 
 def _ladder(flags: argparse.Namespace) -> int:
     workloads, device = _workloads_to_model(flags), machine.device()
     measuring = device.type == "cuda" and not flags.machine
     target = machine.card(device) if measuring else find_machine(flags.machine or "h100")
-    _require_outputs(flags, flags.plot)
+    _require_outputs(flags, Kind.TRIALS if measuring else Kind.PREDICTIONS, measuring, (flags.plot, PICTURE))
     trials = [trial for layer, batch in workloads for trial in ladder(layer, batch, target)]
     if measuring:
         for trial in trials:
             machine.require_memory(trial.case, device)
-        report = measure_trials(trials, target, flags.seed, device, command.say)
+        report = measure_trials(trials, target, flags.seed, device, say)
         ladders, note = measured_ladders(report), f"Measured: {table.describe_machine(report)}."
-        status = _write(report, flags)
+        writers, mismatches = _report_writers(report, flags), command.mismatches_of(report)
     else:
         if not flags.machine:
-            command.say(f"No GPU: {machine.why_no_gpu()}. Showing the model's ladder.")
-        ladders, note = modelled_ladders(trials, target), f"Modelled for the {target.name}; nothing was run."
+            say(f"No GPU: {machine.why_no_gpu()}. Showing the model's ladder.")
+        ladders = modelled_ladders(trials, target)
+        note = f"Modelled for the {text.printable(target.name)}; nothing was run."
         rows = [
             modelling.Modelled(
                 trial.case, trial.step, trial.kernel, modelling.estimate(trial.kernel, trial.case, target)
@@ -115,15 +124,17 @@ def _ladder(flags: argparse.Namespace) -> int:
             for trial in trials
             if trial.kernel
         ]
-        status = _write_modelled(rows, target, flags)
-    print(note)
+        writers, mismatches = _prediction_writers(rows, target, flags), []
+    lines = [note]
     for (layer, batch), rungs in ladders.items():
-        print("", f"{layer}, batch {batch}", *text.columns(ladder_table(rungs), text_columns=3), sep="\n")
-    if flags.plot:
-        from vggkernels.study import figures, ladder_plot  # matplotlib takes a second to load
+        lines += ["", f"{layer}, batch {batch}", *text.columns(ladder_table(rungs), text_columns=3)]
+    return command.deliver("\n".join(lines), [*writers, (flags.plot, partial(_draw, ladders, note))], mismatches)
 
-        figures.save(ladder_plot.ladder_chart(ladders, "The optimisation ladder", note), flags.plot)
-    return status
+
+def _draw(ladders: Ladders, note: str, path: Path) -> None:
+    from vggkernels.study import figures, ladder_plot  # matplotlib takes a second to load
+
+    figures.save(ladder_plot.ladder_chart(ladders, "The optimisation ladder", note), path)
 
 
 def _model(flags: argparse.Namespace) -> int:
@@ -131,38 +142,21 @@ def _model(flags: argparse.Namespace) -> int:
         raise StudyError(f"--top must be at least 1, not {flags.top}")
     target, launch = find_machine(flags.machine) if flags.machine else H100, options.launch_from(flags)
     workloads, rows = _workloads_to_model(flags), list[modelling.Modelled]()
-    _require_outputs(flags)
+    _require_outputs(flags, Kind.PREDICTIONS, gpu=False)
     for layer, batch in workloads:
         rows += modelling.study_rows(channels_last(layer, batch), launch, target, flags.top)
         for case in cases(layer, batch, flags.precision, flags.layout):
             rows += modelling.our_rows(case, target, flags.top)
-    status = _write_modelled(rows, target, flags)
-    print(modelling.terminal_text(rows, target))
-    return status
+    return command.deliver(modelling.terminal_text(rows, target), _prediction_writers(rows, target, flags))
 
 
 def _network(flags: argparse.Namespace) -> int:
     request = network.request_from(flags)
-    _require_outputs(flags)
-    if flags.json:
-        require_no_measurements(flags.json)
-    result = network.measure(request, command.say)
-    print(network_table.terminal_text(result), flush=True)
-    if flags.json:
-        network.NETWORK.write(result, flags.json)
-    if flags.csv:
-        write_atomically(flags.csv, text.spreadsheet(network_table.sheet_rows(result)))
-    if not result.agrees:
-        command.say(f"mismatch: the accelerated network's error is over {network.ERROR_FACTOR} times eager PyTorch's")
-    return 0 if result.agrees else command.MISMATCH
-
-
-def _write_modelled(rows: Sequence[modelling.Modelled], target: Machine, flags: argparse.Namespace) -> int:
-    cells = [modelling.sheet_row(row, target) for row in rows]
-    if flags.json:
-        require_no_measurements(flags.json)
-        document = {"format": "vggkernels-predictions", "version": 1, "machine": asdict(target), "predictions": cells}
-        write_atomically(flags.json, (json.dumps(document, indent=1) + "\n").encode())
-    if flags.csv:
-        write_atomically(flags.csv, text.spreadsheet(cells))
-    return 0
+    _require_outputs(flags, Kind.NETWORK, gpu=machine.device().type == "cuda")
+    result = network.measure(request, say)
+    writers = [
+        (flags.json, partial(network.NETWORK.write, result)),
+        (flags.csv, partial(text.write_spreadsheet, network_table.sheet_rows(result))),
+    ]
+    mismatch = f"the accelerated network's error is over {network.ERROR_FACTOR} times eager PyTorch's"
+    return command.deliver(network_table.terminal_text(result), writers, [] if result.agrees else [mismatch])

@@ -6,7 +6,9 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from vggkernels.study.contents import Content, Kind, content_of
 from vggkernels.study.counters import Counters, label, read_counters
+from vggkernels.study.errors import StudyError
 from vggkernels.study.network import NETWORKS, Networks
 from vggkernels.study.records import Measurement, Report, read_report
 from vggkernels.study.suites import CHOSEN, RIVAL
@@ -24,32 +26,37 @@ class Evidence:
     _reports: dict[str, Report] = field(default_factory=dict)
     _counters: dict[str, dict[str, Counters]] = field(default_factory=dict)
 
-    def _path(self, suffix: str, command: str) -> Path:
+    def _path(self, suffix: str, command: str, kind: Kind) -> Path:
+        """Anything else under the file's name, such as predictions or the host's timings, counts as nothing."""
         path = self.folder / f"{self.card}{suffix}"
-        if not path.exists():
+        stored = content_of(path)
+        if stored.kind is Kind.NEWER:
+            raise StudyError(f"{path} holds {stored}: upgrade vggkernels")
+        if stored != Content(kind, gpu=True, csv=path.suffix == ".csv"):
             raise NotMeasured(f"Not measured: `python perf/{command}` on an {self.card.upper()} writes `{path.name}`.")
         return path
 
-    def _report(self, suffix: str, command: str) -> Report:
+    def _report(self, suffix: str, command: str, kind: Kind) -> Report:
         if suffix not in self._reports:
-            self._reports[suffix] = read_report(self._path(suffix, command))
+            self._reports[suffix] = read_report(self._path(suffix, command, kind))
         return self._reports[suffix]
 
     def comparison(self) -> Report:
-        return self._report(".json", "compare.py")
+        return self._report(".json", "compare.py", Kind.COMPARISON)
 
     def trials(self, suite: str) -> Report:
-        return self._report(f"-{suite}.json", f"trials.py --suite {suite}")
+        return self._report(f"-{suite}.json", f"trials.py --suite {suite}", Kind.TRIALS)
 
     def survey(self) -> Survey:
-        return SURVEY.read(self._path("-layers.json", "layers.py"))
+        return SURVEY.read(self._path("-layers.json", "layers.py", Kind.SURVEY))
 
     def networks(self) -> Networks:
-        return NETWORKS.read(self._path("-networks.json", "networks.py"))
+        return NETWORKS.read(self._path("-networks.json", "networks.py", Kind.NETWORKS))
 
     def counters(self, suite: str, row: Measurement) -> Counters:
         if suite not in self._counters:
-            self._counters[suite] = read_counters(self._path(f"-{suite}.csv", f"counters.py --suite {suite}"))
+            path = self._path(f"-{suite}.csv", f"counters.py --suite {suite}", Kind.COUNTERS)
+            self._counters[suite] = read_counters(path)
         if (name := label(*row.case, row.step)) not in self._counters[suite]:
             raise NotMeasured(f"Not measured: there are no counters for {name}.")
         return self._counters[suite][name]

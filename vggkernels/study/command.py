@@ -1,14 +1,15 @@
-"""What the commands have in common: from flags to a request, to a printed report, to an exit status."""
+"""What the commands have in common: from flags to a request, and from a result to its files and its verdict."""
 
 from __future__ import annotations
 
 import argparse
-import io
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from vggkernels.study import machine
+from vggkernels.study.console import say
+from vggkernels.study.destination import failed_path
 from vggkernels.study.documents import Format, Record
 from vggkernels.study.errors import StudyError
 from vggkernels.study.measure import Request, measure
@@ -17,25 +18,8 @@ from vggkernels.study.records import MEASUREMENTS, Report
 from vggkernels.study.table import describe_failure, terminal_table
 
 MISMATCH = 1
-BAD_REQUEST = 2
-INTERRUPTED = 130
 
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def exit_status(command: Callable[[], int]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        return command()
-    except StudyError as error:
-        say("error: " + " ".join(str(error).splitlines()))
-        return BAD_REQUEST
-    except KeyboardInterrupt:
-        say("interrupted")
-        return INTERRUPTED
+Writer = tuple[Path | None, Callable[[Path], None]]
 
 
 def request_from(flags: argparse.Namespace) -> Request:
@@ -46,7 +30,7 @@ def request_from(flags: argparse.Namespace) -> Request:
     return request
 
 
-def measure_and_print(request: Request) -> Report:
+def measure_aloud(request: Request) -> Report:
     if not request.on_gpu:
         say(f"No GPU: {machine.why_no_gpu()}. Running the study's kernels on the host, against PyTorch.")
         if not all(layer.study_kernel for layer, _ in request.workloads):
@@ -54,29 +38,40 @@ def measure_and_print(request: Request) -> Report:
         skipped = [name for name in (*request.precisions, *request.layouts) if name not in ("fp32", "NHWC")]
         if skipped:
             say(f"They are fp32 and NHWC only. Skipped for want of a GPU: {', '.join(skipped)}.")
-    report = measure(request, say)
-    print(terminal_table(report), flush=True)
-    return report
+    return measure(request, say)
+
+
+def deliver(table: str, writers: Iterable[Writer], mismatches: Sequence[str] = ()) -> int:
+    """Write the files, print the table, and return the exit status.
+
+    The files come first, since a pager can hold the table up for good. One that fails costs none of the others.
+    """
+    faults = []
+    for path, write in writers:
+        try:
+            if path:
+                write(path)
+        except StudyError as fault:
+            faults.append(str(fault))
+    print(table)
+    for mismatch in mismatches:
+        say(f"mismatch: {mismatch}")
+    if faults:
+        raise StudyError("; ".join(faults))
+    return MISMATCH if mismatches else 0
+
+
+def mismatches_of(report: Report) -> list[str]:
+    return list(map(describe_failure, report.failures))
 
 
 def store(report: Report, path: Path) -> int:
-    return keep(MEASUREMENTS, report, path, list(map(describe_failure, report.failures)))
+    return keep(terminal_table(report), MEASUREMENTS, report, path, mismatches_of(report))
 
 
-def keep(format: Format[Record], record: Record, path: Path, mismatches: Sequence[str]) -> int:
-    """A record with a mismatch goes beside the stored one. Returns the exit status."""
-    if mismatches:
-        path = path.with_suffix(".failed.json")
-    format.write(record, path)
+def keep(table: str, format: Format[Record], record: Record, path: Path, mismatches: Sequence[str] = ()) -> int:
+    """`deliver` for a script's one file. A record with a mismatch goes beside the stored one."""
+    path = failed_path(path) if mismatches else path
+    status = deliver(table, [(path, partial(format.write, record))], mismatches)
     say(f"Wrote {path}")
-    return _verdict(mismatches)
-
-
-def verdict(report: Report) -> int:
-    return _verdict(list(map(describe_failure, report.failures)))
-
-
-def _verdict(mismatches: Sequence[str]) -> int:
-    for mismatch in mismatches:
-        say(f"mismatch: {mismatch}")
-    return MISMATCH if mismatches else 0
+    return status

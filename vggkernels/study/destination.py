@@ -1,17 +1,82 @@
-"""Where a report goes, and which stored reports it may not replace."""
+"""Where results go, and the one rule for what they may replace."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from vggkernels.study.contents import Content, Kind, content_of
 from vggkernels.study.errors import StudyError
 from vggkernels.study.files import require_writable
 from vggkernels.study.layers import Case
 from vggkernels.study.records import Environment, read_report
 
+PICTURE = Content(Kind.PICTURE)
+PICTURE_FORMATS = ("png", "pdf", "svg", "eps", "jpg", "jpeg")
+FAILED_SUFFIX = ".failed.json"
+
 _NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|\d+gb|hbm\w*")
+
+Output = tuple[Path | None, Content]
+
+
+def require_outputs(outputs: Iterable[Output], inputs: Iterable[Path | None] = ()) -> None:
+    """Every command calls this before its work, with all that it will write. A path of None is a flag left out."""
+    taken = [_identity(path) for path in inputs if path]
+    for path, content in outputs:
+        if path is None:
+            continue
+        if content == PICTURE:
+            picture_format(path)
+        if (identity := _identity(path)) in taken:
+            raise StudyError(f"{path} is named twice, and would be overwritten")
+        taken.append(identity)
+        require_writable(path)
+        if not _may_replace(content, stored := content_of(path)):
+            raise StudyError(f"{path} holds {stored}, which this command will not replace: name another file")
+
+
+def _may_replace(new: Content, stored: Content) -> bool:
+    """What took a GPU or a person to make gives way only to its own kind. The host's timings give way to a GPU's."""
+    if stored.kind in (Kind.OTHER, Kind.PREDICTIONS) or new == stored:
+        return True
+    return new.gpu and not stored.gpu and stored.kind not in (Kind.NEWER, Kind.MACHINE, Kind.LAYER_LIST)
+
+
+def _identity(path: Path) -> object:
+    """The same for two names of one file, through links too."""
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+def picture_format(path: Path) -> str:
+    if (name := path.suffix.lower().removeprefix(".") or "png") not in PICTURE_FORMATS:
+        raise StudyError(f"cannot draw {path}: its suffix must be one of .{', .'.join(PICTURE_FORMATS)}")
+    return name
+
+
+def failed_path(path: Path) -> Path:
+    """Where a script puts a result with a mismatch, so that the stored one stays."""
+    return path.parent / (path.stem + FAILED_SUFFIX)
+
+
+def require_stores(paths: Iterable[Path], content: Content, inputs: Iterable[Path | None] = ()) -> None:
+    """`require_outputs` for a script's results, each of which goes to its path or to the failed one."""
+    require_outputs([(each, content) for path in paths for each in (path, failed_path(path))], inputs)
+
+
+def require_no_loss(path: Path, cases: Iterable[Case]) -> None:
+    """A file that the user did not name is replaced only by a run that covers all its cases."""
+    if content_of(path).kind not in (Kind.RUN, Kind.COMPARISON):
+        return
+    covered = {case.key for case in cases}
+    if any(measurement.case not in covered for measurement in read_report(path).measurements):
+        raise StudyError(f"{path} holds cases that this run would drop: name a file with --output")
 
 
 def report_name(environment: Environment) -> str:
@@ -20,38 +85,6 @@ def report_name(environment: Environment) -> str:
     return "-".join(word for word in words if not _NOT_THE_MODEL.fullmatch(word)) + ".json"
 
 
-def suite_paths(folder: Path, environment: Environment, suites: Iterable[str], suffix: str) -> dict[str, Path]:
-    """Such as h100-ladder.json, each known to be writable."""
-    card = Path(report_name(environment)).stem
-    paths = {suite: folder / f"{card}-{suite}{suffix}" for suite in suites}
-    for path in paths.values():
-        require_writable(path)
-    return paths
-
-
-def _stored(path: Path) -> Environment | None:
-    try:
-        return read_report(path).environment
-    except StudyError:
-        return None
-
-
-def require_destination(path: Path, environment: Environment) -> None:
-    """The path must be writable, and host timings never replace a GPU's."""
-    require_writable(path)
-    if not environment.gpu and (stored := _stored(path)) and stored.gpu:
-        raise StudyError(f"{path} holds measurements from a GPU, which a run on the host will not replace")
-
-
-def require_no_measurements(path: Path) -> None:
-    if _stored(path):
-        raise StudyError(f"{path} holds measurements, which predictions will not replace")
-
-
-def require_no_loss(path: Path, cases: Iterable[Case]) -> None:
-    """A file that the user did not name is replaced only by a run that covers all its cases."""
-    if not path.exists():
-        return
-    covered = {case.key for case in cases}
-    if any(measurement.case not in covered for measurement in read_report(path).measurements):
-        raise StudyError(f"{path} holds cases that this run would drop: name a file with --output")
+def suite_path(folder: Path, environment: Environment, suite: str, suffix: str = ".json") -> Path:
+    """Such as h100-ladder.json."""
+    return folder / f"{Path(report_name(environment)).stem}-{suite}{suffix}"

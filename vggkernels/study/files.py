@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vggkernels.study.errors import StudyError
 
+PROBE_BYTES = 4096  # a full disk still takes an empty file
 
-def read_bytes(path: Path) -> bytes:
+
+def read_bytes(path: Path, most: int = -1) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return file.read(most)
     except OSError as error:
         raise StudyError(f"cannot read {path}: {error.strerror}") from error
 
@@ -26,8 +30,8 @@ def _draft_beside(path: Path) -> Iterator[Path]:
         if path.exists() and not os.access(path, os.W_OK):
             raise StudyError(f"cannot write {path}: it is read-only")
         draft = Path(os.path.realpath(path)).with_name(f".vggkernels-{os.getpid()}.tmp")
-        draft.touch()
         try:
+            draft.touch()
             yield draft
         finally:
             draft.unlink(missing_ok=True)
@@ -35,22 +39,23 @@ def _draft_beside(path: Path) -> Iterator[Path]:
         raise StudyError(f"cannot write {path}: {error.strerror}") from error
 
 
+def _fill(draft: Path, content: bytes) -> None:
+    """Some file systems report a full disk only when the data is sent there."""
+    with draft.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def require_writable(path: Path) -> None:
     """Fail now, and not after the measurements, if `write_atomically` would."""
-    with _draft_beside(path):
-        pass
+    with _draft_beside(path) as draft:
+        _fill(draft, bytes(PROBE_BYTES))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     with _draft_beside(path) as draft:
-        draft.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, draft)
+        _fill(draft, content)
         draft.replace(os.path.realpath(path))
-
-
-def require_distinct(*paths: Path | None) -> None:
-    """No output may take the place of an input, or of another output."""
-    seen = set()
-    for path in filter(None, paths):
-        if (place := os.path.realpath(path)) in seen:
-            raise StudyError(f"{path} is named twice, and would be overwritten")
-        seen.add(place)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from vggkernels.planning import cost
 from vggkernels.planning.machine import Machine
@@ -12,9 +14,12 @@ from vggkernels.planning.model.study import estimate_study, launches
 from vggkernels.planning.plans import Plan
 from vggkernels.planning.study import StudyLaunch
 from vggkernels.study import text
+from vggkernels.study.files import write_atomically
 from vggkernels.study.layers import Case
 from vggkernels.study.shapes import layer_cells
 from vggkernels.study.table import heading
+
+PREDICTIONS_FORMAT, PREDICTIONS_VERSION = "vggkernels-predictions", 1
 
 Kernel = StudyLaunch | Plan
 
@@ -56,7 +61,7 @@ def our_rows(case: Case, machine: Machine, top: int = 1) -> Iterator[Modelled]:
 
 
 def terminal_text(rows: Sequence[Modelled], machine: Machine) -> str:
-    blocks = [f"Modelled for the {machine.name}; nothing was run. Its constants: {machine.source}"]
+    blocks = [text.printable(f"Modelled for the {machine.name}; nothing was run. Its constants: {machine.source}")]
     capacities = {"L1": text.size(machine.l1_bytes), "L2": text.size(machine.l2_bytes), "DRAM": ""}
     for previous, row in zip([None, *rows], rows, strict=False):
         case, modelled = row.case, row.estimate
@@ -105,3 +110,9 @@ def sheet_row(row: Modelled, machine: Machine) -> dict[str, object]:
         cells[f"{name.lower()}_traffic_bytes"] = level and round(level.traffic)
         cells[f"{name.lower()}_flop_per_byte"] = level and case.flop / level.traffic
     return cells
+
+
+def write_predictions(cells: Sequence[dict[str, object]], machine: Machine, path: Path) -> None:
+    stamp = {"format": PREDICTIONS_FORMAT, "version": PREDICTIONS_VERSION}
+    document = {**stamp, "machine": asdict(machine), "predictions": cells}
+    write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())

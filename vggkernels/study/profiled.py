@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from vggkernels.study import command, machine
+from vggkernels.study import machine
+from vggkernels.study.console import exit_status, say
 from vggkernels.study.counters import label
 from vggkernels.study.measure import counted, operands_of
 from vggkernels.study.operands import Operands
@@ -29,7 +30,7 @@ def profile(suite: str) -> int:
     device = machine.require_gpu("reading counters")
     trials = (trial for trial in SUITES[suite](machine.card(device)) if trial.step != RIVAL)
     for position, (case, group) in counted(by_case(trials).items()):
-        command.say(f"{position} {case}")
+        say(f"{position} {case}")
         with operands_of(case, 0, device, count=1) as (operands,):
             for trial in group:
                 call, name = trial.contender().call, label(*case.key, trial.step)
@@ -45,4 +46,4 @@ def profile(suite: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(command.exit_status(lambda: profile(sys.argv[1])))
+    sys.exit(exit_status(lambda: profile(sys.argv[1])))

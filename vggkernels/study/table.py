@@ -24,8 +24,10 @@ def describe_environment(environment: Environment) -> str:
         "cuDNN": environment.cudnn,
         "torch": environment.torch,
         "vggkernels": environment.vggkernels,
+        "commit": environment.commit,
     }
-    return ", ".join([environment.device, *(f"{name} {version}" for name, version in versions.items() if version)])
+    named = (f"{name} {version}" for name, version in versions.items() if version)
+    return text.printable(", ".join([environment.device, *named]))
 
 
 def describe_failure(measurement: Measurement) -> str:
@@ -64,7 +66,7 @@ def heading(name: str, layer: Layer | None, batch: int) -> str:
 
 def markdown_tables(report: Report) -> str:
     """The machine, then a table for each kind of measurement that the report holds."""
-    sections = [f"{describe_machine(report)}. Measured on {report.date}."]
+    sections = [text.literal(f"{describe_machine(report)}. Measured on {report.date}.")]
     ours = [(row, vendor) for row in report.of("ours") if (vendor := report.vendor_for(row))]
     sections += _markdown(
         "Ours against the vendor's fastest call",
@@ -141,6 +143,7 @@ def sheet_rows(report: Report) -> list[dict[str, object]]:
             "error": row.error.norm,
             "ratio": report.speedup(row),
             "passed": row.passed,
+            "commit": report.environment.commit,
         }
         for row in report.measurements
     ]

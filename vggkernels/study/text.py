@@ -6,7 +6,11 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from vggkernels.study.files import write_atomically
 
 ABSENT = "-"
 
@@ -40,8 +44,19 @@ def size(value: float) -> str:
     return f"{value:,.1f} TB"
 
 
+def printable(name: str) -> str:
+    """A user's name on one line, with the characters spelled out that would steer a terminal or fail to encode."""
+    return "".join(ascii(each)[1:-1] if unicodedata.category(each) in ("Cc", "Cs") else each for each in name)
+
+
+def literal(name: str) -> str:
+    """A user's name as Markdown that shows just that name."""
+    return re.sub(r"[\\|<>*_`\[\]&$~]", r"\\\g<0>", printable(name))
+
+
 def _aligned(rows: Rows, text_columns: int) -> list[list[str]]:
     """Pad every column to one width: the leading text columns to the left, and the figures to the right."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         [cell.ljust(widths[at]) if at < text_columns else cell.rjust(widths[at]) for at, cell in enumerate(row)]
@@ -57,12 +72,12 @@ def grouped(header: Sequence[str], rows: Rows, headings: Sequence[str], text_col
     """One table, with a line above each run of rows that have the same heading."""
     head, *body = columns([header, *rows], text_columns)
     groups = itertools.groupby(zip(headings, body, strict=True), lambda pair: pair[0])
-    blocks = ["\n".join([heading, *(line for _, line in group)]) for heading, group in groups]
+    blocks = ["\n".join([printable(heading), *(line for _, line in group)]) for heading, group in groups]
     return "\n".join([head, "-" * len(head), "\n\n".join(blocks)])
 
 
 def markdown(header: Sequence[str], rows: Rows, text_columns: int = 1) -> str:
-    cells = [[re.sub(r"[\\|<>*_`\[\]&]", r"\\\g<0>", cell) for cell in row] for row in rows]
+    header, *cells = [list(map(literal, row)) for row in (header, *rows)]
     rule = ["---" if column < text_columns else "--:" for column in range(len(header))]
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, rule, *cells])
 
@@ -74,8 +89,8 @@ def _cell(value: object) -> object:
     return float(f"{value:.6g}") if isinstance(value, float) else value
 
 
-def spreadsheet(rows: Sequence[Mapping[str, object]]) -> bytes:
+def write_spreadsheet(rows: Sequence[Mapping[str, object]], path: Path) -> None:
     """CSV, with the byte-order mark that makes spreadsheets read it as UTF-8."""
     lines = io.StringIO()
     csv.writer(lines).writerows([rows[0].keys(), *(map(_cell, row.values()) for row in rows)])
-    return lines.getvalue().encode("utf-8-sig")
+    write_atomically(path, lines.getvalue().encode("utf-8-sig", "backslashreplace"))
