@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from matplotlib.transforms import Bbox
 
-from vggkernels.study import plots
+from vggkernels.study import figures, plots
 from vggkernels.study.errors import StudyError
-from vggkernels.study.labels import marker_boxes
 from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, cases
 from vggkernels.study.published import PUBLISHED
 from vggkernels.study.records import Ceilings, Environment, Error, Measurement, Report, Timing, write_report
+
+pytest.importorskip("textalloc")
 
 draw = runpy.run_path(str(Path(__file__).parents[1] / "perf" / "roofline.py"))["draw"]
 
@@ -29,8 +31,19 @@ def invented_report(seed, batches=(1, 16), precisions=tuple(PRECISIONS)):
                 times["study"] = chance.uniform(20e3, 400e3)
             problem = (layer.name, batch, case.precision.name, case.layout, case.flop, case.traffic_bytes)
             rows += [Measurement(*problem, who, "", Timing(us, 0, 9), Error(0, 0), 1) for who, us in times.items()]
-    card = Environment("Example Card", True, "1.2", "13.0", "9.1.0", "2.11.0", "0.1.0")
+    card = Environment("Example Card", True, "1.2", "13.0", "9.1.0", "2.11.0", "0.1.0", "0123abc-dirty")
     return Report("2020-01-02", card, seed, Ceilings(3000, 800, 400, 52), rows)
+
+
+def marker_boxes(axes):
+    boxes = []
+    for line in axes.lines:
+        if line.get_marker() != "None":
+            radius = (line.get_markersize() + line.get_markeredgewidth()) / 2 * axes.figure.dpi / 72
+            boxes += [
+                Bbox([centre - radius, centre + radius]) for centre in axes.transData.transform(line.get_xydata())
+            ]
+    return boxes
 
 
 def readable_labels(figure):
@@ -62,6 +75,21 @@ def test_titan_v_labels():
 @pytest.mark.parametrize(("batches", "precisions", "labels"), [((1, 16), PRECISIONS, 40), ((1, 2, 3, 4), ["fp32"], 32)])
 def test_measured_labels(batches, precisions, labels):
     assert len(readable_labels(plots.measured_roofline(invented_report(1, batches, precisions)))) == labels
+
+
+def test_a_picture_comes_out_the_same_each_time(tmp_path):
+    for name in ("one.png", "two.png"):
+        figures.save(plots.titan_v_roofline(), tmp_path / name)
+    assert (tmp_path / "one.png").read_bytes() == (tmp_path / "two.png").read_bytes()
+
+
+@pytest.mark.parametrize("plot", [plots.measured_roofline, plots.speedup_chart])
+def test_names_that_look_like_formulas_stay_text(plot, tmp_path):
+    report = invented_report(1, [1], ["fp16"])
+    rows = [replace(row, layer=f"${row.layer}_$", precision="$^$") for row in report.measurements]
+    figure = plot(replace(report, environment=replace(report.environment, device="$x_$"), measurements=rows))
+    figures.save(figure, tmp_path / "plot.svg")
+    assert all(name in (tmp_path / "plot.svg").read_text("utf-8") for name in ("$x_$", "$Conv1_$", "$^$"))
 
 
 def test_the_speedup_chart_shows_every_case_and_losses_hang_down():

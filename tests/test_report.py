@@ -2,22 +2,24 @@
 
 import csv
 import random
+import re
 import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from test_plots import invented_report, readable_labels
 
-from vggkernels.planning import cost
-from vggkernels.planning.machine import H100, MACHINES
+from vggkernels import cli
+from vggkernels.planning.machine import H100
 from vggkernels.report import claims
 from vggkernels.report.documents import DOCUMENTS, PICTURES, PLACE, TABLES, drawn, refreshed
 from vggkernels.report.evidence import Evidence
 from vggkernels.study import counters
+from vggkernels.study.figures import FINGERPRINT, fingerprint
 from vggkernels.study.ladder import SWITCHES
-from vggkernels.study.layers import PRECISIONS, Case
 from vggkernels.study.measure import record
 from vggkernels.study.records import Error, Timing, read_report, write_report
 from vggkernels.study.suites import SUITES
@@ -28,6 +30,33 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_the_documents_follow_the_stored_measurements(name):
     assert (ROOT / name).read_text("utf-8") == refreshed(ROOT / name, Evidence(ROOT / "reports")), "run perf/report.py"
+
+
+@pytest.fixture(scope="module")
+def stored_figures():
+    return dict(drawn(Evidence(ROOT / "reports")))
+
+
+def stale(figures):
+    """The pictures whose file shows other words or numbers than the figure."""
+
+    def saved(path):
+        with Image.open(path) as image:
+            return image.info.get(FINGERPRINT)
+
+    return [path.name for path, figure in figures.items() if saved(path) != fingerprint(figure)]
+
+
+def test_the_pictures_follow_the_stored_measurements(stored_figures):
+    assert [path.name for path in stored_figures] == list(PICTURES)
+    assert stale(stored_figures) == [], "run perf/report.py"
+
+
+def test_no_document_has_a_table_or_a_picture_that_escapes_the_check():
+    for path in {*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *(ROOT / name for name in DOCUMENTS)}:
+        content = path.read_text("utf-8")
+        unchecked = PLACE.sub("", content) if str(path.relative_to(ROOT)) in DOCUMENTS else content
+        assert not re.search(r"^<!-- [\w.-]+ -->$|!\[.*\]\(.*\.png\)", unchecked, re.MULTILINE), path
 
 
 def test_every_table_and_picture_has_its_place():
@@ -68,8 +97,8 @@ def test_every_table_is_made_from_a_full_set(invented):
 
 
 @pytest.mark.parametrize("stored", [False, True])
-def test_every_picture_is_readable(invented, stored):
-    figures = dict(drawn(Evidence(ROOT / "reports" if stored else invented)))
+def test_every_picture_is_readable(invented, stored_figures, stored):
+    figures = stored_figures if stored else dict(drawn(Evidence(invented)))
     assert [path.name for path in figures] == list(PICTURES)
     assert sum(len(readable_labels(figure)) for figure in figures.values()) > 100
 
@@ -92,22 +121,22 @@ def test_a_changed_measurement_changes_the_text_and_the_verdict(invented, tmp_pa
     assert "branch. **Does not hold" in claims.verdicts(Evidence(tmp_path))
 
 
-def test_a_figure_of_a_plan_that_is_not_chosen_is_named(tmp_path):
-    def chosen(row):
-        return str(cost.choose(Case(row.shape, row.batch, PRECISIONS[row.precision], row.layout).problem, H100))
-
-    report = read_report(ROOT / "reports" / "h100.json")
-    rows = [
-        replace(row, kernel="other" if row.case == ("Conv2", 1, "bf16", "NCHW") else chosen(row))
-        for row in report.of("ours")
-    ]
-    write_report(replace(report, measurements=[*rows, *report.of("vendor")]), tmp_path / "h100.json")
-    assert TABLES["headline"](Evidence(tmp_path)).endswith("planner's choice: Conv2 at batch 1 in bf16.")
-
-
-def test_a_validation_of_another_model_is_named(invented, monkeypatch):
-    monkeypatch.setitem(MACHINES, "h100", replace(H100, kernel_costs=replace(H100.costs, tap_ns=500)))
-    assert "another version of the model" in TABLES["time_error"](Evidence(invented))
+@pytest.mark.parametrize(
+    ("name", "member", "pictures"),
+    [
+        ("h100.json", "median_us", ["roofline-h100.png", "speedup-h100.png"]),
+        ("h100-ladder.json", "median_us", ["hierarchy-h100.png", "ladder-h100.png"]),
+        ("h100-validation.json", "dram_read_bytes", ["model-dram-h100.png"]),
+        ("h100-layers.json", "median_us", ["layers-h100.png"]),
+    ],
+)
+def test_one_changed_figure_makes_its_pictures_stale(name, member, pictures, tmp_path):
+    shutil.copytree(ROOT / "reports", tmp_path, dirs_exist_ok=True)
+    content = (tmp_path / name).read_text()
+    start = content.index('"ours"') if name == "h100.json" else 0  # the speed-ups leave out the study's kernel
+    (tmp_path / name).write_text(content[:start] + content[start:].replace(f'"{member}": ', f'"{member}": 1', 1))
+    figures = {tmp_path / picture: PICTURES[picture][1](Evidence(tmp_path)) for picture in pictures}
+    assert stale(figures) == pictures
 
 
 def test_what_was_not_measured_is_said(tmp_path):
@@ -115,9 +144,23 @@ def test_what_was_not_measured_is_said(tmp_path):
     assert [path.name for path, _ in drawn(Evidence(tmp_path))] == ["roofline-titan-v.png"]
 
 
+def test_other_output_under_a_measurements_name_counts_as_not_measured(tmp_path):
+    outputs = ["--json", str(tmp_path / "h100-ladder.json"), "--csv", str(tmp_path / "h100-ladder.csv")]
+    assert cli.main(["ladder", "-k", "classifier2", "--machine", "h100", *outputs]) == 0
+    write_report(replace(invented_report(0), ceilings=None), tmp_path / "h100.json")
+    assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 10
+    assert [path.name for path, _ in drawn(Evidence(tmp_path))] == ["roofline-titan-v.png"]
+
+
 def test_the_roofline_script_finds_its_files_among_the_stored_ones(tmp_path, monkeypatch):
     for path in (ROOT / "reports").glob("*.json"):
         shutil.copy(path, tmp_path)
+    assert cli.main(["model", "-k", "classifier2", "--json", str(tmp_path / "predictions.json")]) == 0
+    comparison = (tmp_path / "h100.json").read_text()
+    others = {"notes": "[1]", "empty": "", "cut-off": comparison[:2000], "h100.failed": comparison}
+    for name, content in (others | {"newer": comparison.replace('"version": 1', '"version": 2')}).items():
+        (tmp_path / f"{name}.json").write_text(content)
+    (tmp_path / "folder.json").mkdir()
     draw = runpy.run_path(str(ROOT / "perf" / "roofline.py"))["draw"]
     monkeypatch.setitem(draw.__globals__, "REPORTS", tmp_path)
     assert draw([]) == 0

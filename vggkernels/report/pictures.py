@@ -8,7 +8,7 @@ from matplotlib.lines import Line2D
 
 from vggkernels.planning.machine import MACHINES
 from vggkernels.report.evidence import Evidence, median_error
-from vggkernels.study.figures import INK, PALETTE, finish, log_axes, new_figure, roof
+from vggkernels.study.figures import INK, MARKER_SIZE, PALETTE, finish, log_axes, new_figure, roof
 from vggkernels.study.labels import Label, place_labels
 from vggkernels.study.ladder import HOPPER, PRODUCTS, STUDY, measured_ladders
 from vggkernels.study.ladder_plot import ladder_chart
@@ -66,7 +66,7 @@ def _both_levels(axes: Axes, evidence: Evidence, row: Measurement, name: str, co
     intensities = [row.flop / counted.dram_bytes, row.flop / counted.l2_bytes]
     axes.plot(intensities, [row.tflops] * 2, color=color, linewidth=0.7)
     for intensity, mark in zip(intensities, LEVEL_MARKERS.values(), strict=True):
-        axes.plot(intensity, row.tflops, marker=mark, ms=6, color=color, linestyle="none", zorder=3)
+        axes.plot(intensity, row.tflops, marker=mark, ms=MARKER_SIZE, color=color, linestyle="none", zorder=3)
     return Label(name, (max(intensities), row.tflops), color)
 
 

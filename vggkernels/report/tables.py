@@ -6,8 +6,7 @@ from itertools import product
 
 from vggkernels.planning.machine import TITAN_V
 from vggkernels.planning.study import StudyLaunch
-from vggkernels.report.evidence import Evidence, median_error
-from vggkernels.report.staleness import remodelled, replanned
+from vggkernels.report.evidence import Evidence, NotMeasured, median_error
 from vggkernels.study import modelling, text
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
 from vggkernels.study.layers import LAYERS, PRECISIONS, channels_last
@@ -21,7 +20,10 @@ CLOSE_ENOUGH = 0.05
 
 def _ours(report: Report, layer: str, batch: int, precision: str, layout: str) -> Measurement:
     wanted = (layer, batch, precision, layout if LAYERS[layer].is_conv else None)
-    return next(row for row in report.of("ours") if row.case == wanted)
+    for row in report.of("ours"):
+        if row.case == wanted:
+            return row
+    raise NotMeasured(f"Not measured: the comparison lacks {layer} at batch {batch} in {precision}.")
 
 
 def headline(evidence: Evidence) -> str:
@@ -39,12 +41,11 @@ def headline(evidence: Evidence) -> str:
     ]
     header = ["Layer", *(f"{' '.join(kind)}, batch {batch}" for kind, batch in product(formats, (1, 16)))]
     caption = f"Speed-up over the fastest cuDNN or cuBLAS call, on an {report.environment.device}:"
-    return f"{caption}\n\n{text.markdown(header, rows)}{replanned(report, evidence)}"
+    return f"{caption}\n\n{text.markdown(header, rows)}"
 
 
 def comparison(evidence: Evidence) -> str:
-    report = evidence.comparison()
-    return markdown_tables(report) + replanned(report, evidence)
+    return markdown_tables(evidence.comparison())
 
 
 def errors(evidence: Evidence) -> str:
@@ -173,7 +174,7 @@ def time_error(evidence: Evidence) -> str:
     close = sum(regret <= CLOSE_ENOUGH for regret in regrets)
     return (
         f"{_errors_by_kernel(evidence.times())}\n\nThe chosen plan was within {CLOSE_ENOUGH:.0%} of the fastest "
-        f"tried on {close} of {len(regrets)} shapes, and {max(regrets):.0%} slower at worst.{remodelled(evidence)}"
+        f"tried on {close} of {len(regrets)} shapes, and {max(regrets):.0%} slower at worst."
     )
 
 
