@@ -21,6 +21,7 @@ from vggkernels.planning.finish import FinishPlan
 from vggkernels.planning.machine import Machine
 from vggkernels.planning.plans import Plan
 from vggkernels.planning.problem import Form, Problem
+from vggkernels.snapshot import restored
 
 RUNNERS_UP = 2
 INDENT, WIDTH = "   ", 110
@@ -30,6 +31,7 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
     """Call `function_or_model` once, without gradients, and say which of our kernels ran, and why.
 
     For a model it also says what `accelerate` fuses and what it leaves, whether or not it has been applied.
+    The model, the inputs and the random generators are left as they were.
     The text is for people to read, and its wording may change.
     """
     if not callable(function_or_model):
@@ -52,7 +54,12 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
         else:
             paragraphs.append([f"{step.name}: {step.parts[0]}, {_sides(event.operands[0].shape)}", "kernel: distance"])
 
-    with runtime.observing(observe), listening(listen), torch.no_grad():
+    with (
+        restored(function_or_model, (inputs, keywords)),
+        runtime.observing(observe),
+        listening(listen),
+        torch.no_grad(),
+    ):
         _accelerated(function_or_model)(*inputs, **keywords)
     lines = [f"{number}. " + "\n   ".join(paragraph) for number, paragraph in enumerate(paragraphs, start=1)]
     return "\n".join([*(lines or ["No call of our kernels was made."]), *_left_lines(left)])
