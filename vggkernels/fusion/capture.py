@@ -91,7 +91,7 @@ def _capture(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]
     apply_settings = torch._dynamo.config._make_closure_patcher(**_CAPTURE_SETTINGS)
 
     def call(*inputs: Any, **keywords: Any) -> Any:
-        if not (policy.could_win() or inductor or listening.current()) or policy.under_transform():
+        if not (policy.could_win(inputs) or inductor or listening.current()) or policy.under_transform():
             return function(*inputs, **keywords)
         # PyTorch 2.11 sizes a pool's output with a guard on each side's parity, which would cost a capture for each.
         restore, divide = apply_settings(), shapes.div_rtn

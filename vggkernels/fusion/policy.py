@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -18,7 +18,7 @@ from vggkernels.operands import DTYPES
 from vggkernels.planning import cost
 from vggkernels.planning.arguments import Epilogue, ExtraOperands, Operand, Operands, dense
 from vggkernels.planning.describe import describe_forward, describe_input_gradient, describe_weight_gradient
-from vggkernels.planning.machine import Machine
+from vggkernels.planning.machine import HOPPER, Machine
 from vggkernels.planning.model.estimate import operand_bytes
 from vggkernels.planning.problem import Dtype, Problem
 
@@ -51,16 +51,19 @@ def under_transform() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def could_win() -> bool:
-    """Whether any tensor of this process may be on a card where we expect to win."""
-    return _taking_everything or (torch.cuda.is_initialized() and _any_hopper())
+def could_win(inputs: Iterable[object]) -> bool:
+    """Whether a call may run on a card where we expect to win. Its first input on a GPU decides."""
+    if _taking_everything or not torch.cuda.is_initialized():
+        return _taking_everything
+    for each in inputs:
+        if isinstance(each, torch.Tensor) and each.is_cuda:
+            return _hopper(each.device) is not None
+    # The call may find its tensors elsewhere, but only on a card that has a context. These questions open none.
+    in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))  # type: ignore[attr-defined]
+    return any(torch.cuda.get_device_capability(index) == divmod(HOPPER, 10) for index in in_use)
 
 
 @functools.cache
-def _any_hopper() -> bool:
-    return any(_hopper(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))
-
-
 def _hopper(device: torch.device) -> Machine | None:
     try:
         machine = runtime.machine_of(device)
