@@ -200,7 +200,7 @@ BAD_CONVOLUTIONS = [
     ({"scale": torch.ones(6, 1)}, ValueError, "scale must have shape"),
     ({"residual": torch.ones(1, 6, 2, 2), "pool": 2}, ValueError, "residual has shape"),
     ({"residual": torch.ones(1, 6, 4, 4).half()}, TypeError, "residual is torch.float16"),
-    ({"alpha": torch.ones(())}, TypeError, "alpha must be a number"),
+    ({"alpha": torch.ones(2)}, TypeError, "alpha must be a number"),
     ({"out_dtype": torch.float16}, TypeError, "out_dtype must be"),
     ({"weight": None}, TypeError, "weight must be a tensor"),
     ({"bias": 1.0}, TypeError, "bias must be a tensor"),

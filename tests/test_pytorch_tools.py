@@ -5,13 +5,12 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from oracle import LAYOUTS, assert_same, following
+from oracle import LAYOUTS, assert_same
 from reference import SMALL, Call, as_tuple, gradients, in_float64, leaves, with_epilogues
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vggkernels as vk
-from vggkernels import runtime
 
 VGG = Call("conv2d", (2, 8, 6, 8), (12, 8, 3, 3), {"padding": 1, "activation": "relu", "pool": 2})
 FUSED = [
@@ -143,15 +142,6 @@ def test_torch_func_inside_a_compiled_graph():
 
     compiled = torch.compile(gradient_of_each_image, fullgraph=True, backend="aot_eager")
     assert_same(compiled(tensors["input"]), gradient_of_each_image(tensors["input"]))
-
-
-def test_a_compiled_graph_reads_the_precision_flag_when_it_runs():
-    compiled, rounded = torch.compile(function_of(VGG), fullgraph=True, backend="aot_eager"), []
-    with runtime.observing(lambda _, problem, __: rounded.append(problem.tf32)):
-        for mode in ("tf32", "fp32"):
-            with following(mode):
-                compiled(VGG.tensors(torch.float32))
-    assert rounded == [True, False]
 
 
 def test_a_plan_is_forced_inside_a_compiled_graph():

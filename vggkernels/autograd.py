@@ -12,14 +12,12 @@ from torch.autograd import forward_ad
 
 from vggkernels import primitives, products
 from vggkernels.operators import backend_for
-from vggkernels.planning.arguments import Epilogue, Layer
+from vggkernels.planning.arguments import Epilogue, Layer, Numbers
 from vggkernels.primitives import channels_innermost
 
 # Their derivatives need the value before the activation. That of ReLU needs only a mask.
 SLOPED = ("leaky_relu", "prelu", "silu")
 ALL_PASS = 0x0F  # a mask's ReLU bits
-
-Numbers = tuple[float, float, float]
 
 
 def transformed() -> bool:
@@ -124,7 +122,7 @@ class _FusedLayer(torch.autograd.Function):
         if needs[2] and to_bias is None:
             to_bias = backend.bias_gradient(gradient, gradient.dtype if epilogue.wide else bias_dtype)
         if needs[3]:
-            sums = products.sums(layer._replace(plan=None), input, weight, strides[1] == 1)
+            sums = products.sums(products.derived(layer), input, weight, strides[1] == 1)
             to_scale = alpha * products.bias_gradient(gradient * sums, sums.dtype)
         if needs[4]:
             to_residual = gradient if beta == 1 else gradient * beta

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vggkernels import products
-from vggkernels.autograd import Numbers, per_channel
+from vggkernels.autograd import per_channel
 from vggkernels.operands import read
-from vggkernels.planning.arguments import Epilogue, Layer, outputs_of
+from vggkernels.planning.arguments import Epilogue, Layer, Numbers, outputs_of
 
 # Integers are cut into digits, whose products float64 can add up this often without rounding.
 DIGIT_BITS = 16

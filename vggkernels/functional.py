@@ -4,28 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from vggkernels import layers, library, primitives, runtime
 from vggkernels.autograd import Recipe, fused_layer
 from vggkernels.operators import PLAIN_TYPES
-from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands
+from vggkernels.options import fused, holds_data, plain
+from vggkernels.planning.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Operands
 from vggkernels.planning.describe import Description, describe_forward
 from vggkernels.planning.wishes import Plan, encode
-from vggkernels.primitives import allows_tf32
+from vggkernels.precision import allows_tf32, tf32_of_call
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear"]
 
-Steps = int | Sequence[int]
+Steps = SupportsIndex | Sequence[SupportsIndex]
 
 
 class Keywords(TypedDict, total=False):
@@ -50,7 +52,7 @@ def conv1d(
     stride: Steps = 1,
     padding: Steps | str = 0,
     dilation: Steps = 1,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     *,
     activation: str | None = None,
     **keywords: Unpack[Keywords],
@@ -67,7 +69,7 @@ def conv2d(
     stride: Steps = 1,
     padding: Steps | str = 0,
     dilation: Steps = 1,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     *,
     activation: str | None = None,
     pool: int | None = None,
@@ -86,7 +88,7 @@ def conv2d(
     - `out_dtype`: torch.float32, for 16-bit operands.
     - `plan`: a `Plan` to force, or one for each direction.
 
-    float32 on a GPU follows `torch.backends.cudnn.conv.fp32_precision`.
+    float32 on a GPU is computed in TF32 where PyTorch's settings allow its own convolutions that.
     """
     options = (2, False, stride, padding, dilation, groups, 0, activation, pool)
     return _call(options, input, weight, bias, keywords)
@@ -99,7 +101,7 @@ def conv3d(
     stride: Steps = 1,
     padding: Steps | str = 0,
     dilation: Steps = 1,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     *,
     activation: str | None = None,
     **keywords: Unpack[Keywords],
@@ -116,7 +118,7 @@ def conv_transpose1d(
     stride: Steps = 1,
     padding: Steps = 0,
     output_padding: Steps = 0,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     dilation: Steps = 1,
     *,
     activation: str | None = None,
@@ -134,7 +136,7 @@ def conv_transpose2d(
     stride: Steps = 1,
     padding: Steps = 0,
     output_padding: Steps = 0,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     dilation: Steps = 1,
     *,
     activation: str | None = None,
@@ -153,7 +155,7 @@ def conv_transpose3d(
     stride: Steps = 1,
     padding: Steps = 0,
     output_padding: Steps = 0,
-    groups: int = 1,
+    groups: SupportsIndex = 1,
     dilation: Steps = 1,
     *,
     activation: str | None = None,
@@ -174,21 +176,24 @@ def linear(
 ) -> Any:
     """`torch.nn.functional.linear`, with the keywords of `conv2d` but `pool` and `flip`.
 
-    float32 on a GPU follows `torch.backends.cuda.matmul.fp32_precision`.
+    float32 on a GPU is computed in TF32 where PyTorch's settings allow its own matrix products that.
     """
     return _call((0, False, 1, 0, 1, 1, 0, activation, None), input, weight, bias, keywords)
 
 
 def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None, keywords: Any) -> Any:
     """`options` are a Layer's fields up to its output padding, then the activation and the pool."""
-    plan = None
+    compiling = is_dynamo_compiling()
+    if compiling and holds_data(options, keywords):
+        return _call_outside_the_graph(options, input, weight, bias, keywords)
+    options, plan = plain(options), None
     if keywords:
         for name in keywords:
             if name not in _KEYWORDS:
                 raise TypeError(f"unexpected keyword argument {name!r}")
         plan = encode(keywords.pop("plan", None))
-    if is_dynamo_compiling() or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
-        return library.record(options, input, weight, bias, plan, **keywords)
+    if compiling or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
+        return library.record(options[:7], input, weight, bias, fused(*options[7:], **keywords), plan)
     if not (
         keywords
         or plan
@@ -214,15 +219,18 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
             output = None
         if output is not None:
             return output if rows is input else output.view(input.shape[:-1] + output.shape[1:])
-    geometry = [tuple(option) if type(option) is list else option for option in options[:7]]
-    layer = Layer._make((*geometry, input.dtype is torch.float32 and allows_tf32(options[0]), plan))
-    return layers.run(layer, input, weight, bias, options[7], options[8], **keywords)
+    layer = Layer._make((*options[:7], tf32_of_call(options[0], input.dtype), plan))
+    return layers.run(layer, input, weight, bias, fused(*options[7:], **keywords))
+
+
+# This is `torch.compiler.disable`, except that it loads Dynamo only when it is called.
+_call_outside_the_graph = _disable_dynamo(_call)
 
 
 @functools.lru_cache(maxsize=runtime.CACHED_CALLS)
 def _recipe(*key: Any) -> Recipe:
     *geometry, activation, pool, tf32 = key
-    return Recipe.of(primitives, Layer._make((*geometry, tf32, None)), Epilogue(activation, pool), layers.NO_NUMBERS)
+    return Recipe.of(primitives, Layer._make((*geometry, tf32, None)), Epilogue(activation, pool), DEFAULT_NUMBERS)
 
 
 def _describe(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:

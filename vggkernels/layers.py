@@ -1,58 +1,36 @@
-"""Any call of a public function: autocast, keywords and odd shapes are resolved here, and a way to run is picked."""
+"""Any call of a public function: autocast and odd shapes are resolved here, and a way to run is picked."""
 
 from __future__ import annotations
 
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vggkernels import composed
-from vggkernels.autograd import SLOPED, Numbers, Recipe, fused_layer, transformed
+from vggkernels.autograd import SLOPED, Recipe, fused_layer, transformed
 from vggkernels.operands import DTYPES, NAMES, check_types
-from vggkernels.operators import PLAIN_TYPES, backend_for
-from vggkernels.planning.arguments import Epilogue, Layer, Operand, broadcast, check_epilogue
-from vggkernels.primitives import DEFAULT_SLOPE, NO_EPILOGUE
+from vggkernels.operators import backend_for
+from vggkernels.options import Fused, fused
+from vggkernels.planning.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Operand, broadcast, check_epilogue
+from vggkernels.primitives import NO_EPILOGUE
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
-NO_NUMBERS = (1.0, 1.0, DEFAULT_SLOPE)
 
 
-def run(
-    layer: Layer,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str | None = None,
-    pool: int | None = None,
-    *,
-    slope: float | Tensor | None = None,
-    scale: Tensor | None = None,
-    residual: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    keep: str | None = None,
-    flip: bool = False,
-    out_dtype: torch.dtype | None = None,
-) -> Any:
+def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked: Fused) -> Any:
     """The output, or the kept tensor and the output."""
-    slopes = slope if isinstance(slope, Tensor) else None
+    activation, pool, keep, scale, residual, slopes, numbers, flip, out_dtype = asked
     tensors: tuple[Any, ...] = (input, weight, bias, scale, residual, slopes)
     check_types(tensors, required=2)
-    numbers = (alpha, beta, DEFAULT_SLOPE)
-    if slope is not None or type(alpha) is not float or type(beta) is not float:
-        numbers = _numbers(alpha, beta, slope if slopes is None else None, activation)
-    if type(input) not in PLAIN_TYPES:  # it is being traced
-        layer = layer._replace(tf32=None)
     if flip:
         if not layer.rank:
             raise ValueError("flip mirrors a convolution's filter, and linear has none")
         tensors = (input, weight.flip(list(range(2, weight.dim()))), *tensors[2:])
     if input.dtype not in DTYPES:
-        bare = numbers == NO_NUMBERS and all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
-        return _not_floating(layer, input, tensors[1], bias, bare)
+        bare = all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
+        return _not_floating(layer, input, tensors[1], bias, bare and numbers == DEFAULT_NUMBERS)
     if torch._C._is_any_autocast_enabled():
         tensors = autocast(tensors, out_dtype)
     wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
@@ -117,16 +95,6 @@ def _linear(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers:
     return output.view(shape), kept.view(shape) if epilogue.keep else None
 
 
-def _numbers(alpha: Any, beta: Any, slope: Any, activation: str | None) -> Numbers:
-    if slope is not None and activation != "leaky_relu":
-        raise ValueError("slope is a number for activation='leaky_relu', or a tensor for activation='prelu'")
-    named = {"alpha": alpha, "beta": beta, "slope": DEFAULT_SLOPE if slope is None else slope}
-    for name, number in named.items():
-        if not isinstance(number, float | Real):
-            raise TypeError(f"{name} must be a number, not {type(number).__name__}")
-    return float(alpha), float(beta), float(named["slope"])
-
-
 def _is_wide(out_dtype: torch.dtype, dtype: torch.dtype) -> bool:
     if out_dtype is not dtype and (out_dtype is not torch.float32 or dtype.itemsize != 2):
         raise TypeError(f"out_dtype must be the operands' {dtype}, or float32 if they have 16 bits, but is {out_dtype}")
@@ -169,9 +137,9 @@ def _not_floating(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | No
     if not bare:
         raise TypeError(f"input is {input.dtype}, and only real floating-point layers have an epilogue")
 
-    def real(*tensors: Any) -> Any:
+    def real(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
-            return run(layer, *tensors)
+            return run(layer, input, weight, bias, fused())
 
     if input.is_complex():
         return composed.complex_layer(real, input, weight, bias)

@@ -13,9 +13,21 @@ from torch import Tensor
 
 from vggkernels import primitives
 from vggkernels.operands import read
-from vggkernels.planning.arguments import Epilogue, Layer, Operand, Shape, dense, mask_shape, outputs_of
+from vggkernels.planning.arguments import (
+    DEFAULT_ALPHA,
+    DEFAULT_BETA,
+    DEFAULT_SLOPE,
+    Epilogue,
+    Layer,
+    Operand,
+    Shape,
+    dense,
+    mask_shape,
+    outputs_of,
+)
 from vggkernels.planning.describe import gated_shape
-from vggkernels.primitives import DEFAULT_SLOPE, NO_EPILOGUE
+from vggkernels.precision import allows_tf32
+from vggkernels.primitives import NO_EPILOGUE
 
 LIBRARY = torch.library.Library("vggkernels", "FRAGMENT")
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
@@ -47,8 +59,8 @@ def forward(
     scale: Tensor | None = None,
     residual: Tensor | None = None,
     slopes: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = DEFAULT_ALPHA,
+    beta: float = DEFAULT_BETA,
     slope: float = DEFAULT_SLOPE,
 ) -> tuple[Tensor, Any, Any]:
     tensors = (input, weight, bias, scale, residual, slopes)
@@ -79,7 +91,7 @@ def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Any:
 
 
 def _text(options: Layer | Epilogue) -> str:
-    return json.dumps(options, default=int)
+    return json.dumps(options)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -87,9 +99,9 @@ def _parsed(kind: type[_Options], text: str) -> _Options:
     return kind._make(tuple(value) if isinstance(value, list) else value for value in json.loads(text))
 
 
-def _layer(text: str) -> Layer:
+def _forward_layer(text: str) -> Layer:
     layer: Layer = _parsed(Layer, text)
-    return layer._replace(tf32=primitives.allows_tf32(layer.rank)) if layer.tf32 is None else layer
+    return layer._replace(tf32=allows_tf32(layer.rank)) if layer.tf32 is None else layer
 
 
 def _empty(like: Tensor, operand: Operand, dtype: torch.dtype | None = None) -> Tensor:
@@ -105,7 +117,8 @@ def _real_forward(*arguments: Any) -> tuple[Tensor, ...]:
     input, weight, bias, scale, residual, slopes, layer, epilogue, *numbers = arguments
     options = _parsed(Epilogue, epilogue)
     return _filled(
-        input, *primitives.forward(_layer(layer), input, weight, bias, options, scale, residual, slopes, *numbers)
+        input,
+        *primitives.forward(_forward_layer(layer), input, weight, bias, options, scale, residual, slopes, *numbers),
     )
 
 
@@ -121,7 +134,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _real_gradient(
     primitive: Callable[..., Tensor], first: Tensor, second: Tensor, layer: str, shape: list[int], channels_last: bool
 ) -> Tensor:
-    return primitive(_layer(layer), first, second, tuple(shape), channels_last)
+    return primitive(_parsed(Layer, layer), first, second, tuple(shape), channels_last)
 
 
 def _fake_gradient(first: Tensor, second: Tensor, layer: str, shape: list[int], channels_last: bool) -> Tensor:

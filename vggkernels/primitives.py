@@ -12,7 +12,17 @@ import torch
 from torch import Tensor
 
 from vggkernels.operands import read
-from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Operands, Shape
+from vggkernels.planning.arguments import (
+    DEFAULT_ALPHA,
+    DEFAULT_BETA,
+    DEFAULT_NUMBERS,
+    DEFAULT_SLOPE,
+    Epilogue,
+    ExtraOperands,
+    Layer,
+    Operands,
+    Shape,
+)
 from vggkernels.planning.describe import (
     describe_forward,
     describe_gate,
@@ -26,16 +36,7 @@ from vggkernels.runtime import machine_of, run
 
 __all__ = ["Epilogue", "Layer"]
 
-DEFAULT_SLOPE = 0.01
 NO_EPILOGUE = Epilogue()
-_NO_NUMBERS = (1.0, 1.0, 0.0)
-_CONV_FLAGS: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-_MATMUL_FLAGS: Any = torch.backends.cuda.matmul
-
-
-def allows_tf32(rank: int) -> bool:
-    """What PyTorch's flags say now."""
-    return bool((_CONV_FLAGS if rank else _MATMUL_FLAGS).fp32_precision == "tf32")
 
 
 def channels_innermost(tensor: Tensor) -> bool:
@@ -51,8 +52,8 @@ def forward(
     scale: Tensor | None = None,
     residual: Tensor | None = None,
     slopes: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = DEFAULT_ALPHA,
+    beta: float = DEFAULT_BETA,
     slope: float = DEFAULT_SLOPE,
 ) -> tuple[Tensor, Any, Any]:
     """The output, then the kept tensor and the mask, or None for each. A mask covers every unpooled pixel."""
@@ -70,8 +71,8 @@ def input_gradient(
     mask: Tensor | None = None,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = DEFAULT_ALPHA,
+    beta: float = DEFAULT_BETA,
 ) -> Tensor:
     """The gradient of the layer's input, passed through `gate` with the mask of the layer that made that input."""
     if mask is not None and layer.rank == 2 and _unpools_to_odd_size(mask.shape, input_shape):
@@ -93,7 +94,7 @@ def gated_input_gradient(
     tensors, options = (gradient, weight, None, None, None, None, mask), (layer, input_shape, channels_last)
     if not _gates_while_loading(*read(tensors), machine, *options):
         return None
-    result: Tensor = run(describe_gated_input_gradient, options, tensors, _NO_NUMBERS)[0]
+    result: Tensor = run(describe_gated_input_gradient, options, tensors, DEFAULT_NUMBERS)[0]
     return result
 
 
@@ -111,7 +112,7 @@ def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape:
     """`channels_last` is the result's layout: `channels_innermost(weight)` gives the weight's own."""
     fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
     tensors = (fine, coarse, None, None, None, None, None)
-    result: Tensor = run(describe_weight_gradient, (layer, weight_shape, channels_last), tensors, _NO_NUMBERS)[0]
+    result: Tensor = run(describe_weight_gradient, (layer, weight_shape, channels_last), tensors, DEFAULT_NUMBERS)[0]
     return result
 
 
@@ -121,8 +122,8 @@ def gate(
     mask: Tensor | None = None,
     residual: Tensor | None = None,
     scale: Tensor | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
+    alpha: float = DEFAULT_ALPHA,
+    beta: float = DEFAULT_BETA,
     sums: torch.dtype | None = None,
 ) -> tuple[Tensor, Any]:
     """`alpha * scale * gradient`, un-pooled if the mask is larger, plus `beta * residual`, and 0 where ReLU cut.
@@ -137,5 +138,5 @@ def gate(
 def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum for each channel, in the gradient's dtype or float32."""
     options = (channels_innermost(gradient), False, False, True, dtype is torch.float32)
-    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), _NO_NUMBERS)[1]
+    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), DEFAULT_NUMBERS)[1]
     return sums

@@ -56,9 +56,7 @@ class _Product(torch.autograd.Function):
         tensors = {**dict(zip(wanted.factor_roles, factors, strict=True)), wanted.role: upstream.to(factors[0].dtype)}
 
         def gradient(role: int) -> Any:
-            result = _Wanted(
-                wanted.layer._replace(plan=None), role, tensors[role].shape, channels_innermost(tensors[role])
-            )
+            result = _Wanted(derived(wanted.layer), role, tensors[role].shape, channels_innermost(tensors[role]))
             return _product(*(tensors[other] for other in result.factor_roles), result)
 
         asked = zip(wanted.factor_roles, ctx.needs_input_grad, strict=False)
@@ -84,6 +82,11 @@ class _Product(torch.autograd.Function):
 
 
 _product: Callable[..., Tensor] = _Product.apply
+
+
+def derived(layer: Layer) -> Layer:
+    """For the further products of a backward pass: the caller's plan is not theirs, and they read no flags."""
+    return layer._replace(plan=None, tf32=bool(layer.tf32))
 
 
 def sums(layer: Layer, input: Tensor, weight: Tensor, channels_last: bool | None = None) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from vggkernels.operands import operands, read
 from vggkernels.planning import wishes
-from vggkernels.planning.arguments import Epilogue, ExtraOperands, Layer, Shape, dense
+from vggkernels.planning.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Numbers, Shape, dense
 from vggkernels.planning.cost import choose
 from vggkernels.planning.describe import Description, describe_forward, sums_of
 from vggkernels.planning.distance import DistanceProblem
@@ -34,13 +33,13 @@ except ModuleNotFoundError as error:
 HAS_CUDA = _C.HAS_CUDA
 CACHED_CALLS = 4096
 _HOST = _C.HOST
+_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
 _guards: Any = torch._C._dynamo.guards
 _empty_on_host: Callable[..., Tensor] = _guards._empty_strided_cpu
 _empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
 _fills_empty_tensors = torch._C._get_deterministic_algorithms
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
-Numbers = tuple[float, float, float]  # alpha, beta and the slope of leaky ReLU
 Results = tuple[Any, Any, Any]  # the output, the kept tensor or the channels' sums, and the mask; or None
 Start = Callable[[Tensor, Sequence[int]], Sequence[Any]]  # a planned launch: the first operand, and all addresses
 Describe = Callable[..., Description]
@@ -291,7 +290,7 @@ def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any
 
 
 def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`run` for one output and no extras. A small layer takes less time than this function, so it is flat."""
+    """`run` for one output and no keywords. A small layer takes less time than this function, so it is flat."""
     try:
         x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
         # fmt: off
@@ -304,15 +303,12 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
         # fmt: on
         prepared = _prepared.get(key)
     except (AttributeError, RuntimeError, TypeError):
-        frozen = tuple(tuple(option) if isinstance(option, list) else option for option in options)
-        if any(map(operator.is_not, frozen, options)):
-            return call(describe, frozen, input, weight, bias)
         describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
         raise
     if prepared is None or _settings.chooser or _thread.listener:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     output = _empty(input, *prepared.output)
-    prepared.start(input, x, w, b, output.data_ptr())
+    prepared.start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
     return output
 
 

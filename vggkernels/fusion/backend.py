@@ -10,9 +10,9 @@ from torch._dynamo.backends import registry
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
-from vggkernels import primitives
 from vggkernels.fusion import facts, listening, policy
 from vggkernels.fusion.rewriting import rewrite
+from vggkernels.precision import allows_tf32
 
 NAME = "vggkernels"
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
@@ -34,7 +34,7 @@ def backend(
         if policy.under_transform():
             return module.forward(*inputs)
         # Dynamo has no guard on these, and they decide which layers we expect to win.
-        modes = (primitives.allows_tf32(2), primitives.allows_tf32(0), policy.takes_everything())
+        modes = (allows_tf32(2), allows_tf32(0), policy.takes_everything())
         if modes not in versions:
             rewritten, left = rewrite(module, _out_of_sight if inductor else _as_function, refusal)
             versions[modes] = torch.compile(rewritten) if inductor else rewritten.forward, left

@@ -6,15 +6,16 @@ from collections.abc import Collection
 from typing import Any
 
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
-from vggkernels import primitives
 from vggkernels.fusion.calls import arguments, in_place, is_number, module_name, operation, other_operand, sole_user
 from vggkernels.fusion.effects import Effects, batch_norm_arguments
 from vggkernels.fusion.facts import facts, known
 from vggkernels.fusion.layer_step import ACTIVATION_NAMES, LayerStep
 from vggkernels.fusion.matches import Match
 from vggkernels.operands import DTYPES
-from vggkernels.planning.arguments import Epilogue, Layer
+from vggkernels.planning.arguments import DEFAULT_SLOPE, Epilogue, Layer
+from vggkernels.precision import allows_tf32
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "linear": {},
@@ -24,7 +25,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 LAYERS = {*_OPTIONS, "conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d"}
 _ACTIVATIONS: dict[str, dict[str, Any]] = {
     "relu": {"inplace": False},
-    "leaky_relu": {"negative_slope": primitives.DEFAULT_SLOPE, "inplace": False},
+    "leaky_relu": {"negative_slope": DEFAULT_SLOPE, "inplace": False},
     "prelu": {"weight": None},
     "silu": {"inplace": False},
 }
@@ -39,6 +40,8 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match 
     if not given or not known(node) or not all(map(known, node.all_input_nodes)):
         return "an operand is not a plain tensor, or an option is computed at run time"
     x, weight, bias = (given.pop(operand) for operand in ("input", "weight", "bias"))
+    if any(isinstance(each, Node) for each in tree_leaves(given)):
+        return "an option is a NumPy value or a tensor, which the capture takes for data"
     rank = 0 if name == "linear" else 2
     result = facts(node)
     if {len(facts(each).shape) for each in (x, weight)} != {rank + 2} or (
@@ -51,7 +54,7 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match 
         return "it is empty, or its size depends on data"
     if not (result.is_dense(False) or result.is_dense(True)):
         return "PyTorch gives its output unusual strides"
-    layer = Layer(rank, "transpose" in name, **given, tf32=primitives.allows_tf32(rank))
+    layer = Layer(rank, "transpose" in name, **given, tf32=allows_tf32(rank))
     return _Growing(node, layer, x, weight, bias, effects, taken).match()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any, NamedTuple
 
 from vggkernels.planning.problem import Activation, Dtype
@@ -12,6 +11,9 @@ MAX_STEP = 2**31 - 1  # for strides, padding and dilation
 MASK_CHANNELS = 4  # to a byte
 
 Shape = tuple[int, ...]
+Numbers = tuple[float, float, float]  # alpha, beta and the slope of leaky ReLU
+
+DEFAULT_ALPHA, DEFAULT_BETA, DEFAULT_SLOPE = DEFAULT_NUMBERS = (1.0, 1.0, 0.01)
 
 
 class Operand(NamedTuple):
@@ -38,7 +40,7 @@ class ExtraOperands(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What a layer and its gradients share, as the caller wrote it."""
+    """What a layer and its gradients share, as the caller wrote it, but in Python's integers and tuples."""
 
     rank: int  # of the image; 0 for a linear layer
     transposed: bool = False
@@ -47,7 +49,7 @@ class Layer(NamedTuple):
     dilation: Any = 1
     groups: Any = 1
     output_padding: Any = 0
-    tf32: bool | None = False  # None in a compiled graph, which reads PyTorch's flag when it runs
+    tf32: bool | None = False  # None if left open: forward then reads PyTorch's flags, and backward is full fp32
     plan: str | None = None
 
 
@@ -231,13 +233,11 @@ def _check_vectors(bias: Operand | None, extra: ExtraOperands, channels: int, sc
 
 
 def _integer(name: str, value: Any, least: int) -> int:
-    """Equal options share a cached plan, so 2.0 counts as 2."""
-    if not isinstance(value, Real) or value % 1:
+    if not isinstance(value, int):
         raise TypeError(f"{name} takes integers, not {value!r}")
-    number = int(float(value))
-    if not least <= number <= MAX_STEP:
-        raise ValueError(f"{name} must be between {least} and {MAX_STEP}, but is {number}")
-    return number
+    if not least <= value <= MAX_STEP:
+        raise ValueError(f"{name} must be between {least} and {MAX_STEP}, but is {value}")
+    return value
 
 
 def _axes(name: str, value: Any, rank: int, least: int) -> Shape:
