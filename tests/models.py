@@ -14,6 +14,8 @@ import vggkernels as vk
 from vggkernels.fusion import listening, policy
 from vggkernels.study import network_models
 
+WIDTH = 4
+
 
 def package(name):
     """PyPI's torchvision needs a CUDA build of torch for its detection operators, and cannot be imported unless two
@@ -49,6 +51,21 @@ def conv(inputs, outputs, **options):
 def small_vgg(width=8):
     features = [conv(3, width), nn.ReLU(True), conv(width, width), nn.ReLU(True), nn.MaxPool2d(2)]
     return nn.Sequential(*features, conv(width, 2 * width), nn.ReLU(True), conv(2 * width, width))
+
+
+class Written(nn.Module):
+    """`body(self, x)` with a few layers of one width to call."""
+
+    def __init__(self, body, width=WIDTH):
+        super().__init__()
+        self.convs = nn.ModuleList(conv(width, width, bias=index != 1) for index in range(4))
+        self.a, self.b, self.c, self.d = self.convs
+        self.norms = nn.ModuleList([nn.BatchNorm2d(width), nn.BatchNorm2d(width, eps=0.1, affine=False)])
+        self.prelu, self.body = nn.PReLU(width), body
+        with_statistics(self).double().eval()
+
+    def forward(self, x):
+        return self.body(self, x)
 
 
 class Perceptual(nn.Module):
@@ -127,22 +144,31 @@ def heard():
         yield steps, left
 
 
-def outputs_and_gradients(model, inputs):
+def cosines(output):
+    return torch.arange(output.numel(), device=output.device).double().cos().view(output.shape)
+
+
+def outputs_and_gradients(model, inputs, weights=cosines):
     """The loss weighs every element of every output differently."""
     outputs = tree_leaves(model(*inputs))
     leaves = [tensor for tensor in (*inputs, *model.parameters()) if tensor.requires_grad]
     live = [output for output in outputs if output.requires_grad]
-    upstream = [
-        torch.arange(each.numel(), device=each.device).double().cos().view(each.shape).to(each) for each in live
-    ]
+    upstream = [weights(each).to(each) for each in live]
     return outputs, torch.autograd.grad(live, leaves, upstream, allow_unused=True) if live else ()
 
 
+def float64_noise(results):
+    """PyTorch's own error. It is all there is of a sum that cancels, as a bias's gradient before a BatchNorm does."""
+    peaks = [each.abs().max().item() for each in results if each is not None]
+    return max((peak for peak in peaks if peak < 1e-12), default=0)
+
+
 def assert_same(got, want):
+    floor = max(1e-13, 4 * float64_noise(tree_leaves(want)))
     for ours, theirs in zip(tree_leaves(got), tree_leaves(want), strict=True):
         assert (ours is None) == (theirs is None)
         if theirs is not None:
-            torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-9 * theirs.abs().max().item() + 1e-12)
+            torch.testing.assert_close(ours, theirs, rtol=1e-8, atol=1e-9 * theirs.abs().max().item() + floor)
 
 
 def check(model, *inputs, fast=None):

@@ -1,21 +1,19 @@
 """What the rewrite fuses, and that it keeps a graph's meaning. Every layer is taken, so the CPU runs these too."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
 from models import (
+    WIDTH,
     Perceptual,
     UNet,
     Upscaler,
+    Written,
     accelerated,
     assert_same,
     check,
-    conv,
     heard,
     images,
-    outputs_and_gradients,
     small_vgg,
     with_statistics,
 )
@@ -25,23 +23,6 @@ import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.fusion import policy
 from vggkernels.planning.problem import Form, Mask
-
-WIDTH = 4
-
-
-class Written(nn.Module):
-    """`body(self, x)` with a few layers of one width to call."""
-
-    def __init__(self, body):
-        super().__init__()
-        self.convs = nn.ModuleList(conv(WIDTH, WIDTH, bias=index != 1) for index in range(4))
-        self.a, self.b, self.c, self.d = self.convs
-        self.norms = nn.ModuleList([nn.BatchNorm2d(WIDTH), nn.BatchNorm2d(WIDTH, eps=0.1, affine=False)])
-        self.prelu, self.body = nn.PReLU(WIDTH), body
-        with_statistics(self).double().eval()
-
-    def forward(self, x):
-        return self.body(self, x)
 
 
 def parts(steps):
@@ -137,71 +118,6 @@ BODIES = [
 def test_what_is_fused(body, fused, device):
     model, x = Written(body).to(device), images(2, WIDTH, 6, 7, device=device, grad=True)
     assert parts(check(model, x)) == fused
-
-
-def random_program(rng):
-    """Instructions that each make a tensor from earlier ones of one size, and the tensors to return."""
-    kinds = ["conv"] * 7 + ["relu", "relu_", "relu_", "leaky_", "silu", "prelu", "norm", "norm", "scale", "add", "add"]
-    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse"]
-    levels, program = [0], []
-    for _ in range(rng.randint(10, 18)):
-        kind = rng.choice(kinds) if program else "conv"
-        first = len(levels) - 1 if rng.random() < 0.8 else rng.randrange(len(levels))
-        second = rng.choice([index for index, level in enumerate(levels) if level == levels[first]])
-        kind = "conv" if kind == "pool" and levels[first] == 2 else kind
-        program.append((kind, first, second, rng.randrange(4)))
-        levels.append(levels[first] + (kind == "pool"))
-    return program, [len(program), *rng.sample(range(1, len(program)), rng.randint(0, 2))]
-
-
-def interpreter(program, returned):
-    def body(m, x):
-        values, loss = [x * 1], x.new_zeros(())
-        for kind, first, second, which in program:
-            a, b = values[first], values[second]
-            if kind in ("l1", "mse"):
-                loss = loss + (F.l1_loss if kind == "l1" else F.mse_loss)(a, b)
-            values.append(INSTRUCTIONS[kind](m, a, b, which))
-        return loss, [values[index] for index in returned]
-
-    return body
-
-
-INSTRUCTIONS = {
-    "conv": lambda m, a, b, which: m.convs[which](a),
-    "norm": lambda m, a, b, which: m.norms[which % 2](a),
-    "relu": lambda m, a, b, which: torch.relu(a),
-    "relu_": lambda m, a, b, which: a.relu_(),
-    "leaky_": lambda m, a, b, which: F.leaky_relu(a, 0.3, True),
-    "silu": lambda m, a, b, which: F.silu(a),
-    "prelu": lambda m, a, b, which: m.prelu(a),
-    "scale": lambda m, a, b, which: a * -0.7,
-    "add": lambda m, a, b, which: b + a,
-    "add_": lambda m, a, b, which: a.add_(b) if which % 2 else b.add_(a),
-    "pool": lambda m, a, b, which: F.max_pool2d(a, 2),
-    "tanh": lambda m, a, b, which: a.tanh(),
-    "alias": lambda m, a, b, which: a.view_as(a),
-    "detach": lambda m, a, b, which: a.detach(),
-    "l1": lambda m, a, b, which: m.convs[which](a),
-    "mse": lambda m, a, b, which: a.relu(),
-}
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_random_graphs(seed, device):
-    rng = random.Random(seed)
-    model = Written(interpreter(*random_program(rng))).to(device)
-    model.to(memory_format=rng.choice([torch.contiguous_format] * 3 + [torch.channels_last]))
-    for parameter in model.parameters():
-        parameter.requires_grad_(rng.random() < 0.6)
-    x = images(2, WIDTH, rng.randint(6, 9), 8, device=device, grad=rng.random() < 0.7)
-    try:
-        outputs_and_gradients(model, [x])
-    except RuntimeError:  # it overwrites what its own gradient needs
-        with torch.no_grad():
-            assert check(model, x)
-    else:
-        assert check(model, x)
 
 
 @pytest.mark.parametrize("training", [False, True])
