@@ -338,4 +338,5 @@ def test_memory_stays_in_proportion_to_the_operands(call, layout):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = sum(tensor.nbytes for tensor in step(call, tensors).values())
-    assert torch.cuda.max_memory_allocated() - before <= 3 * results + 32e6
+    peak = torch.cuda.max_memory_allocated() - before
+    assert peak <= 2 * results + 64e6, f"a peak of {peak / 1e6:.0f} MB for {results / 1e6:.0f} MB of results"

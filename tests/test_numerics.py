@@ -20,6 +20,7 @@ from oracle import (
     ours,
     placed,
 )
+from stock import at_nominal
 
 from vggkernels import runtime
 from vggkernels.planning.plans import Math
@@ -72,12 +73,21 @@ def test_agrees_with_the_vendor(precision, dtype, layout, shape):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
 def test_tf32_is_unbiased(device, layout, shape):
-    """Truncating both operands would leave a positive sum short by 7e-4."""
+    """Truncating both operands would leave a positive sum short by 7e-4.
+
+    Rounded to nearest, a few hundred operands still err to one side by chance, and PyTorch's result shows how far.
+    """
     x, w, _ = (tensor.abs() for tensor in random_layer(shape, torch.float32, device, layout))
     want = float64(x, w)
+
+    def bias(result):
+        return (result.cpu() / want).mean().item() - 1
+
     with following("tf32"):
-        for plan, got in every_kernel(x, w):
-            assert abs((got.cpu() / want).mean() - 1) < 1e-4, plan
+        with at_nominal("tf32"):
+            pytorchs = bias((F.conv2d if w.dim() == 4 else F.linear)(x, w))
+        biases = {str(plan): bias(got) for plan, got in every_kernel(x, w)}
+    assert max(map(abs, biases.values())) < 3e-5 + abs(pytorchs), f"ours {biases}, PyTorch's {pytorchs:.2e}"
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 6, 6), (1, 40, 8, 8), (3, 72), (1, 72)], ids=str)

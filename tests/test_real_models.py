@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import statistics
 
 import pytest
 import torch
@@ -19,11 +20,14 @@ from models import (
     package,
     with_statistics,
 )
-from oracle import ERROR_LIMITS, LAYOUTS, following
+from oracle import LAYOUTS, following, placed
+from stock import DRAWS, at_nominal, errors_beside_pytorchs, joined, relative_error
 
 from vggkernels import runtime
 from vggkernels.fusion import policy
 from vggkernels.planning.plans import DirectPlan
+
+PRETRAINED = "resnet18.a1_in1k"
 
 
 def torchvision_model(name):
@@ -83,10 +87,12 @@ def test_torchmetrics_lpips(monkeypatch):
 def test_a_pretrained_network_names_the_same_five_classes(device):
     package("torchvision")
     timm = pytest.importorskip("timm")
+    hub = pytest.importorskip("huggingface_hub")
     try:
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).eval()
-    except (OSError, RuntimeError) as error:
-        pytest.skip(f"needs timm/resnet18.a1_in1k from the Hugging Face hub: {error}")
+        weights = hub.hf_hub_download(f"timm/{PRETRAINED}", "model.safetensors")
+    except hub.errors.LocalEntryNotFoundError as error:
+        pytest.skip(f"needs timm/{PRETRAINED} from the Hugging Face hub: {error}")
+    model = timm.create_model(PRETRAINED, checkpoint_path=weights).to(device).eval()
     x = torch.nn.functional.interpolate(torch.randn(2, 3, 8, 8, device=device), scale_factor=8, mode="bicubic")
     with torch.no_grad(), following("fp32"), policy.taking_everything(), heard() as (steps, _):
         got, want = (module(x).topk(5).indices for module in (accelerated(model), model))
@@ -102,6 +108,24 @@ NETWORKS = {
     "upscaler": (lambda: Upscaler(64), 1),
 }
 FORMATS = [("tf32", "nchw"), ("fp32", "nchw"), ("bf16", "nhwc")]
+OUTPUT_FLOOR, GRADIENT_FLOOR = 1e-6, 2e-3  # full fp32's rounding, and one flipped ReLU among 250,000
+
+
+def pytorchs_feature_error(model, inputs, precision):
+    """The mean of its errors in the convolutions' outputs."""
+
+    def features(module, images):
+        found = []
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.register_forward_hook(lambda _, __, output: found.append(output))
+        with torch.no_grad():
+            module(*images)
+        return found
+
+    exact = features(copy.deepcopy(model).double(), [each.double() for each in inputs])
+    with at_nominal(precision):
+        return statistics.mean(map(relative_error, features(copy.deepcopy(model), inputs), exact))
 
 
 @pytest.mark.hopper
@@ -110,22 +134,25 @@ FORMATS = [("tf32", "nchw"), ("fp32", "nchw"), ("bf16", "nhwc")]
 def test_on_hopper_the_error_is_near_pytorchs(name, precision, layout, dtype):
     build, operands = NETWORKS[name]
     model = build().to("cuda", dtype, memory_format=LAYOUTS[layout])
-    inputs = [torch.rand(2, 3, 72, 88).to("cuda", dtype, memory_format=LAYOUTS[layout]) for _ in range(operands)]
-    inputs[0].requires_grad_()
-    exact = outputs_and_gradients(copy.deepcopy(model).double(), [each.double() for each in inputs])
+    draws = [
+        [placed(torch.rand(2, 3, 72, 88), dtype, "cuda", layout).requires_grad_(i == 0) for i in range(operands)]
+        for _ in range(DRAWS)
+    ]
     fast = accelerated(model)
     with runtime.recording() as plans:
-        got = outputs_and_gradients(fast, inputs)
-    torch.testing.assert_close(outputs_and_gradients(fast, inputs)[0], got[0], rtol=0, atol=0)
+        first, _ = outputs_and_gradients(fast, draws[0])
+    torch.testing.assert_close(outputs_and_gradients(fast, draws[0])[0], first, rtol=0, atol=0)
     assert plans
     assert DirectPlan() not in plans
-    theirs = outputs_and_gradients(model, inputs)
-    assert [each.stride() for each in got[0]] == [each.stride() for each in theirs[0]]
-    # A ReLU or a pool that flips on a rounding error moves a gradient by more than that error. PyTorch has fewer such
-    # flips where cuDNN keeps the first layer in fp32, and may be lucky on an output of two numbers.
-    for *results, floor in zip(got, theirs, exact, (3 * ERROR_LIMITS[precision], 5e-3), strict=True):
-        ours, vendor, want = (torch.cat([each.flatten() for each in result]).double() for result in results)
-        assert (ours - want).norm() <= max(3 * (vendor - want).norm(), floor * want.norm())
+    [output], [gradient] = errors_beside_pytorchs(fast, model, draws, precision, lambda results: [joined(results)])
+    report = f"outputs: {output}; gradients: {gradient}"
+    if operands == 2:
+        # A loss is a number or two, in which the weights' rounding errors cancel or not, alike in every draw. So
+        # PyTorch's error is taken from the features that the loss compares.
+        output = output._replace(pytorch=pytorchs_feature_error(model, draws[0], precision))
+        report += f"; PyTorch's features {output.pytorch:.2e}"
+    assert output.within(OUTPUT_FLOOR), report
+    assert gradient.within(GRADIENT_FLOOR), report
 
 
 @pytest.mark.hopper
