@@ -26,13 +26,17 @@ CSRC = Path("../../csrc")  # as seen from there
 
 
 def sources(folder: str) -> list[str]:
-    return sorted(f"{folder}/{path.name}" for path in (ROOT / "csrc" / folder).glob("*.cu"))
+    return sorted(str(path.relative_to(ROOT / "csrc")) for path in (ROOT / "csrc" / folder).rglob("*.cu"))
 
 
-TILED = "hopper/tiled_kernel.cu"  # compiled once for each kind of math
-ANYWHERE = ["study.cu", *sources("direct")]  # on the host too
-ANY_GPU = [*sources("portable"), *sources("gather"), "microbench.cu", "card.cu"]
-HOPPER = [name for name in sources("hopper") if name != TILED]
+def object_name(source: str) -> str:
+    return source.removesuffix(".cu").replace("/", "_")
+
+
+TILED = "sm90/tiled_kernel.cu"  # compiled once for each kind of math
+ANYWHERE = ["study/layers.cu", *sources("simt")]  # on the host too
+ANY_GPU = [*sources("sm80"), "study/product.cu", "study/microbench.cu", "runtime/card.cu"]
+HOPPER = [name for name in sources("sm90") if name != TILED]
 MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
 
 HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]
@@ -90,13 +94,13 @@ def compile_command(nvcc: str | None) -> str:
 def units(nvcc: str | None) -> dict[str, tuple[str, str]]:
     """Each object's source and flags."""
     if not nvcc:
-        return {Path(name).stem: (name, "") for name in ANYWHERE}
+        return {object_name(name): (name, "") for name in ANYWHERE}
     targets = " ".join(portable_targets(nvcc))
-    portable = {Path(name).stem: (name, targets) for name in ANY_GPU + ANYWHERE}
+    portable = {object_name(name): (name, targets) for name in ANY_GPU + ANYWHERE}
     if "compute_90" not in targets:
         return portable
-    tiled = {f"tiled_{math}": (TILED, f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
-    return portable | tiled | {Path(name).stem: (name, HOPPER_TARGET) for name in HOPPER}
+    tiled = {f"sm90_tiled_{math}": (TILED, f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}
+    return portable | tiled | {object_name(name): (name, HOPPER_TARGET) for name in HOPPER}
 
 
 def build_kernels(nvcc: str | None, objects: dict[str, tuple[str, str]]) -> list[str]:
@@ -110,7 +114,7 @@ def build_kernels(nvcc: str | None, objects: dict[str, tuple[str, str]]) -> list
         "  description = Compiling $out",
         "  depfile = $out.d",
         "  deps = gcc",
-        f"build wgmma.cuh: generate {CSRC}/hopper/generate_wgmma.py",
+        f"build wgmma.cuh: generate {CSRC}/sm90/generate_wgmma.py",
     ]
     for name, (source, flags) in objects.items():
         lines += [f"build {name}.o: compile {CSRC / source} || wgmma.cuh", f"  flags = {flags}"]
@@ -131,11 +135,11 @@ class BuildWithKernels(BuildExtension):
             print("vggkernels: nvcc was not found, so only the host kernels are built", file=sys.stderr)
         objects = units(nvcc)
         extension.extra_objects = build_kernels(nvcc, objects)
-        extension.define_macros = [("VK_CUDA", str(int(bool(nvcc)))), ("VK_HOPPER", str(int("tiled" in objects)))]
+        extension.define_macros = [("VK_CUDA", str(int(bool(nvcc)))), ("VK_HOPPER", str(int("sm90_tiled" in objects)))]
         # No torch library is linked, so one binary loads under every torch version.
         extension.libraries = ["cudart_static", "dl", "rt"] if nvcc else []
         extension.library_dirs = toolkit_libraries(nvcc) if nvcc else []
-        self.force = True  # ninja knows what changed; setuptools would look at bindings.cpp alone
+        self.force = True  # ninja knows what changed; setuptools would look at module.cpp alone
         super().build_extension(extension)
 
 
@@ -143,7 +147,7 @@ setup(
     ext_modules=[
         CppExtension(
             "vggkernels._C",
-            ["csrc/bindings.cpp"],
+            ["csrc/runtime/module.cpp"],
             include_dirs=[str(ROOT / "csrc"), pybind11.get_include()],
             extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
             extra_link_args=["-pthread", "-Wl,--exclude-libs,ALL"],

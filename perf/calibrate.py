@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from vggkernels.study import command, machine
-from vggkernels.study.calibration import calibrate
-from vggkernels.study.console import exit_status
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import require_outputs
-from vggkernels.study.machine_file import MACHINE_FILE
-from vggkernels.study.measure import today
-from vggkernels.study.options import Parser
-from vggkernels.study.provenance import commit
+from vggkernels.bench import command, machine
+from vggkernels.bench.calibration import calibrate
+from vggkernels.bench.console import exit_status
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import require_outputs
+from vggkernels.bench.machine_file import MACHINE_FILE
+from vggkernels.bench.measure import today
+from vggkernels.bench.options import Parser
+from vggkernels.bench.provenance import commit
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vggkernels.study import command, machine
-from vggkernels.study.console import exit_status
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import report_name, require_no_loss, require_stores
-from vggkernels.study.options import Parser, add_case_options
-from vggkernels.study.records import read_report
-from vggkernels.study.table import markdown_tables
+from vggkernels.bench import command, machine
+from vggkernels.bench.console import exit_status
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import report_name, require_no_loss, require_stores
+from vggkernels.bench.options import Parser, add_case_options
+from vggkernels.bench.records import read_report
+from vggkernels.bench.table import markdown_tables
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 

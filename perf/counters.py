@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import counters, machine
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import require_outputs, suite_path
-from vggkernels.study.files import write_atomically
-from vggkernels.study.options import Parser, add_suite_options
+from vggkernels.bench import counters, machine
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import require_outputs, suite_path
+from vggkernels.bench.files import write_atomically
+from vggkernels.bench.options import Parser, add_suite_options
 from vggkernels.study.suites import SUITES
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"

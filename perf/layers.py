@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, machine
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import require_stores, suite_path
-from vggkernels.study.options import Parser
-from vggkernels.study.survey import LAYER_LIST, SURVEY, survey
-from vggkernels.study.survey_table import terminal_text
+from vggkernels.bench import command, machine
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import require_stores, suite_path
+from vggkernels.bench.options import Parser
+from vggkernels.bench.survey import LAYER_LIST, SURVEY, survey
+from vggkernels.bench.survey_table import terminal_text
 
 HERE = Path(__file__).resolve().parent
 

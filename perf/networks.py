@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, machine, network, network_table
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import require_stores, suite_path
-from vggkernels.study.measure import today
-from vggkernels.study.options import Parser
+from vggkernels.bench import command, machine, network, network_table
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import require_stores, suite_path
+from vggkernels.bench.measure import today
+from vggkernels.bench.options import Parser
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 RUNS = (

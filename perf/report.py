@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.report.documents import DOCUMENTS, PICTURES, drawn, refreshed
-from vggkernels.report.evidence import Evidence
-from vggkernels.study import figures
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import PICTURE, require_outputs
-from vggkernels.study.files import write_atomically
-from vggkernels.study.options import Parser
+from vggkernels.bench import figures
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import PICTURE, require_outputs
+from vggkernels.bench.files import write_atomically
+from vggkernels.bench.options import Parser
+from vggkernels.study.report.documents import DOCUMENTS, PICTURES, drawn, refreshed
+from vggkernels.study.report.evidence import Evidence
 
 ROOT = Path(__file__).resolve().parent.parent
 

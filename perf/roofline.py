@@ -8,13 +8,14 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vggkernels.study import figures, plots
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Kind, content_of
-from vggkernels.study.destination import FAILED_SUFFIX, PICTURE, require_outputs
-from vggkernels.study.errors import StudyError
-from vggkernels.study.options import Parser
-from vggkernels.study.records import read_report
+from vggkernels.bench import figures
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Kind, content_of
+from vggkernels.bench.destination import FAILED_SUFFIX, PICTURE, require_outputs
+from vggkernels.bench.errors import StudyError
+from vggkernels.bench.options import Parser
+from vggkernels.bench.records import read_report
+from vggkernels.study import plots
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 

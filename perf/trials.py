@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.study import command, machine
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import require_stores, suite_path
-from vggkernels.study.machine_file import add_machine_option, find_machine
-from vggkernels.study.options import Parser, add_suite_options
+from vggkernels.bench import command, machine
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import require_stores, suite_path
+from vggkernels.bench.machine_file import add_machine_option, find_machine
+from vggkernels.bench.options import Parser, add_suite_options
+from vggkernels.bench.trials import measure_trials
 from vggkernels.study.suites import SUITES
-from vggkernels.study.trials import measure_trials
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from vggkernels import cli, runtime
-from vggkernels.planning.study import StudyLaunch
-from vggkernels.study import command, console, machine, measure, timing
-from vggkernels.study.layers import LAYERS, PRECISIONS, Case
-from vggkernels.study.operands import random_operands
-from vggkernels.study.records import read_report, write_report
+from vggkernels.bench import command, console, machine, measure
+from vggkernels.bench.layers import LAYERS, PRECISIONS, Case
+from vggkernels.bench.operands import random_operands
+from vggkernels.bench.records import read_report, write_report
+from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.runtime import timing
 
 COMPARE = Path(__file__).parents[1] / "perf" / "compare.py"
 QUICK = ["-k", "Classifier2", "-b", "1"]

@@ -1,10 +1,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from vggkernels.planning.distance import DistanceProblem
-from vggkernels.planning.microbench import MicrobenchPlan
-from vggkernels.planning.problem import Problem
-from vggkernels.planning.study import StudyLaunch
+from vggkernels.planner.problem import Problem
+from vggkernels.planner.simt.distance import DistanceProblem
+from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.planner.study.microbench import MicrobenchPlan
 
 # (input, weight, bias, output, workspace, stream, overlap, host_threads, extras)
 # extras: (scale, residual, slopes, kept, mask, alpha, beta, slope)

@@ -1,10 +1,10 @@
 """Convolution and linear layers on our own kernels. Only the names in `__all__` are public."""
 
-from vggkernels.control import plans
-from vggkernels.explaining import explain
+from vggkernels.choices import plans
+from vggkernels.compiler.capture import accelerate
+from vggkernels.explain import explain
 from vggkernels.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
-from vggkernels.fusion.capture import accelerate
-from vggkernels.planning.wishes import Plan
+from vggkernels.planner.constraints import Plan
 
 __version__ = "0.1.0"
 __all__ = [

@@ -8,18 +8,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from vggkernels.planning.limits import MAX_COUNT
-from vggkernels.planning.machine import H100, Machine
-from vggkernels.study import command, machine, modelling, network, network_table, options, table, text
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.contents import Content, Kind
-from vggkernels.study.destination import PICTURE, Output, require_outputs
-from vggkernels.study.errors import StudyError
+from vggkernels.bench import command, machine, modelling, network, network_table, options, table, text
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.destination import PICTURE, Output, require_outputs
+from vggkernels.bench.errors import StudyError
+from vggkernels.bench.layers import Workload, cases, channels_last
+from vggkernels.bench.machine_file import add_machine_option, find_machine
+from vggkernels.bench.records import Report, write_report
+from vggkernels.bench.trials import measure_trials
+from vggkernels.planner.limits import MAX_COUNT
+from vggkernels.planner.machine import H100, Machine
 from vggkernels.study.ladder import Ladders, ladder, ladder_table, measured_ladders, modelled_ladders
-from vggkernels.study.layers import Workload, cases, channels_last
-from vggkernels.study.machine_file import add_machine_option, find_machine
-from vggkernels.study.records import Report, write_report
-from vggkernels.study.trials import measure_trials
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -132,7 +132,8 @@ def _ladder(flags: argparse.Namespace) -> int:
 
 
 def _draw(ladders: Ladders, note: str, path: Path) -> None:
-    from vggkernels.study import figures, ladder_plot  # matplotlib takes a second to load
+    from vggkernels.bench import figures  # matplotlib takes a second to load
+    from vggkernels.study import ladder_plot
 
     figures.save(ladder_plot.ladder_chart(ladders, "The optimisation ladder", note), path)
 

@@ -13,14 +13,15 @@ from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from vggkernels import layers, library, primitives, runtime
-from vggkernels.autograd import Recipe, fused_layer
-from vggkernels.operators import PLAIN_TYPES
-from vggkernels.options import fused, holds_data, plain
-from vggkernels.planning.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Operands
-from vggkernels.planning.describe import Description, describe_forward
-from vggkernels.planning.wishes import Plan, encode
-from vggkernels.precision import allows_tf32, tf32_of_call
+from vggkernels import runtime
+from vggkernels.ops import layers, library, primitives
+from vggkernels.ops.autograd import Recipe, fused_layer
+from vggkernels.ops.operators import PLAIN_TYPES
+from vggkernels.ops.options import fused, holds_data, plain
+from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Operands
+from vggkernels.planner.constraints import Plan, encode
+from vggkernels.planner.describe import Description, describe_forward
+from vggkernels.runtime.precision import allows_tf32, tf32_of_call
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

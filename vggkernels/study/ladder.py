@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vggkernels.planning import cost
-from vggkernels.planning.machine import Machine
-from vggkernels.planning.model.study import work_items
-from vggkernels.planning.plans import WARP, ProductPlan, ceil_div
-from vggkernels.planning.study import StudyLaunch
-from vggkernels.study import text
-from vggkernels.study.layers import Case, Layer, channels_last
-from vggkernels.study.records import Measurement, Prediction, Report
-from vggkernels.study.trials import VENDOR, Trial
+from vggkernels.bench import text
+from vggkernels.bench.layers import Case, Layer, channels_last
+from vggkernels.bench.records import Measurement, Prediction, Report
+from vggkernels.bench.trials import VENDOR, Trial
+from vggkernels.planner import cost
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import WARP, ProductPlan, ceil_div
+from vggkernels.planner.study.cost import work_items
+from vggkernels.planner.study.launch import StudyLaunch
 
 STUDY, FULL_GRID, PRODUCTS = "the study's launch", "a grid that fills the chip", "accumulated matrix products"
 SWITCHES = {

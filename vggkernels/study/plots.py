@@ -11,10 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from vggkernels.planning.machine import TITAN_V
-from vggkernels.study import published
-from vggkernels.study.errors import StudyError
-from vggkernels.study.figures import (
+from vggkernels.bench.errors import StudyError
+from vggkernels.bench.figures import (
     INK,
     LAYER_COLORS,
     PRECISION_COLORS,
@@ -25,9 +23,11 @@ from vggkernels.study.figures import (
     new_figure,
     roof,
 )
-from vggkernels.study.labels import Label, place_labels
-from vggkernels.study.records import Ceilings, Measurement, Report
-from vggkernels.study.table import describe_machine
+from vggkernels.bench.labels import Label, place_labels
+from vggkernels.bench.records import Ceilings, Measurement, Report
+from vggkernels.bench.table import describe_machine
+from vggkernels.planner.machine import TITAN_V
+from vggkernels.study import published
 
 
 def titan_v_roofline() -> Figure:

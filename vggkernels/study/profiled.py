@@ -8,14 +8,14 @@ from functools import partial
 
 import torch
 
-from vggkernels.study import machine
-from vggkernels.study.console import exit_status, say
-from vggkernels.study.counters import label
-from vggkernels.study.measure import counted, operands_of
-from vggkernels.study.operands import Operands
-from vggkernels.study.peers import Call
+from vggkernels.bench import machine
+from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.counters import label
+from vggkernels.bench.measure import counted, operands_of
+from vggkernels.bench.operands import Operands
+from vggkernels.bench.peers import Call
+from vggkernels.bench.trials import by_case
 from vggkernels.study.suites import RIVAL, SUITES
-from vggkernels.study.trials import by_case
 
 
 def _as_one(call: Call, operands: Operands) -> Callable[[], object]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from vggkernels.study.layers import LAYERS, channels_last
+from vggkernels.bench.layers import LAYERS, channels_last
 
 # FLOP per byte that the study's own model gave for tiles sized to fit a cache. It names no formula and no tiles.
 MODELLED_INTENSITY = {("Conv1", "L1"): 14.05, ("Conv2", "L2"): 34.37}

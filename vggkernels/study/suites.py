@@ -6,15 +6,15 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
-from vggkernels.planning import cost
-from vggkernels.planning.machine import Machine
-from vggkernels.planning.mma import mma_plans
-from vggkernels.planning.model.study import launches
-from vggkernels.planning.plans import Plan, ProductPlan, TiledPlan
-from vggkernels.planning.problem import Pair
+from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
+from vggkernels.bench.trials import VENDOR, Trial
+from vggkernels.planner import cost
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Plan, ProductPlan, TiledPlan
+from vggkernels.planner.problem import Pair
+from vggkernels.planner.sm80.mma import mma_plans
+from vggkernels.planner.study.cost import launches
 from vggkernels.study.ladder import ladder
-from vggkernels.study.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
-from vggkernels.study.trials import VENDOR, Trial
 
 CHOSEN, RIVAL = "chosen plan", "rival"
 STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES, RIVALS = 12, 8, 10, 80, 9

@@ -1,0 +1,140 @@
+// What every kernel is told about one call. vggkernels/planner/problem.py holds the same description.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define VK_PORTABLE __host__ __device__ __forceinline__
+#else
+#define VK_PORTABLE inline
+#endif
+
+namespace vk {
+
+enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
+
+// How products are formed. kSplit rebuilds full fp32 from a TF32 product and two corrections.
+enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
+
+// Five numbers in PyTorch's order. For weights, n is the output channel and c the input channel of its group.
+struct Dims {
+  int64_t n, c, z, y, x;
+};
+
+struct Triple {
+  int64_t z, y, x;
+};
+
+struct Pair {
+  int64_t y, x;
+};
+
+// A position, an extent or a set of steps over images, rows and columns.
+struct Pixels {
+  int n, y, x;
+};
+
+struct Layout {
+  Dims size, stride;  // strides count elements
+
+  VK_PORTABLE int64_t offset(int64_t n, int64_t c, int64_t y, int64_t x) const {
+    return n * stride.n + c * stride.c + y * stride.y + x * stride.x;
+  }
+  VK_PORTABLE int64_t offset(int64_t n, int64_t c, int64_t z, int64_t y, int64_t x) const {
+    return offset(n, c, y, x) + z * stride.z;
+  }
+};
+
+// Along each axis, a tap joins a coarse pixel p and the fine pixel p * stride - padding + tap * dilation.
+enum class Form {
+  kForward,         // the input is fine and the output coarse
+  kTransposed,      // the input is coarse and the output fine: a transposed convolution, or an input gradient
+  kWeightGradient,  // kForward's tensors, but it reads the input and the output's gradient, and writes the weight's
+};
+
+enum class Activation { kNone, kRelu, kLeaky, kPrelu, kSilu };
+
+// Which values also go to `kept`, without pooling: those before the activation, or those after it.
+enum class Keep { kNothing, kBefore, kAfter };
+
+// A mask has a byte for every four channels of every unpooled pixel, as a dense [n][z][y][x][ceil(c / 4)].
+// Bit i: channel i passes a gradient through ReLU, as it was not <= 0. Bit 4 + i: it won its pooling window.
+// The first of equals wins, row by row, and so does the last NaN. A pixel in no window wins none.
+enum class Mask {
+  kNone,
+  kWrite,   // covers the pixels that are computed: without `kept`, not those that pooling drops
+  kApply,   // output = passes ? value + beta * residual : 0
+  kUnpool,  // the same at twice the height and width, where only a window's winner gets the value
+};
+
+constexpr int kMaskChannels = 4;
+
+// value = alpha * scale[c] * sum + bias[c] + beta * residual, then the activation, then the pool.
+// A kernel rounds once, when it stores. Pooling and masks compare values as they would be stored.
+struct Extras {
+  bool scaled;  // alpha is not 1, or there is a scale
+  bool has_residual;
+  bool wide;            // 16-bit operands give float outputs, and the residual is float too
+  bool float_channels;  // bias, scale and slopes are floats although the operands have 16 bits
+  Keep keep;
+  Mask mask;
+  Layout residual, kept;  // before pooling; with Mask::kUnpool the residual has the output's size
+  int64_t scale_stride, slope_stride;
+};
+
+// A convolution with its epilogue. 2-D is 3-D of depth 1, and a linear layer is a 1x1 filter over one row of pixels.
+struct Problem {
+  Dtype dtype;
+  Form form;
+  Layout input, weight, output;  // the output's size is after pooling
+  Triple stride, padding, dilation;
+  int64_t groups;
+  int64_t group_stride;  // of the weights; stride.n steps over the output channels within a group
+  int64_t bias_stride;
+  int pool;  // side of the max-pool window over y and x; 1 for none
+  Activation activation;
+  Extras extras;
+
+  VK_PORTABLE bool relu() const { return activation == Activation::kRelu; }
+};
+
+constexpr int kHost = -1;
+constexpr int kWarp = 32, kVectorBytes = 16;
+
+// The operands of the extras. Any pointer may be null.
+struct ExtraOperands {
+  void *scale, *residual, *slopes, *kept, *mask;
+  double alpha = 1, beta = 1, slope;  // `slope` is Activation::kLeaky's, and `slopes` Activation::kPrelu's
+};
+
+// What changes from call to call. For a weight gradient, `output` is read and `weight` is written.
+struct Call {
+  void* input;
+  void* weight;
+  void* bias;  // may be null
+  void* output;
+  void* workspace;
+  int device;  // a CUDA device, or kHost
+  void* stream;
+  bool overlap;  // let a Hopper kernel start while the kernel before it drains
+  int host_threads;
+  ExtraOperands extras;
+};
+
+template <typename T>
+VK_PORTABLE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <typename T>
+VK_PORTABLE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+// A maximum that keeps NaN, as PyTorch's ReLU and max-pool do. fmax drops it.
+template <typename T>
+VK_PORTABLE T max_keeping_nan(T a, T b) {
+  return a < b || b != b ? b : a;
+}
+
+}  // namespace vk

@@ -1,0 +1,41 @@
+// The direct kernels' launchers, and how their plans are read from Python.
+#pragma once
+
+#include "runtime/distance.h"
+#include "runtime/launcher.h"
+#include "simt/plans.h"
+
+namespace vk::simt {
+
+using vk::read;
+
+inline void read(py::handle from, FinishPlan& to) { VK_READ(float_input), VK_READ(channel_sums); }
+
+inline void read(py::handle from, Crew& to) {
+  VK_READ(columns), VK_READ(lanes), VK_READ(adjacent_lanes), VK_READ(rounds), VK_READ(overlap);
+}
+
+inline void read(py::handle from, View& to) { VK_READ(stride), VK_READ(access); }
+
+inline void read(py::handle from, TiledFinishPlan& to) {
+  read(from, static_cast<FinishPlan&>(to));
+  VK_READ(crew), VK_READ(size), VK_READ(input), VK_READ(output), VK_READ(residual), VK_READ(kept), VK_READ(mask_stride);
+}
+
+inline void read(py::handle from, DepthwisePlan& to) {
+  VK_READ(crew), VK_READ(vectors), VK_READ(width), VK_READ(segment_taps), VK_READ(along_y), VK_READ(spread);
+  VK_READ(parts);
+}
+
+inline void bind(py::module_& module) {
+  bind_distance(module);
+  module.def("direct", [](py::handle, py::handle problem, int device) {
+    return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
+  });
+  module.def("finish", planned_launcher<FinishPlan, run_finish>);
+  module.def("tiled_finish", planned_launcher<TiledFinishPlan, run_tiled_finish>);
+  module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
+  module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
+}
+
+}  // namespace vk::simt

@@ -1,0 +1,52 @@
+// The Hopper kernels' launchers, and how their plans are read from Python.
+#pragma once
+
+#include "runtime/launcher.h"
+#include "sm90/plans.h"
+
+namespace vk::sm90 {
+
+using vk::read;
+
+inline void read(py::handle from, RingPlan& to) { VK_READ(offset), VK_READ(slot_bytes), VK_READ(slots); }
+inline void read(py::handle from, StreamPlan& to) { VK_READ(math), VK_READ(outputs), VK_READ(warps); }
+inline void read(py::handle from, MatvecPlan& to) { VK_READ(outputs), VK_READ(warps); }
+inline void read(py::handle from, FirstLayerPlan& to) { VK_READ(blocks); }
+
+inline void read_feed(py::handle from, TiledPlan& to) {
+  VK_READ(loader), VK_READ(input_warps), VK_READ(gate), VK_READ(chunks), VK_READ(half_last_chunk);
+  VK_READ(pack_input), VK_READ(pack_weight), VK_READ(weights_across), VK_READ(packed_input_offset);
+}
+
+inline void read_tiling(py::handle from, TiledPlan& to) {
+  VK_READ(columns), VK_READ(tile), VK_READ(part), VK_READ(second_part), VK_READ(tiles), VK_READ(column_step);
+  VK_READ(box), VK_READ(row_step), VK_READ(octet_step), VK_READ(shifts), VK_READ(dense), VK_READ(transposed);
+}
+
+inline void read_shared_memory(py::handle from, TiledPlan& to) {
+  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(slabs), VK_READ(slab_width);
+  VK_READ(resident), VK_READ(barrier_offset);
+  read(from.attr("bytes"), to.shared_bytes);
+}
+
+inline void read(py::handle from, TiledPlan& to) {
+  VK_READ(math), VK_READ(teaming), VK_READ(blocks), VK_READ(ranks), VK_READ(drain), VK_READ(float_stage);
+  read_feed(from.attr("feed"), to);
+  read_tiling(from.attr("tiling"), to);
+  read_shared_memory(from.attr("shared"), to);
+}
+
+inline void read(py::handle from, WeightGradientPlan& to) {
+  VK_READ(groups), VK_READ(units), VK_READ(share_outputs), VK_READ(tile_rows), VK_READ(splits);
+  VK_READ(through_workspace), VK_READ(overhangs), VK_READ(ring), VK_READ(barrier_offset), VK_READ(shared_bytes);
+}
+
+inline void bind(py::module_& module) {
+  module.def("tiled", planned_launcher<TiledPlan, run_tiled>);
+  module.def("weight_gradient", planned_launcher<WeightGradientPlan, run_weight_gradient>);
+  module.def("stream", planned_launcher<StreamPlan, run_stream>);
+  module.def("matvec", planned_launcher<MatvecPlan, run_matvec>);
+  module.def("first_layer", planned_launcher<FirstLayerPlan, run_first_layer>);
+}
+
+}  // namespace vk::sm90

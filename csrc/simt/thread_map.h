@@ -1,0 +1,149 @@
+// Blocks of threads that share memory, on a GPU or on the host.
+//
+// A body has `before`, `work` and `after` phases, with a barrier between them. A thread keeps nothing from one phase
+// to the next, so the host runs a phase for one thread after another, and the same source is tested without a GPU.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "common/grid.h"
+#include "simt/plans.h"
+
+namespace vk::simt {
+
+constexpr int kCrewThreads = 256;
+
+// Divides any value under 2^31 with one multiplication, on the host too.
+struct Modulus {
+  int value = 1;
+  uint32_t shift = 0, reciprocal = 1u << 31;
+
+  Modulus() = default;
+  Modulus(int64_t divisor)
+      : value(divisor),
+        shift(std::bit_width<uint32_t>(divisor - 1)),
+        reciprocal(ceil_div<uint64_t>(uint64_t{1} << (31 + shift), divisor)) {}
+
+  VK_PORTABLE int quotient(int n) const {
+#ifdef __CUDA_ARCH__
+    return __umulhi(2u * n, reciprocal) >> shift;
+#else
+    return uint64_t{2u * n} * reciprocal >> 32 >> shift;
+#endif
+  }
+
+  VK_PORTABLE int ceiling(int n) const { return quotient(n + value - 1); }
+
+  // Takes the lowest digit off a number of mixed radix.
+  VK_PORTABLE int take(int& n) const {
+    const int rest = quotient(n), digit = n - rest * value;
+    n = rest;
+    return digit;
+  }
+};
+
+// A thread's place. Blocks side by side take the `slabs` of columns, and blocks behind them the next share of items.
+struct Seat {
+  int slab, share, column, lane;
+};
+
+struct Seating {
+  Modulus adjacent_lanes, columns, slabs;
+  int lanes, rounds, items;
+
+  Seating(const Crew& crew, int64_t slab_count, int64_t item_count)
+      : adjacent_lanes(crew.adjacent_lanes),
+        columns(crew.columns),
+        slabs(slab_count),
+        lanes(crew.lanes),
+        rounds(crew.rounds),
+        items(item_count) {}
+
+  VK_PORTABLE int threads() const { return columns.value * lanes; }
+  VK_PORTABLE int shares() const { return ceil_div(items, lanes * rounds); }
+  Grid grid() const { return {int64_t{slabs.value} * shares(), threads()}; }
+
+  VK_PORTABLE Seat seat(int block, int thread) const {
+    const int slab = slabs.take(block), near = adjacent_lanes.take(thread), column = columns.take(thread);
+    return {slab, block, column, thread * adjacent_lanes.value + near};
+  }
+
+  VK_PORTABLE int first_item(const Seat& seat) const { return seat.share * lanes * rounds + seat.lane; }
+  VK_PORTABLE int end_item(const Seat& seat) const { return lesser((seat.share + 1) * lanes * rounds, items); }
+
+  // Each thread leaves its totals in shared memory, value by value, for `total` to add up. The pitch is odd.
+  VK_PORTABLE int pitch() const { return threads() | 1; }
+  VK_PORTABLE int slot(int value, int column, int lane) const { return value * pitch() + column * lanes + lane; }
+
+  VK_PORTABLE float total(const float* totals, int value, int column) const {
+    const float* terms = totals + slot(value, column, 0);
+    float even = 0, odd = 0;
+    for (int lane = 0; lane + 1 < lanes; lane += 2) even += terms[lane], odd += terms[lane + 1];
+    return even + odd + (lanes % 2 ? terms[lanes - 1] : 0);
+  }
+};
+
+// A body overrides the phases that it has.
+struct Phases {
+  static constexpr bool kBefore = false, kAfter = false;
+  VK_PORTABLE void before(float*, int, int) const {}
+  VK_PORTABLE void after(float*, int, int) const {}
+};
+
+#ifdef __CUDACC__
+template <typename Body>
+__global__ void __launch_bounds__(kCrewThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
+  extern __shared__ __align__(16) float crew_memory[];
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+  body.before(crew_memory, blockIdx.x, threadIdx.x);
+  if (Body::kBefore) __syncthreads();
+  body.work(crew_memory, blockIdx.x, threadIdx.x);
+  if (Body::kAfter) __syncthreads();
+  body.after(crew_memory, blockIdx.x, threadIdx.x);
+}
+#endif
+
+template <typename Body>
+struct HostBlock {
+  const Body& body;
+  Grid grid;
+  int shared_floats;
+
+  VK_PORTABLE int64_t items() const { return grid.blocks; }
+
+  VK_PORTABLE void operator()(int64_t block) const {
+#ifndef __CUDA_ARCH__
+    std::vector<float> shared(shared_floats, NAN);
+    for (int thread = 0; thread < grid.threads; ++thread) body.before(shared.data(), block, thread);
+    for (int thread = 0; thread < grid.threads; ++thread) body.work(shared.data(), block, thread);
+    for (int thread = 0; thread < grid.threads; ++thread) body.after(shared.data(), block, thread);
+#endif
+  }
+};
+
+template <typename Body>
+void run_crews(const Body& body, Grid grid, int shared_floats, bool overlap, const Call& call) {
+  if (call.device == kHost) {
+    return run_on_host(HostBlock<Body>{body, grid, shared_floats}, {grid.blocks, 1}, call.host_threads);
+  }
+#ifdef __CUDACC__
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = shared_floats * sizeof(float),
+                                  .stream = static_cast<cudaStream_t>(call.stream),
+                                  .attrs = &early,
+                                  .numAttrs = overlap && call.overlap};
+  const DeviceScope scope(call.device);
+  check(cudaLaunchKernelEx(&config, in_phases<Body>, body), "launching a portable kernel");
+#else
+  refuse_gpu();
+#endif
+}
+
+}  // namespace vk::simt

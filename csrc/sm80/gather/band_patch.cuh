@@ -1,0 +1,59 @@
+// The patch of a layer with narrow groups: a row of 32 channels for each pixel, which make up whole groups.
+#pragma once
+
+#include "sm80/gather/patch.cuh"
+
+namespace vk::gather {
+
+constexpr int kBandChannels = 32;
+
+template <typename T>
+struct BandPatch {
+  static constexpr int kVectors = kBandChannels / kPerVector<T>, kPitch = (kVectors + 1) * kVectorBytes;
+
+  // The band starts at channel `first` of `channels`. Vectors are copied asynchronously.
+  __device__ __forceinline__ static void fill(char* rows, const Tiling& t, const Point& corner, const Operand& input,
+                                              int first, int channels) {
+    if (input.feed == Feed::kVectors) {
+      copy_vectors(rows, t, corner, input, first, channels - first);
+    } else {
+      copy_elements(rows, t, corner, input, first, channels - first);
+    }
+  }
+
+ private:
+  // Four lanes take two adjacent sectors at a time.
+  __device__ __forceinline__ static void copy_vectors(char* rows, const Tiling& t, const Point& corner,
+                                                      const Operand& input, int first, int count) {
+    constexpr int kLanes = 4;
+    const int thread = thread_here(), channel = thread % kLanes * kPerVector<T>;
+#pragma unroll 2
+    for (int index = thread / kLanes; index < t.patch_pixels; index += kThreads / kLanes) {
+      Point pixel;
+      const bool real = t.find_fine(corner, index, pixel);
+      const T* from =
+          static_cast<const T*>(input.data) + int(pixel.offset(input.steps.n, input.steps) + first + channel);
+      char* to = rows + index * kPitch + channel * sizeof(T);
+#pragma unroll
+      for (int c = 0; c < kBandChannels; c += kLanes * kPerVector<T>) {
+        sm80::copy_async<uint4>(to + c * sizeof(T), from + c, real && channel + c < count);
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void copy_elements(char* rows, const Tiling& t, const Point& corner,
+                                                       const Operand& input, int first, int count) {
+#pragma unroll 1
+    for (int index = thread_here(); index < t.patch_pixels; index += kThreads) {
+      Point pixel;
+      const bool real = t.find_fine(corner, index, pixel);
+      Strided<BitsOf<T>, kBandChannels> row;
+      row.load(static_cast<const BitsOf<T>*>(input.data),
+               pixel.offset(input.steps.n, input.steps) + first * input.steps.c, input.steps.c, real ? count : 0);
+#pragma unroll
+      for (int v = 0; v < kVectors; ++v) reinterpret_cast<uint4*>(rows + index * kPitch)[v] = row.vector(v);
+    }
+  }
+};
+
+}  // namespace vk::gather

@@ -1,0 +1,113 @@
+#include <array>
+
+#include "sm80/gather/block.cuh"
+#include "sm80/gather/parts.h"
+
+namespace vk::gather {
+namespace {
+
+constexpr int kDimensions = 6;
+constexpr int kMostTeams = 32;             // that share the parts of one element. A team reads at least a sector
+constexpr int kEnoughThreads = 128 << 10;  // to keep a large card's memory busy
+
+struct Dimension {
+  Divisor size;
+  uint32_t output, residual, part, channel;  // steps
+  int index;                                 // among n, c, group, z, y, x
+};
+
+// The result's dimensions, innermost first.
+std::array<Dimension, kDimensions> dimensions_of(const Matrix& m, const Steps& part = {}) {
+  std::array<Dimension, kDimensions> all = {
+      {{Divisor::of(m.size.n), m.steps.n, m.residual.n, part.n, 0, 0},
+       {Divisor::of(m.size.c), m.steps.c, m.residual.c, part.c, 1, 1},
+       {Divisor::of(m.groups), m.steps.group, m.residual.group, part.group, uint32_t(m.size.c), 2}}};
+  for (int i = 0; i < kAxes; ++i) {
+    all[3 + i] = {Divisor::of(along(m.size, i)), m.steps.axis[i], m.residual.axis[i], part.axis[i], 0, 3 + i};
+  }
+  std::ranges::sort(all, {}, [](const Dimension& d) { return std::pair(std::abs(int(d.output)), d.index); });
+  return all;
+}
+
+template <typename T>
+struct Arguments {
+  Dimension dimensions[kDimensions];
+  Epilogue<T> epilogue;
+  const float* parts;
+  int elements, splits;
+  Divisor team;  // threads side by side, each with an element of its own
+};
+
+struct Offsets {
+  int output, residual, part, channel;
+};
+
+__device__ __forceinline__ Offsets locate(const Dimension (&dimensions)[kDimensions], int element) {
+  Offsets at = {};
+#pragma unroll
+  for (const Dimension& dimension : dimensions) {
+    const int digit = take_digit(element, dimension.size);
+    at.output += digit * dimension.output, at.residual += digit * dimension.residual;
+    at.part += digit * dimension.part, at.channel += digit * dimension.channel;
+  }
+  return at;
+}
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Arguments<T> a) {
+  constexpr int kInFlight = 8;
+  const int team = a.team.quotient(threadIdx.x), teams = a.team.quotient(kThreads);
+  const int element = blockIdx.x * a.team.value + a.team.remainder(threadIdx.x);
+  const Offsets at = locate(a.dimensions, element);
+  float sum = 0;
+  await_earlier_kernels();
+#pragma unroll 1
+  for (int first = team; first < a.splits && element < a.elements; first += kInFlight * teams) {
+    float run = 0;
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int64_t split = first + i * teams;
+      run += split < a.splits ? a.parts[split * a.elements + at.part] : 0;
+    }
+    sum += run;
+  }
+  float* sums = reinterpret_cast<float*>(sm80::shared_memory());
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (team != 0 || element >= a.elements) return;
+  for (int other = 1; other < teams; ++other) sum += sums[other * a.team.value + threadIdx.x];
+  a.epilogue.store(at.output, a.epilogue.finish(sum, a.epilogue.channel(at.channel), a.epilogue.residual(at.residual)));
+}
+
+}  // namespace
+
+Matrix part_of(const Matrix& result, Innermost innermost) {
+  auto dimensions = dimensions_of(result);
+  const auto comes_first = [&](const Dimension& d) {
+    return innermost != Innermost::kAsResult && d.index == int(innermost);
+  };
+  std::ranges::stable_partition(dimensions, comes_first);
+  uint32_t steps[kDimensions], step = 1;
+  for (const Dimension& dimension : dimensions) {
+    steps[dimension.index] = dimension.size.value == 1 ? 0 : step;
+    step *= dimension.size.value;
+  }
+  return {result.size, result.groups, {steps[0], steps[1], steps[2], {steps[3], steps[4], steps[5]}}, {}};
+}
+
+template <typename T>
+void add_parts(const Matrix& result, const Matrix& part, const Epilogue<T>& epilogue, int splits, const Call& call) {
+  const int64_t elements = result.elements();
+  int teams = 1;
+  while (teams < kMostTeams && 8 * teams < splits && teams * elements < kEnoughThreads) teams *= 2;
+  Arguments<T> a = {
+      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor::of(kThreads / teams)};
+  std::ranges::copy(dimensions_of(result, part.steps), a.dimensions);
+  launch<sum_parts<T>>(ceil_div<int64_t>(elements, a.team.value), kThreads, kThreads * sizeof(float), call, a);
+}
+
+template void add_parts(const Matrix&, const Matrix&, const Epilogue<__half>&, int, const Call&);
+template void add_parts(const Matrix&, const Matrix&, const Epilogue<__nv_bfloat16>&, int, const Call&);
+template void add_parts(const Matrix&, const Matrix&, const Epilogue<float>&, int, const Call&);
+
+}  // namespace vk::gather

@@ -1,0 +1,64 @@
+// The tiled kernel's results: where they go, and what happens on the way.
+#pragma once
+
+#include "sm90/unfolding.cuh"
+
+namespace vk::sm90 {
+
+template <typename Index>
+struct Target {
+  void* data;  // null where the call has no such tensor
+  Index stride_n, stride_c, stride_z, stride_y, stride_x;
+  bool vectors;  // channels are adjacent, and come in whole aligned vectors
+
+  static Target of(void* data, const Layout& layout, int element_bytes) {
+    const auto [size, stride] = layout;
+    const int64_t lengths = size.c | stride.n | stride.z | stride.y | stride.x;
+    const bool vectors =
+        stride.c == 1 && (lengths * element_bytes | reinterpret_cast<int64_t>(data)) % kVectorBytes == 0;
+    return {data, Index(stride.n), Index(stride.c), Index(stride.z), Index(stride.y), Index(stride.x), vectors};
+  }
+
+  __device__ __forceinline__ Index offset(Voxel at) const {
+    return at.n * stride_n + at.z * stride_z + at.y * stride_y + at.x * stride_x;
+  }
+};
+
+// One number for each output channel.
+struct ChannelValues {
+  const void* data;  // may be null
+  int64_t stride;
+};
+
+// What only the general and packed drains read. Their tensors span less than 2^32 elements.
+struct GeneralTargets {
+  Target<uint32_t> output, kept, residual, mask;
+  Voxel computed;  // the unpooled pixels that have a value
+  Keep keep;
+  Mask masking;
+  float beta;
+  bool wide;
+};
+
+struct Destination {
+  Target<int64_t> output;
+  int channels;
+  Voxel size;
+  Raster part;    // one warpgroup's pixels, after pooling
+  Raster copies;  // that TMA makes of a part: over images, rows, and 128 bytes of channels
+  bool unfolded;  // they are a run of an Unfolding's pixels
+  bool pool;
+  Activation activation;
+  bool float_channels;
+  ChannelValues bias, scale, slopes;
+  float alpha, slope;
+  GeneralTargets general;
+
+  VK_PORTABLE bool sloped() const { return activation == Activation::kLeaky || activation == Activation::kPrelu; }
+};
+
+__device__ __forceinline__ bool within(Voxel at, Voxel size) {
+  return at.n < size.n && at.z < size.z && at.y < size.y && at.x < size.x;
+}
+
+}  // namespace vk::sm90

@@ -1,0 +1,110 @@
+// The Hopper kernels, and what the planner (vggkernels/planner) decides for each.
+#pragma once
+
+#include "common/problem.h"
+
+namespace vk::sm90 {
+
+// Who fills shared memory with input pixels.
+enum class Loader {
+  kTma,        // the copy engine, from channels-last memory
+  kPlanes,     // warps that read one element at a time, through any strides
+  kQuads,      // warps that read a vector of adjacent channels at a time
+  kGather,     // warps that lay all nine taps of up to four channels side by side
+  kTranspose,  // warps that transpose what the copy engine has fetched from NCHW memory
+  kIm2col,     // the copy engine, once for each tap of any filter
+};
+
+// How a block's two multiplying warpgroups divide the work.
+enum class Teaming {
+  kAlternate,  // each takes every other job, and stores while the other multiplies
+  kChannels,   // the same pixels, 64 output channels each
+  kPixels,     // the same 64 output channels, half of the pixels each
+};
+
+// Who takes the results from shared memory to the output.
+enum class DrainKind {
+  kPlain,       // the warpgroup, which adds up ranks, pools and applies ReLU
+  kGeneral,     // the warpgroup, through every epilogue
+  kPacked,      // the warpgroup, through the commonest of those
+  kCopyRows,    // the copy engine, to channels-last memory
+  kCopyPlanes,  // the copy engine, to NCHW memory
+};
+
+// One ring of equal slots in shared memory.
+struct RingPlan {
+  int offset, slot_bytes, slots;
+};
+
+// See docs/kernels.md for how these numbers describe every tile shape.
+struct TiledPlan {
+  Math math;
+  Loader loader;
+  Teaming teaming;
+  DrainKind drain;
+  int input_warps;
+  bool pack_input, pack_weight;  // convert into the workspace first
+  bool weights_across;           // their rows run along the output channels, as those of an input gradient do
+  bool float_stage;
+  Pair gate;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller; or 0
+  int64_t packed_input_offset;  // in the workspace, after the weights
+
+  int columns;         // wgmma's N
+  Pixels tile;         // output pixels of one job, before pooling
+  Pixels part;         // those that one warpgroup computes
+  Pixels second_part;  // where the second warpgroup's part starts in the tile
+  Pixels tiles;        // how many tiles cover the output
+  Pixels column_step;  // accumulator columns between neighbouring output pixels
+
+  Pixels box;            // input pixels of one load
+  Pixels row_step;       // shared-memory rows between neighbouring input pixels
+  int octet_step;        // shared-memory rows between accumulator columns 0 and 8
+  int shifts;            // loads per chunk of channels: for kIm2col, one per tap
+  bool dense;            // each filter column has a load of its own
+  bool transposed;       // the box lies column by column
+  int chunks;            // 128-byte rows that hold one pixel's channels
+  bool half_last_chunk;  // its second half is all zeros
+
+  RingPlan inputs, weights, stages;
+  RingPlan slabs;  // Loader::kTranspose fetches into these, a few for each warp
+  int slab_width;  // pixels in a slab's rows
+  bool resident;   // the weights are loaded once and never leave their ring
+  int barrier_offset, shared_bytes;
+  int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
+
+  VK_PORTABLE bool has_extras() const { return drain == DrainKind::kGeneral || drain == DrainKind::kPacked; }
+  VK_PORTABLE bool copies() const { return drain >= DrainKind::kCopyRows; }
+};
+
+// A warpgroup sums 64 output channels by a few units. A unit is 64 input channels of one tap.
+struct WeightGradientPlan {
+  int groups, units;   // warpgroups, and units for each
+  bool share_outputs;  // the warpgroups have the same output channels; otherwise the same units
+  int tile_rows;       // of 3x3 tiles whose taps share one load; 0 for a load for each unit
+  int splits;          // blocks that divide the pixels
+  bool through_workspace;
+  bool overhangs;  // some tiles reach past the image
+  RingPlan ring;
+  int barrier_offset, shared_bytes;
+};
+
+struct StreamPlan {
+  Math math;
+  int outputs, warps;  // of one block
+};
+
+struct MatvecPlan {
+  int outputs, warps;  // of one block
+};
+
+struct FirstLayerPlan {
+  int blocks;  // for each 64 output channels
+};
+
+void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call);
+void run_weight_gradient(const WeightGradientPlan& plan, const Problem& problem, const Call& call);
+void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call);
+void run_matvec(const MatvecPlan& plan, const Problem& problem, const Call& call);
+void run_first_layer(const FirstLayerPlan& plan, const Problem& problem, const Call& call);
+
+}  // namespace vk::sm90

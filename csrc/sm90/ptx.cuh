@@ -1,0 +1,229 @@
+// Named wrappers for the PTX that the Hopper kernels use. Shared memory is addressed by 32-bit offsets.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/problem.h"
+
+namespace vk::sm90 {
+
+constexpr int kWarpgroup = 128;
+constexpr int kRowBytes = 128;  // a swizzled row of shared memory, which permutes its vectors
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
+
+// Broadcast, so that the compiler knows it to be the same across the warp.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Lets the next kernel start its prologue, then waits until the previous one has finished.
+// Nothing may load or store in global memory before this, and no load may be `ld.global.nc`: nvcc hoists those.
+__device__ __forceinline__ void await_previous_kernel() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// ---- Barriers
+
+__device__ __forceinline__ void mbarrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_expect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+#ifdef VK_DEBUG
+  constexpr long long kPatience = 4'000'000'000;  // cycles: about two seconds
+  const long long start = clock64();
+  for (uint32_t done = 0; !done;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+    asm volatile("{.reg .pred p; setp.gt.s64 p, %0, %1; @p trap;}" ::"l"(clock64() - start), "n"(kPatience));
+  }
+#else
+  asm volatile("{.reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
+#endif
+}
+
+__device__ __forceinline__ void named_sync(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void named_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Waits for every thread of the cluster that has not exited. It orders no memory, so it waits for no store.
+__device__ __forceinline__ void cluster_meet() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same, and publishes this thread's writes to its own block's shared memory.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_meet();
+}
+
+// Makes ordinary writes to shared memory visible to wgmma and TMA.
+__device__ __forceinline__ void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Moving data
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// From a tensor map's innermost dimension out. The last is the depth.
+struct Coordinates {
+  int first, second, third, fourth, depth;
+};
+
+// What lies outside the tensor arrives as zeros.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, Coordinates at) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6, %7}], "
+      "[%2];"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
+      : "memory");
+}
+
+// The same, with a policy for L2.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, Coordinates at,
+                                         uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth),
+        "l"(policy)
+      : "memory");
+}
+
+// What lies outside the tensor is not stored.
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, Coordinates at) {
+  asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
+               :
+               : "l"(&map), "r"(from), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until TMA has read all that this thread asked it to store.
+__device__ __forceinline__ void await_stores_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Weights of more bytes than this would only push the other layers' weights and code out of L2.
+constexpr int64_t kMostKeptBytes = 16 << 20;
+
+// What L2 does with the lines that a load brings.
+__device__ __forceinline__ uint64_t l2_policy(bool keep) {
+  uint64_t kept, dropped;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(kept));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(dropped));
+  return keep ? kept : dropped;
+}
+
+// For data that is read once, and should not push the rest out of L1.
+__device__ __forceinline__ uint4 load_once(const uint4* address, uint64_t policy) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(policy));
+  return v;
+}
+
+__device__ __forceinline__ uint4 load_shared(uint32_t address) {
+  uint4 v;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address)
+               : "memory");
+  return v;
+}
+
+// Reads the same address in the shared memory of another block of the cluster.
+__device__ __forceinline__ uint4 load_from_rank(uint32_t address, int rank) {
+  uint4 v;
+  asm volatile("{.reg .b32 a; mapa.shared::cluster.u32 a, %4, %5; ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [a];}"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(address), "r"(rank)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint4 v) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint32_t word) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+// Stores two 8x8 matrices of 16-bit values, transposed. Lanes 0 to 15 each give the address of one row.
+__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first, uint32_t second) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
+}
+
+// ---- wgmma
+
+constexpr int kStepBytes = 32, kStepRows = 16;  // the depth of one wgmma along a row, and across 16-bit rows
+
+// Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
+// absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.
+struct Matrix {
+  static constexpr uint32_t kAddressMask = 0x3ffff;  // `address` must not have the bits above, which name the block
+  uint32_t address, octet_bytes;
+  uint32_t unit_bytes = kVectorBytes;  // where rows run along M or N and not along K: between each 64 of those
+
+  __device__ __forceinline__ uint64_t descriptor(uint32_t bytes) const {
+    constexpr uint32_t kSwizzle128 = 1u << 30;
+    const uint32_t low = (address >> 4) + ((unit_bytes >> 4 << 16) + (bytes >> 4));
+    return uint64_t{octet_bytes >> 4 | kSwizzle128} << 32 | low;
+  }
+};
+
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Waits for every wgmma, and keeps the compiler from reading the accumulators any earlier.
+template <int kCount>
+__device__ __forceinline__ void wgmma_finish(float (&d)[kCount]) {
+  wgmma_wait<0>();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+}  // namespace vk::sm90

@@ -1,0 +1,89 @@
+// The tiled kernel's arguments, and which work falls to which block.
+//
+// A job is one tile of output pixels by 64 or 128 output channels. Its main loop walks chunks of input
+// channels; each chunk has one or more input loads, and each load serves one or more filter taps.
+#pragma once
+
+#include "sm90/destination.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/rows.cuh"
+
+namespace vk::sm90 {
+
+constexpr int kGroups = 2;          // warpgroups that multiply
+constexpr int kGroupChannels = 64;  // wgmma's M
+constexpr int kGroupWarps = kWarpgroup / kWarp;
+constexpr int kMaxLoads = 12, kMaxTaps = 50;
+
+struct TiledArguments {
+  CUtensorMap input_map, weight_map, output_map;
+  TiledPlan plan;
+  Source input;
+  Gate gate;
+  Raster box;
+  Destination output;
+  Pixels first_input;  // the input pixel that output pixel 0 reads first, for the loading warps
+  Raster tiles;
+  Divisor channel_blocks, ranks, clusters, input_slots, weight_slots;
+  int job_channels, jobs;
+  bool weights_once;  // all blocks read them at the same time and never again, so L2 may drop them first
+  Divisor depth;      // a tile's n counts the planes of all images
+  Pixels stride;      // along z, y and x
+
+  // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
+  int loads, taps;
+  Pixels load[kMaxLoads];  // where output pixel 0 has it start, along z, y and x
+  struct Tap {
+    int offset;     // into the input slot, in bytes
+    int16_t index;  // in the filter
+    bool last;      // of its load
+  } tap[kMaxTaps];
+  Unfolding unfolding;  // Loader::kIm2col's. Its tiles are runs along x, and their y is the phase
+};
+
+struct Job {
+  Pixels origin;  // before pooling
+  int channel;
+};
+
+// One block's share: every clusters-th job, and one rank's range of the chunks.
+struct Schedule {
+  const TiledArguments& a;
+  int rank, cluster, jobs, first_chunk, chunks;
+
+  __device__ __forceinline__ explicit Schedule(const TiledArguments& arguments) : a(arguments) {
+    rank = a.ranks.remainder(blockIdx.x), cluster = a.ranks.quotient(blockIdx.x);
+    jobs = a.clusters.quotient(a.jobs - 1 - cluster) + 1;
+    first_chunk = a.ranks.quotient(rank * a.plan.chunks);
+    chunks = a.ranks.quotient((rank + 1) * a.plan.chunks) - first_chunk;
+  }
+
+  // The same schedule, made anew. Otherwise the compiler reads all that a drain needs before the first job, and
+  // spills it to make room for the sums.
+  __device__ __forceinline__ Schedule anew() const {
+    int zero;
+    asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(zero));
+    return Schedule((&a)[zero]);
+  }
+
+  // Channel blocks vary fastest, so blocks that run together share their input in L2.
+  __device__ __forceinline__ Job job(int index) const {
+    const int id = cluster + index * a.clusters.value;
+    const Pixels at = a.tiles.pixel(a.channel_blocks.quotient(id)), tile = a.plan.tile;
+    return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
+  }
+
+  __device__ __forceinline__ Voxel voxel(Pixels at) const {
+    return {a.depth.quotient(at.n), a.depth.remainder(at.n), at.y, at.x};
+  }
+
+  __device__ __forceinline__ int rounds_per_chunk(int index) const {
+    if (a.plan.loader != Loader::kIm2col) return 1;
+    return a.unfolding.phases.count > 1 ? a.unfolding.taps(job(index).origin.y) : a.plan.shifts;
+  }
+
+  // A phase without taps still has one round, of zeros.
+  __device__ __forceinline__ int rounds(int index) const { return max(chunks * rounds_per_chunk(index), 1); }
+};
+
+}  // namespace vk::sm90

@@ -1,0 +1,173 @@
+// The host's side of the tiled kernel: it turns a plan and a call into tensor maps and arguments.
+#include "sm90/pack.h"
+#include "sm90/store_tma.cuh"
+#include "sm90/tensor_map.cuh"
+#include "sm90/tiled_kernel.cuh"
+
+namespace vk::sm90 {
+namespace {
+
+// Rows that run_pack wrote.
+TmaTensor packed(void* data, Dims size, const TiledPlan& plan) {
+  size.c = int64_t{plan.chunks} * kRowBytes / element_bytes(plan.math);
+  const int64_t row = size.x * size.c, plane = size.y * row;
+  return {data, {size, {size.z * plane, 1, plane, row, size.c}}, plan.math, false};
+}
+
+void describe_weights(TiledArguments& a, const Problem& p, const Call& call) {
+  const TiledPlan& plan = a.plan;
+  const int row = kRowBytes / element_bytes(plan.math);
+  TmaTensor weight{call.weight, p.weight, plan.math};
+  if (plan.pack_weight) weight = packed(call.workspace, packed_filter(plan, p), plan);
+  weight.layout = in_one_row(weight.layout);
+  const Dims box{plan.weights_across ? kGroupChannels : a.job_channels, row, 1, 1, 1};
+  weight.encode_boxes(a.weight_map, box, plan.weights_across ? kByOutputs : kByRows);
+}
+
+void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
+  const TiledPlan& plan = a.plan;
+  const int row = kRowBytes / element_bytes(plan.math), vector = kVectorBytes / element_bytes(plan.math);
+  TmaTensor input{call.input, p.input, plan.math};
+  if (plan.pack_input)
+    input = packed(static_cast<char*>(call.workspace) + plan.packed_input_offset, p.input.size, plan);
+  if (plan.loader == Loader::kIm2col) {
+    input.encode_runs(a.input_map, a.unfolding, plan.box.x);
+  } else if (plan.loader == Loader::kTma) {
+    input.encode_boxes(a.input_map, {plan.box.n, row, 1, plan.box.y, plan.box.x},
+                       plan.transposed ? kByColumns : kByRows, kRowBytes, {1, 1, 1, p.stride.y, p.stride.x});
+  } else if (plan.loader == Loader::kTranspose) {
+    input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, 0);
+  }
+  a.input = source_of(call.input, p.input);
+  if (plan.gate.y > 0) {
+    a.gate = {static_cast<uint32_t*>(call.extras.mask), int(plan.gate.y), int(plan.gate.x),
+              plan.gate.y > p.input.size.y};
+  }
+  a.box = Raster::of(plan.box);
+}
+
+void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
+  const TiledPlan& plan = a.plan;
+  const Pixels part = plan.part, step = plan.column_step;
+  const int bytes = element_bytes(plan.math);
+  const TmaTensor output{call.output, plan.loader == Loader::kIm2col ? all_in_one_row(p.output) : p.output, plan.math,
+                         false};
+  if (plan.drain == DrainKind::kCopyPlanes) {
+    const int swizzle_bytes = plane_swizzle(part.x * bytes) ? part.x * bytes : 0;
+    output.encode_boxes(a.output_map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
+    a.output.copies = Raster::of({1, 1, 1});
+    return;
+  }
+  const bool whole_image = plan.transposed || step.y == part.x, whole = whole_image && step.n == part.y * part.x;
+  const Dims box{whole ? part.n : 1, kRowBytes / bytes, 1, whole_image ? part.y : 1, part.x};
+  output.encode_boxes(a.output_map, box, plan.transposed ? kByColumns : kByRows);
+  a.output.copies = Raster::of({int(part.n / box.n), int(part.y / box.y), int(kGroupChannels / box.c)});
+}
+
+void describe_jobs(TiledArguments& a, const Problem& p) {
+  const TiledPlan& plan = a.plan;
+  a.job_channels = (plan.teaming == Teaming::kChannels ? kGroups : 1) * kGroupChannels;
+  a.channel_blocks = Divisor::of(ceil_div<int64_t>(p.output.size.c, a.job_channels));
+  a.tiles = Raster::of(plan.tiles);
+  a.jobs = a.tiles.count * a.channel_blocks.value;
+  a.weights_once = !plan.pack_weight && (plan.resident || a.jobs * plan.ranks == plan.blocks);
+  a.depth = Divisor::of(p.output.size.z);
+  a.ranks = Divisor::of(plan.ranks);
+  a.clusters = Divisor::of(plan.blocks / plan.ranks);
+  a.input_slots = Divisor::of(plan.inputs.slots);
+  a.weight_slots = Divisor::of(plan.weights.slots);
+}
+
+// Taps whose places in the input differ by multiples of the stride can share a load, which takes every stride-th
+// pixel. At stride 1, a transposed convolution is an ordinary one that takes the taps backwards.
+void list_taps(TiledArguments& a, const Problem& p) {
+  const Triple filter = {packed_filter(a.plan, p).z, packed_filter(a.plan, p).y, packed_filter(a.plan, p).x};
+  const bool backwards = p.form == Form::kTransposed;
+  const auto first = [&](int64_t Triple::* axis) {
+    return int(backwards ? p.padding.*axis - (filter.*axis - 1) * p.dilation.*axis : -(p.padding.*axis));
+  };
+  const auto period = [&](int64_t Triple::* axis) {
+    return int(p.stride.*axis / std::gcd(p.stride.*axis, p.dilation.*axis));
+  };
+  const int period_y = period(&Triple::y), period_x = a.plan.dense ? filter.x : period(&Triple::x);
+  const int rows = lesser<int>(period_y, filter.y), columns = lesser<int>(period_x, filter.x);
+  for (a.loads = 0; a.loads < filter.z * rows * columns; ++a.loads) {
+    const int z = a.loads / columns / rows, top = a.loads / columns % rows, left = a.loads % columns;
+    a.load[a.loads] = {int(first(&Triple::z) + z * p.dilation.z), int(first(&Triple::y) + top * p.dilation.y),
+                       int(first(&Triple::x) + left * p.dilation.x)};
+    for (int y = top; y < filter.y; y += period_y) {
+      for (int x = left; x < filter.x; x += period_x) {
+        const Pixels shift{0, int((y - top) * p.dilation.y / p.stride.y), int((x - left) * p.dilation.x / p.stride.x)};
+        const int index = (z * filter.y + y) * filter.x + x, last = filter.z * filter.y * filter.x - 1;
+        a.tap[a.taps++] = {dot(shift, a.plan.row_step) * kRowBytes, int16_t(backwards ? last - index : index)};
+      }
+    }
+    a.tap[a.taps - 1].last = true;
+  }
+  a.first_input = {0, a.load[0].y, a.load[0].x};
+  a.stride = {int(p.stride.z), int(p.stride.y), int(p.stride.x)};
+}
+
+Voxel pixels_of(Dims size) { return {int(size.n), int(size.z), int(size.y), int(size.x)}; }
+
+GeneralTargets general_targets(const TiledPlan& plan, const Problem& p, const Call& call) {
+  const Extras& extras = p.extras;
+  const int bytes = extras.wide ? sizeof(float) : element_bytes(plan.math);
+  const auto target = [&](bool present, void* data, const Layout& layout) {
+    return Target<uint32_t>::of(present ? data : nullptr, layout, bytes);
+  };
+  const bool keeps = extras.keep != Keep::kNothing;
+  Dims size = keeps ? extras.kept.size : p.output.size;
+  if (!keeps) size.y *= p.pool, size.x *= p.pool;
+  const int64_t pixel = ceil_div<int64_t>(size.c, kMaskChannels), row = size.x * pixel, plane = size.y * row;
+  return {target(true, call.output, p.output),
+          target(keeps, call.extras.kept, extras.kept),
+          target(extras.has_residual, call.extras.residual, extras.residual),
+          target(extras.mask != Mask::kNone, call.extras.mask, {size, {size.z * plane, 1, plane, row, pixel}}),
+          pixels_of(size),
+          extras.keep,
+          extras.mask,
+          float(call.extras.beta),
+          extras.wide};
+}
+
+Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& call) {
+  Destination out = {};
+  out.output = Target<int64_t>::of(call.output, p.output, element_bytes(plan.math));
+  out.channels = p.output.size.c;
+  out.size = pixels_of(p.output.size);
+  out.part = Raster::of({plan.part.n, plan.part.y / p.pool, plan.part.x / p.pool});
+  out.unfolded = plan.loader == Loader::kIm2col;
+  out.pool = p.pool == 2;
+  out.activation = p.activation;
+  out.float_channels = p.extras.float_channels;
+  out.bias = {call.bias, p.bias_stride};
+  out.scale = {p.extras.scaled ? call.extras.scale : nullptr, p.extras.scale_stride};
+  out.alpha = p.extras.scaled ? call.extras.alpha : 1;
+  if (p.activation == Activation::kPrelu) out.slopes = {call.extras.slopes, p.extras.slope_stride};
+  if (p.activation == Activation::kLeaky) out.slope = call.extras.slope;
+  if (plan.has_extras()) out.general = general_targets(plan, p, call);
+  return out;
+}
+
+}  // namespace
+
+void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) {
+  const DeviceScope scope(call.device);
+  TiledArguments a = {};
+  a.plan = plan;
+  describe_jobs(a, problem);
+  a.output = destination_of(plan, problem, call);
+  if (plan.loader == Loader::kIm2col) {
+    a.unfolding = Unfolding::of(problem), a.loads = a.taps = 1, a.tap[0].last = true;
+  } else {
+    list_taps(a, problem);
+  }
+  describe_weights(a, problem, call);
+  describe_input(a, problem, call);
+  if (plan.copies()) describe_copies(a, problem, call);
+  if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
+  with_math(plan.math, [&](auto math) { launch_tiled<math.value>(a, call); });
+}
+
+}  // namespace vk::sm90

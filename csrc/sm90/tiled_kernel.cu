@@ -1,0 +1,205 @@
+// The tiled kernel: a persistent implicit GEMM for convolutions, their input gradients and linear layers.
+//
+// Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
+// the input. The build compiles this file once per kind of math, named by VK_MATH.
+
+#include "sm90/launch.cuh"
+#include "sm90/loaders.cuh"
+#include "sm90/mainloop.cuh"
+#include "sm90/store_general.cuh"
+#include "sm90/store_packed.cuh"
+#include "sm90/store_plain.cuh"
+#include "sm90/store_tma.cuh"
+#include "sm90/tiled_kernel.cuh"
+#include "sm90/transpose.cuh"
+
+namespace vk::sm90 {
+namespace {
+
+constexpr int kWeightWarp = kGroups * kGroupWarps, kFirstInputWarp = kWeightWarp + 1;
+
+// A block has three input warps or seven. With seven, every thread starts with 128 registers, and the
+// producers give up what the multiplying warpgroups take.
+constexpr int kFewInputWarps = 3, kManyInputWarps = 7;
+constexpr int kGroupRegisters = 168, kProducerRegisters = 88;
+
+constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_warps) * kWarp; }
+
+// Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
+enum NamedBarrier { kMultiplyTurn = 1, kWithinGroup = 3, kBothGroups = 5 };
+
+// Calls `action` with wgmma's N as a compile-time constant. planner/sm90/tiled/search.py lists the same values.
+template <int... kColumns, typename Action>
+__device__ __forceinline__ void with_one_of(int columns, Action action) {
+  (void)((columns == kColumns && (action(std::integral_constant<int, kColumns>{}), true)) || ...);
+}
+
+template <Math kMath, int kInputWarps, typename Action>
+__device__ __forceinline__ void with_columns(int columns, Action action) {
+  if constexpr (kMath == Math::kSplit) {
+    with_one_of<32, 56, 64, 104, 112, 128>(columns, action);  // it has two sets of accumulators
+  } else if constexpr (kInputWarps == kManyInputWarps) {
+    with_one_of<64, 104, 112, 128, 160, 192, 200>(columns, action);  // ptxas takes no wider one at 128 registers
+  } else {
+    with_one_of<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>(columns, action);
+  }
+}
+
+// One of the two warpgroups that multiply and store.
+template <Math kMath, int kInputWarps>
+struct Group {
+  using T = Element<kMath>;
+  const Schedule& s;
+  const TiledPlan& plan;
+  Ring inputs, weights;
+  uint32_t buffer, drained;  // the stage, and the barrier that passes it on if both warpgroups use it
+  int group;
+
+  __device__ __forceinline__ bool alternates() const { return plan.teaming == Teaming::kAlternate; }
+
+  __device__ __forceinline__ void run() const {
+    const int first = alternates() ? group : 0, step = alternates() ? kGroups : 1;
+    if (first >= s.jobs) return;
+    Job part = part_of(first);
+    uint32_t rounds = first > 0 ? s.rounds(0) : 0;  // of the block's earlier jobs
+    await_previous_kernel();
+    for (int job = first; job < s.jobs; job += step, part = part_of(job)) {
+      run_job(job, part, rounds);
+      rounds += s.rounds(job) + (alternates() ? s.rounds(job + 1) : 0);
+    }
+    await_stores_read();
+  }
+
+  __device__ __forceinline__ Job part_of(int job) const {
+    Job part = s.job(job);
+    if (group == 1) part.origin = part.origin + plan.second_part;
+    if (group == 1 && plan.teaming == Teaming::kChannels) part.channel += kGroupChannels;
+    return part;
+  }
+
+  __device__ __forceinline__ Turn multiply_turn(int job) const {
+    return {kMultiplyTurn, group, alternates() && job > 0, alternates() && job + 1 < s.jobs};
+  }
+
+  __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || plan.float_stage; }
+
+  __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_round) const {
+    if (plan.has_extras() && s.rank == 0) GeneralDrain<T>(s.anew(), part, buffer).prefetch();
+    const ChannelTerms<T> channels(s, part.channel);
+    const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
+    with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
+      float sums[columns.value / 2] = {};
+      accumulate_job(sums, walk, multiply_turn(job));
+      const Terms terms = channels.prepare(s.a, part.channel, sums);
+      await_stage(job);
+      if (plan.drain == DrainKind::kCopyPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
+      floats() ? stage<float>(sums, terms, plan.copies(), buffer) : stage<T>(sums, terms, plan.copies(), buffer);
+    });
+    if (plan.copies()) fence_async_proxy();
+    plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
+    drain(part);
+  }
+
+  __device__ __forceinline__ void drain(const Job& part) const {
+    if (plan.copies()) {
+      if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
+      if (plan.stages.slots == 1) await_stores_read();
+    } else if (plan.drain == DrainKind::kGeneral) {
+      GeneralDrain<T>(s.anew(), part, buffer).run();
+    } else if (plan.drain == DrainKind::kPacked) {
+      PackedDrain<T>(s.anew(), part, buffer).run();
+    } else if (floats()) {
+      Drain<float, T>(s, part, buffer).run();
+    } else {
+      Drain<T, T>(s, part, buffer).run();
+    }
+    __syncwarp();
+    if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
+    if (plan.stages.slots == 1) mbarrier_arrive(drained);
+  }
+
+  // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the rings.
+  __device__ __forceinline__ void await_stage(int job) const {
+    if (plan.ranks > 1 && !alternates()) return named_sync(kBothGroups, kGroups * kWarpgroup);
+    await_stores_read();
+    named_sync(kWithinGroup + group, kWarpgroup);
+    const int earlier_uses = alternates() ? job : kGroups * job + group;
+    if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(drained, (earlier_uses - 1) % 2);
+  }
+};
+
+template <Math kMath>
+__device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
+  if (a.plan.loader == Loader::kTma || a.plan.loader == Loader::kIm2col) return 1;
+  return kWarp * (a.plan.loader == Loader::kTranspose ? kSlabsPerChunk<kMath> : bundles_per_slot(a));
+}
+
+template <Math kMath>
+__device__ __forceinline__ void convert_with_loader(const Schedule& s, Ring inputs, int warp) {
+  if (s.a.plan.loader == Loader::kGather) return convert_inputs<kMath, Loader::kGather>(s, inputs, warp);
+  if (s.a.gate.mask != nullptr) {
+    if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads, true>(s, inputs, warp);
+    return convert_inputs<kMath, Loader::kPlanes, true>(s, inputs, warp);
+  }
+  if constexpr (kMath == Math::kSplit) {
+    if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads>(s, inputs, warp);
+  }
+  convert_inputs<kMath, Loader::kPlanes>(s, inputs, warp);
+}
+
+template <Math kMath, int kInputWarps>
+__global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __grid_constant__ TiledArguments a) {
+  extern __shared__ __align__(1024) char memory[];
+  const TiledPlan& plan = a.plan;
+  const uint32_t shared = shared_address(memory), barriers = shared + plan.barrier_offset;
+  const Ring inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kRingBarrierBytes);
+  const int warp = warp_index(), readers = (plan.teaming == Teaming::kAlternate ? 1 : kGroups) * kGroupWarps;
+  if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
+  if (warp == 1) weights.initialize(1, readers);
+  const uint32_t drained = barriers + 2 * kRingBarrierBytes, slab_barriers = drained + kBarrierBytes;
+  if (warp == 2 && lane_index() < plan.slabs.slots) mbarrier_init(slab_barriers + lane_index() * kBarrierBytes, 1);
+  if (warp == 3 && lane_index() == 0) mbarrier_init(drained, kWarpgroup);
+  const Schedule s(a);
+  fence_async_proxy();
+  __syncthreads();
+
+  if (warp < kWeightWarp) {
+    if constexpr (kInputWarps == kManyInputWarps) grow_registers<kGroupRegisters>();
+    const int group = warp / kGroupWarps;
+    const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
+    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, drained, group}.run();
+  } else {
+    if constexpr (kInputWarps == kManyInputWarps) shrink_registers<kProducerRegisters>();
+    if (warp == kWeightWarp) {
+      if (lane_index() == 0) copy_weights<kMath>(s, weights);
+    } else if (plan.loader == Loader::kTma) {
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
+    } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded<kMath>(s, inputs);
+    } else if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
+      Transposer<kMath>(s, shared, slab_barriers, warp - kFirstInputWarp).run(inputs);
+    } else {
+      convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
+    }
+  }
+}
+
+template <Math kMath, int kInputWarps>
+void launch_with(const TiledArguments& arguments, const Call& call) {
+  constexpr auto kernel = tiled<kMath, kInputWarps>;
+  allow_large_shared_memory<kernel>(call.device);
+  const TiledPlan& plan = arguments.plan;
+  launch(kernel, {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
+}
+
+}  // namespace
+
+template <Math kMath>
+void launch_tiled(const TiledArguments& arguments, const Call& call) {
+  if (arguments.plan.input_warps == kManyInputWarps) return launch_with<kMath, kManyInputWarps>(arguments, call);
+  launch_with<kMath, kFewInputWarps>(arguments, call);
+}
+
+template void launch_tiled<Math::VK_MATH>(const TiledArguments&, const Call&);
+
+}  // namespace vk::sm90

@@ -1,0 +1,95 @@
+"""`python -m vggkernels network`, and the example."""
+
+import csv
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from models import package, small_vgg
+
+from vggkernels import cli
+from vggkernels.bench import network
+from vggkernels.compiler import policy
+from vggkernels.ops import primitives
+
+QUICK = ["--size", "8", "--seconds", "0.01", "--no-compile"]
+
+
+@pytest.fixture(autouse=True)
+def tiny_vgg16(monkeypatch):
+    monkeypatch.setattr(package("torchvision").models, "get_model", lambda _: small_vgg())
+
+
+@pytest.mark.parametrize("extra", [[], ["--backward", "--layout", "nhwc", "--precision", "bf16", "-b", "3"]])
+def test_tables_and_files(extra, tmp_path, capsys):
+    files = [tmp_path / "network.json", tmp_path / "network.csv"]
+    with policy.taking_everything():
+        assert cli.main(["network", "VGG16", *QUICK, *extra, "--json", str(files[0]), "--csv", str(files[1])]) == 0
+    out = capsys.readouterr().out
+    assert all(words in out for words in ("bias, ReLU, 2×2 max-pool", "burst", "sustained", "peak memory"))
+    document = json.loads(files[0].read_text())
+    assert [each["name"] for each in document["contenders"]] == ["eager", "vk.accelerate"]
+    assert all(layer["ours_us"] > 0 < layer["pytorch_us"] for layer in document["layers"])
+    names = [row["name"] for row in csv.DictReader(files[1].read_text("utf-8-sig").splitlines())]
+    assert names == ["eager", "vk.accelerate", "0", "2", "5", "7"]
+
+
+def test_lpips_is_checked_by_its_gradient(monkeypatch, tmp_path):
+    arguments = ["network", "lpips", *QUICK, "--size", "16", "--backward", "--json", str(tmp_path / "lpips.json")]
+    real = primitives.input_gradient
+    monkeypatch.setattr(primitives, "input_gradient", lambda *each, **named: real(*each, **named) * 1.01)
+    with policy.taking_everything():
+        assert cli.main(arguments) == 1
+    result = network.NETWORK.read(tmp_path / "lpips.json")
+    assert result.contenders[0].error < 1e-4 < result.contenders[-1].error
+    assert any("LPIPS distance" in layer.fused for layer in result.layers)
+
+
+def test_torch_compile_takes_part(monkeypatch, capsys):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **options: real(model, **{"backend": "eager"} | options))
+    assert cli.main(["network", "vgg16", *QUICK[:-1]]) == 0
+    assert "\ntorch.compile " in capsys.readouterr().out
+
+
+def test_a_wrong_result_fails(monkeypatch, capsys):
+    real = primitives.forward
+    monkeypatch.setattr(primitives, "forward", lambda layer, x, *rest: real(layer, x * 1.01, *rest))
+    with policy.taking_everything():
+        assert cli.main(["network", "vgg16", *QUICK, "--precision", "fp32"]) == 1
+    assert "mismatch" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("vgg17", "unknown network 'vgg17'"),
+        ("vgg16 -b 0", "--batch must be positive"),
+        ("vgg16 --seconds nan", "--seconds must be positive"),
+        ("vgg16 --size 1", "cannot take 1 images of size 1"),
+        ("vgg16 --precision fp8", "--precision"),
+        ("vgg16 --json /", "cannot write"),
+    ],
+)
+def test_bad_requests(arguments, cause, capsys):
+    assert cli.main(["network", *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_without_torchvision(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torchvision.models", None)
+    assert cli.main(["network", "vgg16"]) == 2
+    assert "needs a torchvision" in capsys.readouterr().err
+
+
+def test_the_example_lowers_its_loss(monkeypatch, tmp_path, capsys):
+    output = tmp_path / "recovered.png"
+    monkeypatch.setattr(sys, "argv", ["perceptual.py", "--size", "16", "--steps", "20", "--output", str(output)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "perceptual.py"))
+    first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < first / 2
+    assert output.read_bytes().startswith(b"\x89PNG")

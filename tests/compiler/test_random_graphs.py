@@ -1,0 +1,135 @@
+"""Random graphs keep their values and gradients: exactly in float64, and to PyTorch's own error in the other types."""
+
+import itertools
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import WIDTH, Written, accelerated, assert_same, check, heard, images, outputs_and_gradients
+from oracle import ERROR_LIMITS, PRECISIONS
+from stock import DRAWS, errors_beside_pytorchs
+
+from vggkernels import runtime
+from vggkernels.compiler import policy
+from vggkernels.planner.plans import DirectPlan, TiledPlan
+
+OVERWRITTEN = "modified by an inplace operation"
+
+
+def random_program(rng):
+    """Instructions that each make a tensor from earlier ones of one size, and the tensors to return."""
+    kinds = ["conv"] * 7 + ["relu", "relu_", "relu_", "leaky_", "silu", "prelu", "norm", "norm", "scale", "add", "add"]
+    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse"]
+    levels, program = [0], []
+    for _ in range(rng.randint(10, 18)):
+        kind = rng.choice(kinds) if program else "conv"
+        first = len(levels) - 1 if rng.random() < 0.8 else rng.randrange(len(levels))
+        second = rng.choice([index for index, level in enumerate(levels) if level == levels[first]])
+        kind = "conv" if kind == "pool" and levels[first] == 2 else kind
+        program.append((kind, first, second, rng.randrange(4)))
+        levels.append(levels[first] + (kind == "pool"))
+    return program, [len(program), *rng.sample(range(1, len(program)), rng.randint(0, 2))]
+
+
+def interpreter(program, returned):
+    def body(m, x):
+        values, loss = [x * 1], x.new_zeros(())
+        for kind, first, second, which in program:
+            a, b = values[first], values[second]
+            if kind in ("l1", "mse"):
+                loss = loss + (F.l1_loss if kind == "l1" else F.mse_loss)(a, b)
+            values.append(INSTRUCTIONS[kind](m, a, b, which))
+        return loss, [values[index] for index in returned]
+
+    return body
+
+
+INSTRUCTIONS = {
+    "conv": lambda m, a, b, which: m.convs[which](a),
+    "norm": lambda m, a, b, which: m.norms[which % 2](a),
+    "relu": lambda m, a, b, which: torch.relu(a),
+    "relu_": lambda m, a, b, which: a.relu_(),
+    "leaky_": lambda m, a, b, which: F.leaky_relu(a, 0.3, True),
+    "silu": lambda m, a, b, which: F.silu(a),
+    "prelu": lambda m, a, b, which: m.prelu(a),
+    "scale": lambda m, a, b, which: a * -0.7,
+    "add": lambda m, a, b, which: b + a,
+    "add_": lambda m, a, b, which: a.add_(b) if which % 2 else b.add_(a),
+    "pool": lambda m, a, b, which: F.max_pool2d(a, 2),
+    "tanh": lambda m, a, b, which: a.tanh(),
+    "alias": lambda m, a, b, which: a.view_as(a),
+    "detach": lambda m, a, b, which: a.detach(),
+    "l1": lambda m, a, b, which: m.convs[which](a),
+    "mse": lambda m, a, b, which: a.relu(),
+}
+
+
+def random_graph(seed, width, side, dtype, device):
+    """A model, and a function that draws its inputs."""
+    rng = random.Random(seed)
+    model = Written(interpreter(*random_program(rng)), width).to(device, dtype)
+    model.to(memory_format=rng.choice([torch.contiguous_format] * 3 + [torch.channels_last]))
+    for parameter in model.parameters():
+        parameter.requires_grad_(rng.random() < 0.6)
+    height, grad = side + rng.randint(-2, 1), rng.random() < 0.7
+    return model, lambda: [images(2, width, height, side, device=device, dtype=dtype, grad=grad)]
+
+
+def differentiable(model, inputs):
+    """A context in which the graph has gradients, even if it overwrites a tensor that is saved for them."""
+    try:
+        outputs_and_gradients(model, inputs)
+    except RuntimeError as error:
+        if OVERWRITTEN not in str(error):
+            raise
+        return torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda copy: copy)
+    return nullcontext()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_in_float64(seed, device):
+    model, draw = random_graph(seed, WIDTH, 8, torch.float64, device)
+    fast, inputs = accelerated(model), draw()
+    with differentiable(model, inputs):
+        assert check(model, *inputs, fast=fast)
+        want = outputs_and_gradients(model, inputs)
+    # A region saves less than PyTorch does. Where it gets by without the copies, it must still be right.
+    with policy.taking_everything(), differentiable(fast, inputs):
+        assert_same(outputs_and_gradients(fast, inputs), want)
+
+
+def check_rounding(model, draw, precision):
+    """Each step may add its documented error, where that is more than PyTorch's. Returns the plans that ran."""
+    fast, draws = accelerated(model), [draw() for _ in range(DRAWS)]
+    with differentiable(model, draws[0]), policy.taking_everything():
+        with heard() as (steps, _), runtime.recording() as plans:
+            stepped = outputs_and_gradients(fast, draws[0])
+        errors = [*itertools.chain(*errors_beside_pytorchs(fast, model, draws, precision))]
+        replayed = outputs_and_gradients(fast, draws[0])
+    assert steps
+    floor = len(steps) * ERROR_LIMITS[precision]
+    assert all(each.within(floor) for each in errors), f"floor {floor:.1e}: " + "; ".join(map(str, errors))
+    torch.testing.assert_close(replayed, stepped, rtol=0, atol=0)
+    return plans
+
+
+def graphs(count):
+    """The precisions take turns, so that each graph is a new one."""
+    cases = list(zip(range(count), itertools.cycle(PRECISIONS)))
+    return pytest.mark.parametrize(("seed", "precision"), cases, indirect=["precision"])
+
+
+@graphs(12)
+def test_in_every_precision_on_the_host(seed, precision, dtype):
+    check_rounding(*random_graph(seed, 8, 16, dtype, "cpu"), precision)
+
+
+@pytest.mark.hopper
+@graphs(48)
+def test_in_every_precision_on_the_fast_kernels(seed, precision, dtype):
+    plans = check_rounding(*random_graph(seed, 64, 16, dtype, "cuda"), precision)
+    ran = sorted(set(map(str, plans)))
+    assert any(isinstance(plan, TiledPlan) for plan in plans), ran
+    assert DirectPlan() not in plans, ran

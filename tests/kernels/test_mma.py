@@ -1,0 +1,150 @@
+"""The mma.sync kernel and the ladder's matrix products: on a GPU, and from the same source on the CPU."""
+
+import itertools
+import math
+import random
+import shutil
+
+import pytest
+import simulator
+import torch
+from oracle import ERROR_LIMITS, PRECISIONS, assert_same, error, float64, following, integers, layer, normals, ours
+from test_memory import VIEWS, among_nans, shifted
+
+from vggkernels import runtime
+from vggkernels.planner.machine import H100
+from vggkernels.planner.plans import BLOCK_SHAPES, Math, ProductPlan
+from vggkernels.planner.sm80.mma import LEAST_CAPABILITY, mma_plans
+
+
+@pytest.fixture(scope="session")
+def simulated_kernels(tmp_path_factory):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs the CUDA headers that come with nvcc")
+    return simulator.build(tmp_path_factory.mktemp("simt"))
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        return "cuda"
+    kernels = request.getfixturevalue("simulated_kernels")
+    monkeypatch.setattr(runtime._C, "mma", kernels.mma, raising=False)
+    monkeypatch.setattr(runtime._C, "product", kernels.product, raising=False)
+    return "cpu"
+
+
+@pytest.fixture(params=["fp16", "bf16", "tf32"])
+def precision(request, device):
+    machine = runtime.machine_of(torch.device(device, 0)) or H100
+    if machine.capability < LEAST_CAPABILITY[Math[request.param]]:
+        pytest.skip(f"this card has no {request.param} tensor cores")
+    with following(request.param):
+        yield request.param
+
+
+def on_mma(*operands, pick=lambda plans: plans[-2:][0], **options):
+    """The plan that ran, and its result."""
+
+    def chooser(problem, machine):
+        return pick(list(mma_plans(problem, machine or H100)))
+
+    with runtime.choosing(chooser), runtime.recording() as plans:
+        result = ours(*operands, **options)
+    return plans[0], result
+
+
+def check(*operands, pick=lambda plans: plans[-2:][0], **options):
+    plan, got = on_mma(*operands, pick=pick, **options)
+    assert_same(got, float64(*operands, **options), f"{plan!r} {[tensor.shape for tensor in operands]} {options}")
+    return plan
+
+
+def random_geometry(rng, dtype, device, layouts, inputs, outputs, pool):
+    def pair(*choices):
+        return rng.choice(choices), rng.choice(choices)
+
+    taps = rng.choice([(1, 1), (3, 3), pair(1, 2, 3, 5)]) if inputs < 130 else pair(1, 1, 2)
+    options = {"stride": pair(1, 1, 1, 2, 3), "padding": pair(0, 1, 3), "dilation": pair(1, 1, 2)}
+    image = [
+        max(1, (rng.choice((2, 3, 7, 9, 14, 19)) - 1) * stride + (tap - 1) * dilation + 1 - 2 * padding)
+        for tap, stride, padding, dilation in zip(taps, *options.values(), strict=True)
+    ]
+    x = integers((rng.choice((1, 2, 3)), inputs, *image), dtype, device, layouts[0])
+    w = integers((outputs, inputs, *taps), dtype, device, layouts[1])
+    operands = [x, w, integers((outputs,), dtype, device)][: rng.choice((2, 3))]
+    return operands, options | {"activation": rng.choice([None, "relu"]), "pool": pool}
+
+
+@pytest.mark.parametrize("shape", range(len(BLOCK_SHAPES)))
+def test_any_geometry_on_every_block_shape(device, precision, dtype, shape):
+    rng, ran = random.Random(f"{precision} {shape}"), []
+    sizes = [(8, 8), (72, 24), (3, 7), (40, 136), (200, 16), (37, 65)]
+    for case in range(6 if device == "cpu" else 36):
+        layouts = [("nhwc", "nhwc"), ("nhwc", "nchw"), ("nchw", "nchw")][case // 2 % 3]
+        pool = 2 if case % 2 else None
+        operands, options = random_geometry(rng, dtype, device, layouts, *sizes[(case + case // 6) % 6], pool)
+        ran.append(check(*operands, pick=lambda plans: min(plans, key=lambda p: abs(p.shape - shape)), **options))
+    exact = [plan for plan in ran if plan.shape == shape]
+    for switch in ("gather", "pack_weight", "vector_output"):
+        assert {getattr(plan, switch) for plan in exact} == {True, False}, switch
+
+
+@pytest.mark.parametrize("shape", [(1, 1032), (5, 37), (70, 520)], ids=str)
+def test_linear_turns_the_ring_of_patches(device, dtype, shape):
+    for pick in (min, max):
+        check(*layer(shape, 24, dtype, device), pick=pick, activation="relu")
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_views(device, dtype, view):
+    x = among_nans(integers((3, 32, 8, 8), dtype, device, "nhwc"), VIEWS[view])
+    w, b = layer((1, 32, 3, 3), 16, dtype, device, "nhwc")[1:]
+    check(x, among_nans(w, lambda t: t[::2, 8:24]), b[::2], padding=1)
+
+
+@pytest.mark.parametrize("operand", range(3))
+def test_misaligned_operands(device, dtype, operand):
+    operands = layer((1, 16, 6, 8), 16, dtype, device, "nhwc")
+    operands[operand] = shifted(operands[operand])
+    check(*operands)
+
+
+@pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
+def test_special_values_reach_exactly_the_outputs_that_read_them(device, dtype, special):
+    x, w, b = layer((1, 24, 8, 8), 16, dtype, device, "nhwc")
+    x[0, 2, 4, 7] = special
+    check(x, w, b, padding=1, activation="relu", pool=2)
+    check(x, w, b, stride=2)
+
+
+@pytest.mark.parametrize("precision", ["tf32"], indirect=True)
+def test_tf32_is_rounded_and_keeps_range_and_nan(device, precision):
+    x, w, _ = (tensor.abs() for tensor in layer((16, 256), 32, device=device, make=normals))
+    for scale in (1, 1e-30, 1e30):
+        assert abs((on_mma(x * scale, w)[1].cpu() / float64(x * scale, w)).mean() - 1) < 1e-4
+    x.view(torch.int32)[:2, 0] = torch.tensor([0x7F800001, 0x7FFFFFFF])
+    assert on_mma(x, w)[1].isnan().all(1).tolist() == [True] * 2 + [False] * 14
+
+
+def test_error_on_random_data(device, precision):
+    operands = layer((1, 72, 8, 8), 16, PRECISIONS[precision], device, make=normals)
+    assert error(on_mma(*operands)[1], float64(*operands)) <= ERROR_LIMITS[precision]
+
+
+@pytest.mark.parametrize("switches", list(itertools.product([False, True], repeat=4)), ids=str)
+def test_matrix_products_with_every_set_of_switches(device, switches):
+    rng = random.Random(str(switches))
+    cases = [(layer((3, 616), 21, device=device), {"activation": "relu"})]
+    cases += [
+        random_geometry(rng, torch.float32, device, ["nhwc"] * 2, *size, None) for size in ((4, 7), (72, 24), (100, 17))
+    ]
+    for operands, options in cases:
+        with runtime.choosing(lambda *_: ProductPlan(*switches)):
+            assert_same(ours(*operands, **options), float64(*operands, **options), options)
+
+
+@pytest.mark.parametrize("device", ["simulated"], indirect=True)
+def test_the_simulator_catches_a_copy_into_a_patch_that_is_in_use(device):
+    operands = layer((4, 512), 16, torch.float16, device)
+    assert on_mma(*operands, pick=lambda plans: plans[-1]._replace(patch_slots=7))[1].isnan().any()

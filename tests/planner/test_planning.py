@@ -1,0 +1,185 @@
+"""Plans, checked without a GPU against the addressing that the tiled kernel performs."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import fuzzer
+import numpy as np
+import pytest
+import torch
+
+from vggkernels.planner.candidates import WIDE_CHANNELS, candidates, refusals, with_stages
+from vggkernels.planner.cost import choose, ranked
+from vggkernels.planner.describe import describe_conv2d
+from vggkernels.planner.machine import H100, H200
+from vggkernels.planner.plans import (
+    ROW_BYTES,
+    DirectPlan,
+    HopperPlan,
+    Loader,
+    MatvecPlan,
+    Pixels,
+    StreamPlan,
+    Teaming,
+    TiledPlan,
+)
+from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES
+from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY
+from vggkernels.runtime.operands import operands
+
+
+def planned(shape, outputs, precision="fp16", layout="nhwc", machine=H100, **options):
+    problem = fuzzer.problem_of(
+        fuzzer.Case(shape, outputs, layout if len(shape) == 4 else "nchw", True, options, 0), precision
+    )
+    return problem, choose(problem, machine)
+
+
+def tiled_plans(precision):
+    for case, plans in fuzzer.schedule(precision)[0]:
+        problem = fuzzer.problem_of(case, precision)
+        yield from ((problem, plan) for plan in plans if isinstance(plan, TiledPlan))
+
+
+def pixels_of(box):
+    return np.indices(box).reshape(3, -1).T
+
+
+def boxed_plans(precision):
+    return ((problem, plan) for problem, plan in tiled_plans(precision) if plan.tiling.style != "run")
+
+
+def test_each_tap_of_each_output_reads_its_own_input_pixel(precision):
+    for problem, plan in boxed_plans(precision):
+        tiling, side = plan.tiling, 3 if plan.feed.taps == 9 else 1
+        slot = np.full((tiling.box.volume, 3), -1)
+        slot[pixels_of(tiling.box) @ tiling.row_step] = pixels_of(tiling.box)
+        part = pixels_of(tiling.part)
+        columns = part @ tiling.column_step
+        assert len(set(columns)) == len(columns)
+        assert columns.max() < tiling.columns
+        for start, y, x in itertools.product({Pixels(0, 0, 0), tiling.second_part}, range(side), range(side)):
+            shift = x if tiling.shifts > 1 else 0
+            first_row = np.add(start, (0, y, x - shift)) @ tiling.row_step
+            read = slot[first_row + columns // 8 * tiling.octet_step + columns % 8] + (0, 0, shift)
+            wanted = part + start + (0, y, x)
+            if tiling.style == "wrapped":  # the zero right of a row is the zero left of the next
+                beyond = wanted[:, 2] == problem.input.size.x + 1
+                wanted[beyond] += (0, 1, -problem.input.size.x - 1)
+            assert (read == wanted).all(), plan
+
+
+def test_tiles_cover_the_output_and_keep_pooling_windows_whole(precision):
+    for problem, plan in boxed_plans(precision):
+        tiling, size, pool = plan.tiling, problem.output.size, problem.pool
+        assert (np.multiply(tiling.tile, tiling.tiles) >= (size.n, size.y * pool, size.x * pool)).all()
+        assert tiling.tile.volume == tiling.part.volume * (2 if plan.teaming is Teaming.pixels else 1)
+        assert tiling.part.y % pool == tiling.part.x % pool == 0
+
+
+def test_shared_memory_holds_everything_that_is_read(precision):
+    for _, plan in tiled_plans(precision):
+        tiling, (inputs, weights, stages, slabs, _, _, barriers, total) = plan.tiling, plan.shared
+        assert (
+            max(weights.end, stages.end)
+            <= slabs.offset
+            <= slabs.end
+            <= barriers
+            <= total - BARRIER_BYTES
+            <= CAPACITY - BARRIER_BYTES
+        )
+        assert inputs.end <= weights.offset
+        assert plan.ranks > 1 or weights.end <= stages.offset
+        assert all(value % 1024 == 0 for ring in (inputs, weights, stages) for value in ring[:2])
+        last_tap = tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.feed.taps > tiling.shifts else 0
+        rows = tiling.row_step.dot(tiling.second_part) + last_tap + (tiling.columns // 8 - 1) * tiling.octet_step + 8
+        assert inputs.end - inputs.slot_bytes + rows * ROW_BYTES <= total
+
+
+def test_aligned_slabs_contain_every_tiles_box(precision):
+    transposing = [(problem, plan) for problem, plan in tiled_plans(precision) if plan.shared.slab_width]
+    assert transposing
+    for problem, plan in transposing:
+        corners = np.arange(plan.tiling.tiles.x) * plan.tiling.tile.x - problem.padding.x
+        assert (corners % (16 // problem.dtype.bytes) + plan.tiling.box.x <= plan.shared.slab_width).all()
+        assert plan.shared.slab_width * plan.tiling.box.y * 16 <= plan.shared.slabs.slot_bytes
+
+
+def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(precision):
+    rng = random.Random(0)
+    for _ in range(60):
+        sides = [round(2 ** rng.uniform(0, 9)) for _ in range(2)] if rng.random() < 0.7 else []
+        batch, inputs, outputs = (round(2 ** rng.uniform(0, most)) for most in (5, 10, 11))
+        options = {"padding": 1} if sides else {}
+        problem, plan = planned((batch, inputs, *sides), outputs, precision, rng.choice(["nchw", "nhwc"]), **options)
+        assert isinstance(plan, HopperPlan) or min(inputs, outputs) < WIDE_CHANNELS
+        assert not isinstance(plan, DirectPlan)
+        assert plan.workspace_bytes <= 2 * problem.weight.elements * problem.dtype.bytes + 32e6
+
+
+def test_a_large_input_is_never_copied(precision):
+    problem, _ = planned((16, 64, 224, 224), 64, precision, "nchw", padding=1)
+    assert problem.input.elements * problem.dtype.bytes > MAX_PACKED_INPUT_BYTES
+    assert not any(plan.feed.pack_input for plan in candidates(problem, H100) if isinstance(plan, TiledPlan))
+
+
+def test_small_batches_stream_and_large_ones_tile():
+    assert isinstance(planned((1, 4096), 1024)[1], MatvecPlan)
+    assert isinstance(planned((8, 4096), 1024)[1], StreamPlan)
+    assert isinstance(planned((12, 20000), 4000)[1], StreamPlan)  # it keeps up with an H100's DRAM
+    assert isinstance(planned((12, 20000), 4000, machine=H200)[1], TiledPlan)  # but not with an H200's
+    assert isinstance(planned((4096, 4096), 1024)[1], TiledPlan)
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"dilation": 30, "padding": 30}])
+def test_dense_layers_of_any_geometry_run_on_wgmma(options):
+    assert isinstance(planned((8, 256, 64, 64), 256, **options)[1], TiledPlan)
+
+
+@pytest.mark.parametrize("options", [{"stride": 9}, {"dilation": 200, "padding": 200}])
+def test_another_kernel_takes_what_is_beyond_tma(options):
+    problem, plan = planned((1, 64, 300, 300), 64, **options)
+    assert not isinstance(plan, TiledPlan | DirectPlan)
+    assert "TMA's limits" in refusals(problem, H100)["tiled"]
+    assert plan.kernel not in refusals(problem, H100)
+
+
+def test_stages_can_be_forced_as_far_as_they_fit():
+    _, plan = planned((16, 256, 56, 56), 256, padding=1)
+    assert with_stages(plan, 2).shared.weights.slots == 2
+    assert with_stages(plan, 2).shared.bytes < plan.shared.bytes
+    with pytest.raises(ValueError, match="shared memory"):
+        with_stages(plan, 24)
+
+
+@pytest.mark.parametrize(
+    ("precision", "capability", "has_mma"),
+    [("fp16", 70, False), ("fp16", 75, True), ("bf16", 75, False), ("tf32", 75, False), ("fp32", 75, False)]
+    + [(name, capability, True) for name in ("bf16", "tf32", "fp32") for capability in (80, 89, 120)],
+)
+def test_a_card_gets_only_instructions_that_it_has(precision, capability, has_mma):
+    for shape in ((1, 64, 16, 16), (1, 25088)):
+        _, plan = planned(shape, 64, precision, machine=replace(H100, capability=capability))
+        assert not isinstance(plan, HopperPlan)
+        assert isinstance(plan, DirectPlan) != has_mma
+
+
+@pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (86, 99 * 1024)])
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2), (11, 4)])
+def test_mma_plans_fit_each_cards_shared_memory(capability, shared_bytes, taps, stride):
+    checked = operands(torch.empty(2, 128, 56, 56).half(), torch.empty(64, 128, taps, taps).half(), None)
+    card = replace(H100, capability=capability, shared_bytes=shared_bytes)
+    plans = ranked(describe_conv2d(*checked, stride=stride).problem, card)
+    assert max(plan.shared_bytes for plan in plans) <= shared_bytes
+
+
+@pytest.mark.parametrize("rows", [1, 3, 12])
+def test_a_ring_that_warps_fill_uses_at_most_half_of_its_barriers(precision, rows):
+    problem, _ = planned((rows, 4995), 1944, precision)
+    slots = [
+        plan.shared.inputs.slots
+        for plan in candidates(problem, H100)
+        if isinstance(plan, TiledPlan) and plan.feed.loader is Loader.planes
+    ]
+    assert max(slots) == 16

@@ -1,0 +1,80 @@
+"""A replayed region computes on each call's own tensors, whatever they were when it was recorded."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import Perceptual, Upscaler, accelerated, assert_same, images, outputs_and_gradients, small_vgg
+
+import vggkernels as vk
+from vggkernels.compiler import policy
+from vggkernels.ops import primitives
+
+
+@pytest.fixture(autouse=True)
+def everything():
+    with policy.taking_everything():
+        yield
+
+
+@pytest.fixture
+def loss(device):
+    model = Perceptual(small_vgg(), (4, 7), F.mse_loss).to(device, torch.float64).requires_grad_()
+    return model, accelerated(model), [images(2, 3, 6, 6, device=device, grad=True) for _ in range(2)]
+
+
+def test_a_replay_decides_nothing_and_takes_new_values(device, monkeypatch):
+    model = Upscaler().to(device, torch.float64)
+    fast = accelerated(model)
+    earlier = outputs_and_gradients(fast, [x := images(2, 3, 5, 5, device=device, grad=True)])
+    for name in ("forward", "input_gradient", "weight_gradient"):
+        monkeypatch.delattr(primitives, name)
+    other = [images(2, 3, 5, 5, device=device, grad=True)]
+    assert_same(outputs_and_gradients(fast, other), outputs_and_gradients(model, other))
+    assert_same(earlier, outputs_and_gradients(model, [x]))
+
+
+def test_weights_that_were_one_tensor_may_part(device):
+    def twice(x, first, second):
+        return F.conv2d(F.conv2d(x, first.double()).relu(), second.double())
+
+    x, (first, second) = images(1, 8, 7, 7, device=device), images(2, 8, 8, 3, 3, device=device)
+    fast = vk.accelerate(twice)
+    for weights in ((first, first), (first, second)):
+        assert_same(fast(x, *weights), twice(x, *weights))
+
+
+def test_a_hook_may_change_the_strides_of_what_was_saved(loss):
+    model, fast, inputs = loss
+    outputs_and_gradients(fast, inputs)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.contiguous, lambda saved: saved):
+        assert_same(outputs_and_gradients(fast, inputs), outputs_and_gradients(model, inputs))
+
+
+def test_a_weight_may_lose_its_alignment(loss):
+    model, fast, inputs = loss
+    outputs_and_gradients(fast, inputs)
+    for weight in fast.parameters():
+        weight.data = weight.new_empty(weight.numel() + 1)[1:].view(weight.shape).copy_(weight.data)
+    assert_same(outputs_and_gradients(fast, inputs), outputs_and_gradients(model, inputs))
+
+
+def test_other_gradients_may_be_asked_for(loss):
+    model, fast, inputs = loss
+    for wanted in (inputs[:1], inputs[1:], inputs, inputs[:1]):
+        assert_same(*(torch.autograd.grad(module(*inputs), wanted) for module in (fast, model)))
+
+
+def test_an_upstream_gradient_may_have_any_strides(device):
+    model, x = small_vgg().to(device, torch.float64), images(2, 3, 8, 8, device=device, grad=True)
+    fast, upstream = accelerated(model), images(2, 8, 4, 4, device=device)
+    views = upstream.mT, upstream[:1].expand_as(upstream), upstream.to(memory_format=torch.channels_last)
+    for each in (upstream, *views):
+        assert_same(*(torch.autograd.grad(module(x), x, each) for module in (fast, model)))
+
+
+def test_a_freed_weight_is_refused(loss):
+    _, fast, inputs = loss
+    fast(*inputs)
+    next(fast.parameters()).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="holds no data"):
+        fast(*inputs)

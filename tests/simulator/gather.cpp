@@ -1,0 +1,4 @@
+// The gathering kernels, compiled for the CPU.
+#include "runtime/sm80_gather.h"
+
+PYBIND11_MODULE(simulated_gather, module) { vk::gather::bind(module); }

@@ -1,0 +1,99 @@
+"""Seeded layers, each with plans picked so that together they reach every variant of the Hopper kernels."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from oracle import LAYOUTS, PRECISIONS
+
+from vggkernels.planner.candidates import candidates
+from vggkernels.planner.describe import describe_conv2d, describe_linear
+from vggkernels.planner.machine import H100
+from vggkernels.planner.plans import DirectPlan, Drain, FirstLayerPlan, HopperPlan, MmaPlan, TiledPlan
+from vggkernels.runtime.operands import operands
+
+CASES = 200
+PLANS_PER_CASE = 6
+SIDES = (1, 2, 3, 6, 7, 8, 9, 13, 14, 15, 16, 17, 23, 27, 28, 29, 31, 32, 33, 40, 57, 65, 8, 16, 24, 40, 56, 72)
+CHANNELS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 56, 64, 64, 72, 96, 128, 136, 200, 264)
+OUTPUTS = (1, 7, 8, 24, 56, 64, 64, 72, 100, 128, 136, 200)
+
+
+class Case(NamedTuple):
+    input_shape: tuple
+    outputs: int
+    layout: str
+    bias: bool
+    options: dict
+    multiprocessors: int  # a small machine gives each block many jobs of a small layer
+
+
+def random_case(rng):
+    options = {"activation": rng.choice([None, "relu"])}
+    if rng.random() < 0.25:
+        shape = (rng.choice((1, 1, 7, 8, 9, 16, 17, 33, 64, 130, 257, 600)), rng.choice((*CHANNELS, 520, 1032, 4104)))
+    else:
+        padding = rng.choice([0, 1, 1, 1, (1, 0), (0, 1), 2])
+        least = 1 if padding in (1, 2) else 3
+        height, width = (max(least, rng.choice(SIDES)) for _ in range(2))
+        shape = (rng.choice((1, 2, 3, 9) if height * width < 300 else (1, 2)), rng.choice(CHANNELS), height, width)
+        if height * width < 100 and rng.random() < 0.5:  # deep enough to split eight ways
+            shape = (shape[0], 520, height, width)
+        options |= {"padding": padding, "pool": 2 if min(height, width) > least and rng.random() < 0.4 else None}
+    layout = rng.choice(["nhwc", "nchw"]) if len(shape) == 4 else "nchw"
+    return Case(shape, rng.choice(OUTPUTS), layout, rng.random() < 0.8, options, rng.choice((1, 3, 4, 132, 132)))
+
+
+def problem_of(case, precision):
+    shapes = (case.input_shape, (case.outputs, case.input_shape[1], 3, 3)[: len(case.input_shape)])
+    tensors = [torch.empty(shape, dtype=PRECISIONS[precision], memory_format=LAYOUTS[case.layout]) for shape in shapes]
+    checked = operands(*tensors, None)
+    describe = describe_conv2d if len(case.input_shape) == 4 else describe_linear
+    return describe(*checked, tf32=precision == "tf32", **case.options).problem
+
+
+def variants(plan, problem):
+    """The compiled instances and the combinations of code paths that a plan runs."""
+    if isinstance(plan, FirstLayerPlan):
+        return {("first layer", problem.input.size.c), ("first layer", "pool", problem.pool)}
+    if isinstance(plan, MmaPlan):
+        return {("mma", plan.shape, plan.gather, plan.vector_output, problem.pool)}
+    if not isinstance(plan, TiledPlan):
+        return {(type(plan).__name__, plan)}
+    feed, tiling, many_jobs = plan.feed, plan.tiling, plan.jobs * plan.ranks > plan.blocks
+    return {
+        ("columns", feed.input_warps, tiling.columns, plan.ranks > 1),
+        ("feed", feed.loader, feed.input_warps, feed.pack_input, feed.pack_weight, many_jobs),
+        ("style", tiling.style, plan.teaming, feed.loader, tiling.tile.n > 1),
+        ("drain", tiling.transposed, plan.ranks > 1, problem.pool, problem.output.has_vectors(problem.dtype)),
+        ("turns", plan.teaming, plan.shared.stages.slots, plan.shared.resident, many_jobs),
+        ("copy", plan.drain, tiling.style, tiling.part.n > 1, plan.shared.stages.slots, many_jobs),
+        ("planes", plan.drain is Drain.copy_planes and tiling.part.x),
+        ("ranks", plan.ranks, plan.teaming),
+        ("slabs", plan.shared.slabs.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
+        ("half chunk", feed.half_last_chunk, plan.ranks > 1),
+    }
+
+
+@cache
+def schedule(precision):
+    """[(case, plans)], the variants that those plans run, and the variants of all candidates."""
+    rng, runs, possible, cases = random.Random(precision), Counter(), set(), []
+    for _ in range(CASES):
+        case = random_case(rng)
+        problem = problem_of(case, precision)
+        plans = candidates(problem, replace(H100, multiprocessors=case.multiprocessors))
+        offered = {
+            plan: variants(plan, problem) for plan in plans if isinstance(plan, HopperPlan | MmaPlan | DirectPlan)
+        }
+        possible.update(*offered.values())
+        picked = []
+        while offered and (len(picked) < PLANS_PER_CASE or possible - runs.keys()):
+            plan = max(offered, key=lambda plan: max(1 / (1 + runs[v]) for v in offered[plan]) + rng.random() * 1e-3)
+            runs.update(offered.pop(plan))
+            picked.append(plan)
+        cases.append((case, picked))
+    return cases, set(runs), possible

@@ -1,0 +1,1 @@
+"""Peers, records, layer lists, and the calibration with its probes."""

@@ -1,0 +1,59 @@
+"""Errors against the float64 result of the same operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vggkernels.bench.flags import autotuning
+from vggkernels.bench.layers import Layer
+from vggkernels.bench.operands import Operands
+from vggkernels.bench.peers import Contender, pytorch_operator
+from vggkernels.bench.records import Error
+
+SLICE_ELEMENTS = 1 << 22
+
+
+def image_elements(layer: Layer) -> int:
+    return max(layer.inputs * math.prod(layer.pixels), layer.outputs * math.prod(layer.output_pixels))
+
+
+def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]) -> dict[Contender, Error]:
+    """Each output's error. The reference is computed once, a few images at a time."""
+    batch = len(operands.input)
+    expected_shape = (batch, layer.outputs, *layer.output_pixels)
+    step = max(1, SLICE_ELEMENTS // image_elements(layer))
+    weight = operands.weight.double()
+    bias = operands.bias.double().view(-1, *(1 for _ in layer.pixels))
+
+    sizes: dict[Contender, list[Tensor]] = {who: [] for who, got in outputs.items() if got.shape == expected_shape}
+    for start in range(0, batch, step):
+        with autotuning(False):
+            product = pytorch_operator(layer)(operands.input[start : start + step].double(), weight)
+        activated = (product + bias).relu_()
+        for who, slices in sizes.items():
+            want = product if who.bare else activated
+            slices.append(torch.stack([_size(outputs[who][start : start + step] - want), _size(want)]))
+    return {who: _relative(torch.stack(sizes[who])) if who in sizes else Error(None, None) for who in outputs}
+
+
+def error_of(got: Tensor, want: Tensor) -> Error:
+    if got.shape != want.shape:
+        return Error(None, None)
+    return _relative(torch.stack([_size(got - want), _size(want)])[None])
+
+
+def _size(values: Tensor) -> Tensor:
+    """The 2-norm and the largest magnitude. Both keep a NaN."""
+    return torch.stack([torch.linalg.vector_norm(values), values.abs().max()])
+
+
+def _relative(sizes: Tensor) -> Error:
+    """Combine sizes indexed by [slice, miss or reference, norm or largest]."""
+    norm_miss, norm_want = torch.linalg.vector_norm(sizes[..., 0], dim=0)
+    largest_miss, largest_want = sizes[..., 1].amax(dim=0)
+    ratios = (float(norm_miss / norm_want), float(largest_miss / largest_want))
+    return Error(*(ratio if math.isfinite(ratio) else None for ratio in ratios))

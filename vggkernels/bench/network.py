@@ -1,0 +1,213 @@
+"""A whole network, checked and timed in eager PyTorch, under `torch.compile` and accelerated."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import vggkernels as vk
+from vggkernels.bench import flags, machine, network_models, options
+from vggkernels.bench.documents import Format
+from vggkernels.bench.errors import StudyError
+from vggkernels.bench.layers import LAYOUTS, PRECISIONS
+from vggkernels.bench.memory import allocating, require_room
+from vggkernels.bench.network_layers import LayerRow, layer_rows
+from vggkernels.bench.records import Environment
+from vggkernels.runtime import timing
+
+EAGER, COMPILED, ACCELERATED = "eager", "torch.compile", "vk.accelerate"
+BURST_CALLS = 10
+CHECKED_IMAGES = 2  # against float64
+# Ours may have this many times eager PyTorch's error, or fp32's rounding error over a deep network.
+ERROR_FACTOR, ERROR_FLOOR = 2, 1e-5
+
+Step = Callable[..., Tensor]
+Images = tuple[Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    batch: int
+    size: int
+    precision: str
+    layout: str
+    backward: bool
+    compile: bool
+    seconds: float
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.name} at batch {self.batch} and size {self.size}"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    first_call_s: float
+    burst_us: float
+    sustained_us: float
+    peak_bytes: int | None  # beyond the weights and the input; None on the host
+    error: float | None  # None if the output is not finite
+
+
+@dataclass(frozen=True)
+class Result:
+    request: Request
+    environment: Environment
+    contenders: list[Contender]  # eager first, and ours last
+    layers: list[LayerRow]
+
+    @property
+    def agrees(self) -> bool:
+        eager, ours = self.contenders[0].error, self.contenders[-1].error
+        return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, ERROR_FLOOR))
+
+
+@dataclass(frozen=True)
+class Networks:
+    date: str
+    results: list[Result]
+
+
+NETWORK = Format("vggkernels-network", 1, "network", Result)
+NETWORKS = Format("vggkernels-networks", 1, "networks", Networks)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(layers=None)
+    parser.add_argument("name", help="a classification model of torchvision, such as vgg16 or resnet50; or lpips")
+    parser.add_argument("-b", "--batch", type=options.whole_number, default=1, metavar="N", help="(default: 1)")
+    parser.add_argument(
+        "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
+    )
+    explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers (default: tf32)"
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
+    parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
+    parser.add_argument("--backward", action="store_true", help="add the weights' gradients, or for lpips an image's")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes long to start")
+    parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="of sustained load (default: 2)")
+    options.add_seed_option(parser)
+
+
+def request_from(given: argparse.Namespace) -> Request:
+    for name in ("batch", "size", "seconds"):
+        if not 0 < getattr(given, name) < 2**31:
+            raise StudyError(f"--{name} must be positive and under 2^31, not {getattr(given, name)}")
+    if given.name.lower() not in (names := network_models.names()):
+        raise StudyError(f"unknown network {given.name!r}: choose from {', '.join(names)}")
+    shape = (given.batch, given.size, given.precision, given.layout)
+    return Request(given.name.lower(), *shape, given.backward, not given.no_compile, given.seconds, given.seed)
+
+
+def measure(request: Request, say: Callable[[str], None]) -> Result:
+    """Convolutions are autotuned, as a user who cares for speed would have them."""
+    device = machine.device()
+    if device.type == "cpu":
+        say(f"No GPU: {machine.why_no_gpu()}. On the host every layer stays with PyTorch.")
+    with (
+        allocating(request),
+        flags.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
+        flags.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+    ):
+        torch.compiler.reset()  # captures of earlier networks count towards Dynamo's limit
+        model, images, exact = _prepare(request, device)
+        modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
+        modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
+        with flags.changed(torch.backends.cudnn, "benchmark", True):
+            steps = {
+                name: partial(network_models.step, module, request.backward)
+                for name, module in modules.items()
+                if module is not None
+            }
+            contenders = _race(steps, images, exact, request.seconds, say)
+            say("Timing each layer")
+            layers = layer_rows(modules[ACCELERATED], images)
+    return Result(request, machine.environment(device), contenders, layers)
+
+
+def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
+    """The model with random weights, its inputs, and its float64 result for the first few images."""
+    torch.manual_seed(request.seed)
+    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
+    layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
+    model = network_models.build(request.name).to(device, dtype, memory_format=layout)
+    shape = (request.batch, 3, request.size, request.size)
+    try:
+        with allocating(request):
+            if device.type == "cpu":  # the host's kernel may kill a process where a GPU would refuse an allocation
+                require_room(request, _bytes_needed(model, request, shape), device)
+            images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
+            few = (each[:CHECKED_IMAGES].double() for each in images)
+            exact = network_models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
+        return model, images, exact
+    except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
+        raise StudyError(
+            f"{request.name} cannot take {request.batch} images of size {request.size}: {error}"
+        ) from error
+
+
+def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:
+    """An estimate from a pass over shapes alone. A backward pass keeps every activation, and a forward pass a few."""
+    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
+    sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta")
+    for layer in outline.modules():
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+    # The real pass words a refused shape better, and some models cannot run on shapes alone.
+    with torch.no_grad(), suppress(RuntimeError, AssertionError):
+        outline(*[torch.empty(shape, dtype=dtype, device="meta")] * count)
+    activations = sizes[0] + (2 * sum(sizes) if request.backward else 3 * max(sizes))
+    weights = sum(weight.numel() for weight in model.parameters())
+    timed = dtype.itemsize * (activations + weights * (3 if request.backward else 1))
+    checked = torch.float64.itemsize * (activations * min(CHECKED_IMAGES, request.batch) // request.batch + weights)
+    return max(timed, checked)
+
+
+def _race(
+    steps: Mapping[str, Step], images: Images, exact: Tensor, seconds: float, say: Callable[[str], None]
+) -> list[Contender]:
+    """A burst is a few calls after a rest. Under sustained load a card lowers its clocks."""
+    sets, first_calls, errors = [images], {}, {}
+    for name, step in steps.items():
+        say(f"Starting {name}")
+        began = time.perf_counter()
+        error = float((step(*images)[:CHECKED_IMAGES] - exact).norm() / exact.norm().clamp(min=1e-300))
+        first_calls[name], errors[name] = round(time.perf_counter() - began, 2), error if math.isfinite(error) else None
+    calls = BURST_CALLS if exact.is_cuda else 1
+    bursts = timing.race({name: _rested(timing.wall_timer(step, sets, calls)) for name, step in steps.items()})
+    contenders = []
+    for name, step in steps.items():
+        say(f"Loading the device with {name} for {seconds:g} s")
+        half = timing.wall_timer(step, sets, math.ceil(seconds * 1e6 / 2 / bursts[name].median_us))
+        half()
+        times = first_calls[name], bursts[name].median_us, round(half(), 3)
+        contenders.append(Contender(name, *times, _peak_bytes(step, images), errors[name]))
+    return contenders
+
+
+def _rested(timer: timing.Timer) -> timing.Timer:
+    def sample() -> float:
+        time.sleep(timing.REST_SECONDS)
+        return timer()
+
+    return sample
+
+
+def _peak_bytes(step: Step, images: Images) -> int | None:
+    if not images[0].is_cuda:
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step(*images)
+    return torch.cuda.max_memory_allocated() - before

@@ -1,0 +1,124 @@
+"""The side effects in a graph, which say how far a computation may be moved and which tensors the user can see."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from torch.fx import Graph, Node
+
+from vggkernels.compiler.calls import arguments, in_place, operation
+from vggkernels.compiler.facts import INPUTS, facts, known, revise
+
+_FUSABLE_IN_PLACE = {"relu", "leaky_relu", "silu", "add", "mul"}
+_WATCH_GRADIENT = {"register_hook", "retain_grad"}
+# After these, the facts of earlier nodes describe what the tensor became.
+_RESHAPE_IN_PLACE = {"unsqueeze", "squeeze", "transpose", "swapaxes", "swapdims", "t", "resize", "resize_as", "set"}
+_RETYPE_IN_PLACE = {"as_strided", "requires_grad", "detach"}
+_DIFFERENTIATING = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
+
+
+def obstacle(graph: Graph) -> str | None:
+    """What makes it unsafe to rewrite any part of the graph."""
+    for node in graph.nodes:
+        if operation(node) in _RESHAPE_IN_PLACE | _RETYPE_IN_PLACE and in_place(node):
+            return f"the graph changes a tensor's shape or gradient in place, with {operation(node)}_"
+        module = getattr(node.target, "__module__", None) or ""
+        transform = module.startswith(_DIFFERENTIATING) and node.name.split("_apply")[0] != "autograd_function"
+        if transform or module == "torch.autograd" or operation(node) == "backward":
+            return "the graph takes derivatives or applies a function transform itself"
+    return None
+
+
+class Effects:
+    """Making one simplifies the graph: layers that do nothing go, and later readers of a tensor that is changed in
+    place read the changing node instead, so that this node may be treated as if it made a new tensor."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.position = {node: -1 if node.op == "placeholder" else index for index, node in enumerate(graph.nodes)}
+        self._barriers: list[int] = []
+        self._writers: dict[int, list[Node]] = defaultdict(list)
+        self._impure: set[Node] = set()
+        for node in list(graph.nodes):
+            if _is_idle_dropout(node):
+                _bypass(node)
+            elif node.op.startswith("call"):
+                self._note(node)
+        watchers = [node for node in graph.nodes if node.op == "output" or operation(node) in _WATCH_GRADIENT]
+        self._seen = {facts(seen).storage for node in watchers for seen in node.all_input_nodes if known(seen)}
+        for node in list(graph.nodes):
+            if self._is_idle_pool(node):
+                _bypass(node)
+
+    def pure(self, node: Node) -> bool:
+        return node not in self._impure
+
+    def watched(self, node: Node) -> bool:
+        """Whether the user could ask for the gradient at this tensor, which must then count every path."""
+        return facts(node).requires_grad and facts(node).storage in self._seen
+
+    def overwritten(self, node: Node, after: Node, ignored: Collection[Node]) -> bool:
+        """Whether a tensor that the graph makes is changed in place later on."""
+        writers = () if facts(node).storage == INPUTS else self._writers[facts(node).storage]
+        return any(writer not in ignored and self.position[writer] > self.position[after] for writer in writers)
+
+    def quiet(self, start: int, end: int, tensors: Iterable[Node], ignored: Collection[Node]) -> bool:
+        """Whether PyTorch's modes and these tensors stay as they are between two positions."""
+        writers = (writer for node in tensors for writer in self._writers[facts(node).storage] if writer not in ignored)
+        return not any(start < at < end for at in (*self._barriers, *map(self.position.__getitem__, writers)))
+
+    def _note(self, node: Node) -> None:
+        name = operation(node)
+        if not name or (node.meta.get("example_value", None) is None and not known(node) and not in_place(node)):
+            self._barriers.append(self.position[node])
+        for target in filter(known, _changed_by(node)):
+            self._writers[facts(target).storage].append(node)
+            if not (name in _FUSABLE_IN_PLACE and in_place(node) and self._renew(target, node)):
+                self._impure.add(node)
+
+    def _renew(self, old: Node, new: Node) -> bool:
+        """Give `new` a storage of its own, unless a view could see the change."""
+        storage, now = facts(old).storage, self.position[new]
+        sharers = [node for node in new.graph.nodes if known(node) and facts(node).storage == storage]
+        if storage == INPUTS or [node for node in sharers if self.position[node] < now] != [old]:
+            return False
+        old.replace_all_uses_with(new, lambda user: self.position[user] > now)
+        for node in sharers[1:]:
+            revise(node, facts(node)._replace(storage=-now))
+        return True
+
+    def _is_idle_pool(self, node: Node) -> bool:
+        if operation(node) != "adaptive_avg_pool2d" or not (known(node) and node.args and known(node.args[0])):
+            return False
+        before, after = (facts(each) for each in (node.all_input_nodes[0], node))
+        same = (before.shape, before.strides, before.dtype) == (after.shape, after.strides, after.dtype)
+        unshared = not (self._writers[before.storage] or self._writers[after.storage] or after.storage in self._seen)
+        return same and before.fixed_sides and after.fixed_sides and unshared
+
+
+def _changed_by(node: Node) -> list[Node]:
+    name = operation(node)
+    if not name or "out" in node.kwargs or name.startswith("foreach"):
+        return node.all_input_nodes
+    if name == "instance_norm" or (name == "batch_norm" and batch_norm_arguments(node) is None):
+        return node.all_input_nodes[1:]
+    return node.all_input_nodes[:1] if in_place(node) else []
+
+
+def batch_norm_arguments(node: Node) -> dict[str, Node | float | None] | None:
+    """Those of a BatchNorm that uses its running statistics."""
+    required = ("input", "running_mean", "running_var")
+    given = arguments(node, *required, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5)
+    return given if operation(node) == "batch_norm" and given and given["training"] is False else None
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    if operation(node) not in ("dropout", "dropout2d"):
+        return False
+    given = arguments(node, "input", p=0.5, training=True, inplace=False)
+    return bool(given and known(given["input"]) and (given["training"] is False or given["p"] == 0))
+
+
+def _bypass(node: Node) -> None:
+    node.replace_all_uses_with(node.all_input_nodes[0])
+    node.graph.erase_node(node)

@@ -1,0 +1,95 @@
+"""What a captured graph says of its tensors, as plain numbers. Reading a symbolic size would add a guard on it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, Node
+
+from vggkernels.planner.arguments import Shape, dense
+
+INPUTS = 0  # the storage of all the graph's inputs, since no guard keeps them apart
+_KEY = "vggkernels"
+
+
+class Facts(NamedTuple):
+    """Of the tensor that eager PyTorch would make, at the size that the graph was captured with."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    storage: int
+    fixed_sides: bool  # the last two never change
+    fixed: bool  # nor do the other sizes and the strides
+    sure_dtype: bool  # otherwise it may turn out to be float32
+
+    @property
+    def has_layout(self) -> bool:
+        """Whether it is a batch of images whose channels could be stored in two different ways."""
+        return len(self.shape) == 4 and self.shape[1] > 1 and self.shape[2] * self.shape[3] > 1
+
+    def is_dense(self, channels_last: bool) -> bool:
+        return self.strides == dense(self.shape, len(self.shape) - 2, channels_last).strides
+
+
+def record(graph: Graph) -> None:
+    """Note each node's facts while its fake tensor is still there."""
+    inputs, unsure = set(), _maybe_widened(graph)
+    for node in graph.nodes:
+        value = node.meta.get("example_value")
+        if type(value) is not FakeTensor or value.layout is not torch.strided or value.is_nested:
+            continue
+        storage = value.untyped_storage()._cdata
+        if node.op in ("placeholder", "get_attr"):
+            inputs.add(storage)
+        shape, strides = tuple(map(_hint, value.shape)), tuple(map(_hint, value.stride()))
+        node.meta[_KEY] = Facts(
+            shape,
+            strides,
+            value.dtype,
+            value.device,
+            value.requires_grad,
+            INPUTS if storage in inputs else storage,
+            _fixed(*value.shape[-2:]),
+            _fixed(*value.shape, *value.stride()),
+            node not in unsure or value.dtype.itemsize > 2,
+        )
+
+
+def _maybe_widened(graph: Graph) -> set[Node]:
+    """CUDA's autocast interpolates in float32, but fake tensors keep their dtype there. The next layer casts again."""
+    found: set[Node] = set()
+    names = {node: str(getattr(node.target, "__name__", node.target)) for node in graph.nodes}
+    if torch.is_autocast_enabled("cuda") or "_enter_autocast" in names.values():
+        for node, name in names.items():
+            follows = not found.isdisjoint(node.all_input_nodes) and not name.startswith(("conv", "linear"))
+            if follows or name == "interpolate" or "upsample" in name:
+                found.add(node)
+    return found
+
+
+def known(node: Any) -> bool:
+    """Whether it is a plain tensor."""
+    return isinstance(node, Node) and _KEY in node.meta
+
+
+def facts(node: Node) -> Facts:
+    found: Facts = node.meta[_KEY]
+    return found
+
+
+def revise(node: Node, revised: Facts) -> None:
+    node.meta[_KEY] = revised
+
+
+def _hint(size: Any) -> int:
+    """0 for a size that depends on data: no kernel is offered an empty tensor."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+def _fixed(*sizes: Any) -> bool:
+    return all(isinstance(size, int) or size.node.expr.is_number for size in sizes)

@@ -1,0 +1,103 @@
+"""Choose the layout of each activation that our layers write.
+
+Tensors that pass through operations which keep their input's layout form a family. A family becomes channels_last if
+our layers write all its sources and nothing that could notice reads it. So no tensor is ever transposed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from vggkernels.compiler.calls import in_place, operation, sole_user
+from vggkernels.compiler.facts import facts, known, revise
+from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.matches import Match
+
+# These give the same values in either layout, and are no slower in channels_last.
+_INDIFFERENT = {
+    *("relu", "relu6", "leaky_relu", "prelu", "silu", "gelu", "elu", "mish", "sigmoid", "tanh", "hardtanh"),
+    *("hardswish", "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "square", "clamp", "detach", "float"),
+    *("batch_norm", "max_pool2d", "adaptive_avg_pool2d", "interpolate", "cat", "mean", "sum", "l1_loss", "mse_loss"),
+}
+
+
+def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
+    """Sets each layer's `channels_last`, and puts back the strides of small tensors that come from a changed one."""
+    layers = [match for match in matches if isinstance(match.step, LayerStep)]
+    fused = {node for match in matches for node in match.nodes}
+    families: dict[Node, set[Node]] = {}
+
+    def join(nodes: Sequence[Any]) -> None:
+        family = set[Node]().union(*(families.get(node, {node}) for node in nodes if _has_layout(node)))
+        families.update(dict.fromkeys(family, family))
+
+    for match in matches:
+        join(match.results if match in layers else match.reads[:2])
+    followers = {node for node in graph.nodes if node not in fused and _follows(node)}
+    for node in followers:
+        join([node, *node.all_input_nodes])
+    changeable = {node for match in layers for node in match.results}
+    changeable |= {node for node in followers if any(map(_has_layout, node.all_input_nodes))}
+
+    def unnoticed(node: Node) -> bool:
+        readers_agree = all(user in fused or user in followers or _asks_size(user) for user in node.users)
+        return node in changeable and facts(node).is_dense(False) and readers_agree
+
+    free = {node for node in families if unnoticed(node)}
+    changed = {node for node, family in families.items() if family <= free}
+    for match in layers:
+        assert isinstance(match.step, LayerStep)
+        output = match.writes[0]
+        channels_last = not changed.isdisjoint(match.results) or not (
+            facts(output).is_dense(False) or _flattened(match)
+        )
+        match.step = replace(match.step, epilogue=match.step.epilogue._replace(channels_last=channels_last))
+    sources = followers | {match.writes[0] for match in layers}
+    for node in [node for node in graph.nodes if node in sources and not _has_layout(node)]:
+        if len(facts(node).shape) > 1 and not changed.isdisjoint(node.all_input_nodes):
+            _restride_after(node, matches)
+
+
+def _has_layout(node: Any) -> bool:
+    return known(node) and facts(node).has_layout
+
+
+def _follows(node: Node) -> bool:
+    if operation(node) not in _INDIFFERENT or not known(node) or "out" in node.kwargs:
+        return False
+    return facts(node).has_layout or (facts(node).is_dense(False) and not in_place(node))
+
+
+def _flattened(match: Match) -> bool:
+    """Whether only `flatten` reads the layer, and would have to copy it from channels_last."""
+    output, *kept = match.results
+    return not kept and not facts(output).requires_grad and _has_layout(output) and _flattens_images(sole_user(output))
+
+
+def _flattens_images(node: Any) -> bool:
+    return operation(node) == "flatten" and facts(node).shape[:-1] == facts(node.all_input_nodes[0]).shape[:1]
+
+
+def _asks_size(node: Node) -> bool:
+    return operation(node) == "size" or (operation(node) == "getattr" and node.args[1] == "shape")
+
+
+def restrided(tensor: Tensor) -> Tensor:
+    """Contiguous, with the usual strides along dimensions of size 1 too."""
+    return tensor.reshape(-1).view(tensor.shape)
+
+
+def _restride_after(node: Node, matches: Sequence[Match]) -> None:
+    """Our steps take any strides, so they go on reading `node` itself."""
+    readers = [user for user in node.users if not any(user in match.nodes for match in matches)]
+    if readers:
+        with node.graph.inserting_after(node):
+            usual = node.graph.call_function(restrided, (node,))
+        revise(usual, facts(node))
+        for reader in readers:
+            reader.replace_input_with(node, usual)

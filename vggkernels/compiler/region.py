@@ -1,0 +1,198 @@
+"""Connected steps as one node of autograd, so that a layer's backward kernel can finish its neighbour's gradient."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from vggkernels.compiler import observer
+from vggkernels.compiler.distance_step import DistanceStep
+from vggkernels.compiler.gradients import Share, total
+from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.runtime.replay import Outcome, Taped
+
+Step: TypeAlias = LayerStep | DistanceStep
+ABSENT = -1  # the slot that always holds None
+MOST_SIGNATURES = 256
+
+
+class Wired(NamedTuple):
+    """A step and its slots. The region's inputs fill the first slots, and each step's results follow in order."""
+
+    step: Step
+    reads: tuple[int, ...]
+    writes: range
+
+
+class Needs(NamedTuple):
+    """What needs a gradient, given the inputs that do."""
+
+    operands: list[Sequence[bool] | None]  # of each step; None if none of its results does
+    outputs: list[bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Of each step that has a gradient: its index, where its saved tensors start, and its own note."""
+
+    steps: list[tuple[int, int, Any]]
+
+
+class Region:
+    """`varying` are the inputs whose shapes or strides may differ between calls."""
+
+    def __init__(self, steps: Sequence[Wired], outputs: Sequence[int], varying: Sequence[int]) -> None:
+        self.steps, self.outputs, self._varying = steps, outputs, varying
+        self._blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
+        last_use = {slot: index for index, wired in enumerate(steps) for slot in (*wired.writes, *wired.reads)}
+        self._program = [
+            (
+                step,
+                operator.itemgetter(*reads),
+                slice(writes.start, writes.stop),
+                [slot for slot in {*reads, *writes} if last_use[slot] == index and slot not in outputs],
+            )
+            for index, (step, reads, writes) in enumerate(steps)
+        ]
+        self._infer, self.forward, self.backward = Taped(self._inference), Taped(self._forward), Taped(self._backward)
+        self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
+
+    def call(self, *inputs: Tensor) -> Sequence[Any]:
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            results: Sequence[Any] = _Differentiated.apply(self, *inputs)  # type: ignore[no-untyped-call]
+            return results
+        return self._infer(list(inputs), self.layouts(inputs))[0]
+
+    def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
+        """`launch(index, operands)` stands in for each step's own `run`."""
+        values: list[Any] = [*inputs, *self._blanks]
+        listener = observer.current()
+        for index, (step, fetch, results, spent) in enumerate(self._program):
+            if listener:
+                listener(observer.Running(step, fetch(values)))
+            values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
+            for slot in spent:
+                values[slot] = None
+        return [values[slot] for slot in self.outputs]
+
+    def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
+        slots: list[Any] = [*of_inputs, *self._blanks]
+        for step, fetch, results, _ in self._program:
+            slots[results] = step.differentiable(fetch(slots))
+        steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
+        return Needs(steps, [slots[slot] for slot in self.outputs])
+
+    def layouts(self, inputs: Sequence[Tensor]) -> Hashable:
+        return tuple([(inputs[slot].shape, inputs[slot].stride()) for slot in self._varying])
+
+    def _inference(self, inputs: list[Any]) -> Outcome:
+        return self.run(inputs), None
+
+    def _forward(self, inputs: list[Any], required: tuple[bool, ...]) -> Outcome:
+        """The outputs, then the tensors to save."""
+        needs, saved, records = self.needs(required), list[Any](), Records([])
+
+        def launch(index: int, operands: Sequence[Any]) -> Sequence[Any]:
+            step, wanted = self.steps[index].step, needs.operands[index]
+            if wanted is None:
+                return step.run(operands)
+            results, tensors, note = step.record(operands, wanted)
+            records.steps.append((index, len(saved), note))
+            saved.extend(tensors)
+            return results
+
+        return self.run(inputs, launch) + saved, records
+
+    def _backward(self, tensors: list[Any], wanted: tuple[bool, ...], records: Records) -> Outcome:
+        """`tensors` are the outputs' gradients, then what was saved."""
+        needs, count = self.needs(wanted), len(self.outputs)
+        shares: dict[int, list[Share]] = defaultdict(list)
+        for slot, gradient, need in zip(self.outputs, tensors[:count], needs.outputs, strict=True):
+            if gradient is not None and need:
+                shares[slot].append(gradient)
+        for index, start, note in reversed(records.steps):
+            _step_back(self.steps[index], shares, tensors[count + start :], note, needs.operands[index])
+            del tensors[count + start :]
+        return [total(shares.pop(slot)) if slot in shares else None for slot in range(len(wanted))], None
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Any, ...]:
+        required, count = ctx.needs_input_grad[1:], len(region.outputs)
+        tensors, ctx.records = region.forward(list(inputs), region.layouts(inputs), required)
+        outputs, needs = tensors[:count], region.needs(required).outputs
+        constants = [each for each, need in zip(outputs, needs, strict=True) if each is not None and not need]
+        ctx.region = region
+        ctx.mark_non_differentiable(*constants)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs, *tensors[count:])
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+        region: Region = ctx.region
+        wanted, tensors = _wanted(ctx), list(ctx.saved_tensors)
+        if torch.is_grad_enabled():
+            return None, *_differentiable_gradients(region, tensors[: len(wanted)], wanted, gradients)
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
+        tensors[: len(wanted)] = gradients
+        # A hook may hand a saved tensor back with other strides.
+        layouts = [None if each is None else (each.stride(), each.dtype, each.is_neg()) for each in tensors]
+        return None, *region.backward(tensors, tuple(layouts), wanted, ctx.records)[0]
+
+
+def _step_back(
+    wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: Sequence[bool] | None
+) -> None:
+    arriving = [shares.pop(slot, ()) for slot in wired.writes]
+    if needs and any(arriving):
+        for slot, need, share in zip(
+            wired.reads, needs, wired.step.backward(arriving, saved, note, needs), strict=True
+        ):
+            if need and share is not None:
+                shares[slot].append(share)
+
+
+def _wanted(ctx: Any) -> tuple[bool, ...]:
+    """`torch.autograd.grad` may ask for only some of the inputs that require a gradient.
+
+    Of a leaf that it does ask for, the engine tells only by a slow exception. So one parameter speaks for the rest.
+    """
+    required: tuple[bool, ...] = ctx.needs_input_grad[1:]
+    if sum(required) == 1 or torch.autograd._is_checkpoint_valid():  # true in a plain backward()
+        return required
+    wanted, trains = [], False
+    for node, _ in ctx.next_functions:
+        parameter = isinstance(getattr(node, "variable", None), torch.nn.Parameter)
+        try:
+            wanted.append(node is not None and ((parameter and trains) or torch._C._will_engine_execute_node(node)))
+        except RuntimeError:
+            wanted.append(True)
+            trains |= parameter
+    return tuple(wanted)
+
+
+def _differentiable_gradients(
+    region: Region, inputs: Sequence[Tensor], wanted: Sequence[bool], gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """For a double backward pass, PyTorch computes the region again."""
+    inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
+    with torch.autocast(inputs[0].device.type, enabled=False):
+        outputs = region.run(inputs, lambda index, operands: region.steps[index].step.reference(operands))
+    live = [gradient is not None and output.requires_grad for output, gradient in zip(outputs, gradients, strict=True)]
+    if not any(live) or not any(wanted):
+        return [None] * len(inputs)
+    ends, starts, upstream = (
+        list(itertools.compress(*pair)) for pair in ((outputs, live), (inputs, wanted), (gradients, live))
+    )
+    found = iter(torch.autograd.grad(ends, starts, upstream, create_graph=True, allow_unused=True))
+    return [next(found) if want else None for want in wanted]

@@ -1,0 +1,1 @@
+"""One file for each operation: its checks, its launch and its gradient rule."""

@@ -1,0 +1,146 @@
+"""Any call of a public function: autocast and odd shapes are resolved here, and a way to run is picked."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vggkernels.ops import composed
+from vggkernels.ops.autograd import SLOPED, Recipe, fused_layer, transformed
+from vggkernels.ops.operators import backend_for
+from vggkernels.ops.options import Fused, fused
+from vggkernels.ops.primitives import NO_EPILOGUE
+from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Operand, broadcast, check_epilogue
+from vggkernels.runtime.operands import DTYPES, NAMES, check_types
+
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked: Fused) -> Any:
+    """The output, or the kept tensor and the output."""
+    activation, pool, keep, scale, residual, slopes, numbers, flip, out_dtype = asked
+    tensors: tuple[Any, ...] = (input, weight, bias, scale, residual, slopes)
+    check_types(tensors, required=2)
+    if flip:
+        if not layer.rank:
+            raise ValueError("flip mirrors a convolution's filter, and linear has none")
+        tensors = (input, weight.flip(list(range(2, weight.dim()))), *tensors[2:])
+    if input.dtype not in DTYPES:
+        bare = all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
+        return _not_floating(layer, input, tensors[1], bias, bare and numbers == DEFAULT_NUMBERS)
+    if torch._C._is_any_autocast_enabled():
+        tensors = autocast(tensors, out_dtype)
+    wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
+    if wide or scale is not None or slopes is not None:
+        tensors = _widened(tensors, wide)
+    epilogue = NO_EPILOGUE
+    if wide or activation is not None or pool is not None or keep is not None:
+        epilogue = Epilogue(activation, pool, keep, False, wide)
+    if not layer.rank:
+        output, kept = _linear(layer, epilogue, tensors, numbers)
+    elif input.dim() == layer.rank + 1:
+        output, kept = apply(layer, epilogue, (tensors[0].unsqueeze(0), *tensors[1:]), numbers)
+        output, kept = output.squeeze(0), kept.squeeze(0) if keep else None
+    else:
+        output, kept = apply(layer, epilogue, tensors, numbers)
+    return (kept, output) if keep else output
+
+
+def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers) -> tuple[Tensor, Any]:
+    """The output and the kept tensor of a batched call, with gradients if an operand asks for them.
+
+    `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
+    """
+    if transformed():
+        return composed.unfused(layer, epilogue, tensors, numbers)
+    backend = backend_for(*tensors)
+    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+        input, weight, bias, *rest = tensors
+        output, kept, _ = backend.forward(layer, input, weight, bias, epilogue, *rest, *numbers)
+    elif epilogue.keep == "after" and epilogue.activation in SLOPED:  # the gradient would need a third output
+        return composed.unfused(layer, epilogue, tensors, numbers)
+    else:
+        if epilogue.keep is not None:  # the node may replace it
+            check_epilogue(epilogue, layer.rank)
+        output, kept = fused_layer(*tensors, Recipe.of(backend, layer, epilogue, numbers))
+    return output, kept
+
+
+def _linear(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers) -> tuple[Tensor, Any]:
+    """Makes matrices of input, weight and residual."""
+    input, weight, bias, scale, residual, slopes = tensors
+    bias_is_matrix = bias is not None and bias.dim() > 1
+    if (input.dim() == weight.dim() == 2 and not bias_is_matrix) or not input.dim() or weight.dim() not in (1, 2):
+        return apply(layer, epilogue, tensors, numbers)
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    input = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
+    weight = weight if weight.dim() == 2 else weight.unsqueeze(0)
+
+    def as_matrix(name: str, tensor: Tensor) -> Tensor:
+        broadcast(name, Operand(tuple(tensor.shape), tensor.stride()), shape)
+        return tensor.expand(shape).reshape(input.shape[0], weight.shape[0])
+
+    if residual is not None:
+        residual = as_matrix("residual", residual)
+    if bias_is_matrix:
+        addend = as_matrix("bias", bias).to(torch.float32 if epilogue.wide else input.dtype)
+        if bias.dtype not in (input.dtype, torch.float32):
+            raise TypeError(f"bias is {bias.dtype}, but input is {input.dtype}")
+        bias, residual = None, addend if residual is None else addend.add(residual, alpha=numbers[1])
+        numbers = (numbers[0], 1.0, numbers[2])
+    output, kept = apply(layer, epilogue, (input, weight, bias, scale, residual, slopes), numbers)
+    return output.view(shape), kept.view(shape) if epilogue.keep else None
+
+
+def _is_wide(out_dtype: torch.dtype, dtype: torch.dtype) -> bool:
+    if out_dtype is not dtype and (out_dtype is not torch.float32 or dtype.itemsize != 2):
+        raise TypeError(f"out_dtype must be the operands' {dtype}, or float32 if they have 16 bits, but is {out_dtype}")
+    return out_dtype is not dtype
+
+
+def autocast(tensors: tuple[Any, ...], out_dtype: torch.dtype | None) -> tuple[Any, ...]:
+    """PyTorch's rule for input, weight and bias. A scale or slopes keep the vectors in float32."""
+    device = tensors[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device) or tensors[0].dtype is torch.float64:
+        return tensors
+    low = torch.get_autocast_dtype(device)
+    vectors = low if tensors[3] is None and tensors[5] is None else torch.float32
+    dtypes = (low, low, vectors, vectors, out_dtype or low, vectors)
+    return tuple(
+        tensor if tensor is None or tensor.dtype is dtype or tensor.dtype not in _CAST_BY_AUTOCAST else tensor.to(dtype)
+        for tensor, dtype in zip(tensors, dtypes, strict=True)
+    )
+
+
+def _widened(tensors: tuple[Any, ...], wide: bool) -> tuple[Any, ...]:
+    """The kernels take bias, scale and slopes in one dtype, and the residual in the output's."""
+    input, weight, *vectors = tensors
+    residual = vectors.pop(2)
+    if input.dtype.itemsize != 2:
+        return tensors
+    if any(vector is not None and vector.dtype is torch.float32 for vector in vectors):
+        vectors = [each.float() if each is not None and each.dtype is input.dtype else each for each in vectors]
+    if wide and residual is not None and residual.dtype is input.dtype:
+        residual = residual.float()
+    return input, weight, vectors[0], vectors[1], residual, vectors[2]
+
+
+def _not_floating(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, bare: bool) -> Tensor:
+    if not input.is_complex() and input.dtype not in _INTEGERS:
+        raise TypeError(f"input must be float16, bfloat16, float32, float64, complex or integer, but is {input.dtype}")
+    for name, tensor in zip(NAMES[1:], (weight, bias), strict=False):
+        if tensor is not None and tensor.dtype != input.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
+    if not bare:
+        raise TypeError(f"input is {input.dtype}, and only real floating-point layers have an epilogue")
+
+    def real(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):
+            return run(layer, input, weight, bias, fused())
+
+    if input.is_complex():
+        return composed.complex_layer(real, input, weight, bias)
+    return composed.integer_layer(real, layer, input, weight, bias)

@@ -1,0 +1,141 @@
+"""Plans as a user sees them, and the search for the candidate that a user's wish means."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from vggkernels.planner import candidates, cost, plans
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import BLOCK_SHAPES, DirectPlan, MmaPlan, TiledPlan
+from vggkernels.planner.problem import Problem
+from vggkernels.planner.sm90.weight_gradient import UNIT, WeightGradientPlan
+
+DIRECTIONS = ("forward", "input_gradient", "weight_gradient")
+SETTINGS = ("kernel", "tile", "split_k", "name", "stages")
+_FAMILIES = ("gather", "depthwise")  # with a kernel for each direction
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """A kernel with its settings, for one direction of a layer. `vk.plans` lists them, and `plan=` forces one.
+
+    A field that is None leaves the choice to the performance model. `name` picks exactly one listed plan.
+    """
+
+    direction: str = "forward"
+    kernel: str | None = None
+    tile: tuple[int, ...] | None = None
+    stages: int | None = None
+    split_k: int | None = None
+    name: str | None = None
+    microseconds: float | None = field(default=None, compare=False)  # modelled
+
+    def __post_init__(self) -> None:
+        if self.direction not in DIRECTIONS:
+            raise ValueError(f"direction must be one of {DIRECTIONS}, but is {self.direction!r}")
+
+
+class Candidate(NamedTuple):
+    plan: plans.Plan
+    problem: Problem  # the call's own, or only its sums if a second pass applies the epilogue
+    public: Plan
+
+
+def encode(wishes: Plan | Sequence[Plan] | None) -> str | None:
+    """As text, which an operator can take."""
+    if wishes is None:
+        return None
+    listed = list(wishes) if isinstance(wishes, (list, tuple)) else [wishes]
+    fields = {}
+    for wish in listed:
+        if not isinstance(wish, Plan):
+            raise TypeError(f"plan must be a vk.Plan or a list of them, not {type(wish).__name__}")
+        if wish.direction in fields:
+            raise ValueError(f"plan holds two plans for the direction {wish.direction!r}")
+        tile = None if wish.tile is None else tuple(map(_whole, wish.tile))
+        fields[wish.direction] = (wish.kernel, tile, _whole(wish.split_k), wish.name, _whole(wish.stages))
+    return repr(tuple(fields.items()))
+
+
+def _whole(number: Any) -> int | None:
+    return None if number is None else operator.index(number)
+
+
+def decode(text: str | None, direction: str) -> Plan | None:
+    values = dict(ast.literal_eval(text or "()")).get(direction)
+    return values and Plan(direction=direction, **dict(zip(SETTINGS, values, strict=True)))
+
+
+def listed(problem: Problem, sums: Problem | None, machine: Machine | None, direction: str) -> list[Candidate]:
+    """Every candidate, the default first. Those for `sums` count only if no fast kernel takes the whole problem."""
+    found = list(_fast(problem, machine))
+    if sums and not found:
+        found = list(_fast(sums, machine))
+    found.append((DirectPlan(), problem, None))
+    seen: Counter[str] = Counter()
+    result = []
+    for plan, solved, microseconds in found:
+        name = f"{plan}" + ", then the epilogue" * (solved is not problem)
+        seen[name] += 1
+        name += f" #{seen[name]}" * (seen[name] > 1)
+        kernel = next((family for family in _FAMILIES if plan.kernel.startswith(family)), plan.kernel)
+        public = Plan(direction=direction, kernel=kernel, name=name, microseconds=microseconds, **_settings(plan))
+        result.append(Candidate(plan, solved, public))
+    return result
+
+
+def granted(wish: Plan, offered: list[Candidate], problem: Problem, machine: Machine | None) -> Candidate:
+    """The best candidate that has every setting that the wish names."""
+    for setting in SETTINGS[:-1]:
+        wanted = getattr(wish, setting)
+        matching = [each for each in offered if wanted is None or getattr(each.public, setting) == wanted]
+        if not matching:
+            choices = list(dict.fromkeys(getattr(each.public, setting) for each in offered))
+            reason = candidates.refusals(problem, machine).get(wanted) if setting == "kernel" else None
+            reason = reason or f"its candidates have {', '.join(map(repr, choices[:20]))}" + ", …" * (len(choices) > 20)
+            raise ValueError(
+                f"plan asks for {setting}={wanted!r}, which cannot run this {wish.direction} call: {reason}"
+            )
+        offered = matching
+    return offered[0] if wish.stages is None else _restaged(offered, wish.stages)
+
+
+def _restaged(offered: list[Candidate], stages: int) -> Candidate:
+    reasons = []
+    for candidate in offered:
+        if candidate.public.stages == stages:
+            return candidate
+        try:
+            plan = candidates.with_stages(candidate.plan, stages)
+        except ValueError as error:
+            reasons.append(str(error))
+        else:
+            return candidate._replace(plan=plan, public=replace(candidate.public, stages=stages, microseconds=None))
+    raise ValueError(f"plan asks for stages={stages}, which cannot run this call: {reasons[0]}")
+
+
+def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[plans.Plan, Problem, float | None]]:
+    if machine:
+        for family in candidates.families(problem, machine):
+            timed = [(plan, problem, cost.nanoseconds(plan, problem, machine) / 1e3) for plan in family]
+            yield from sorted(timed, key=lambda entry: entry[2])
+
+
+def _settings(plan: plans.Plan) -> dict[str, Any]:
+    """Tile, stages and split-K, under the names that each kernel has for them."""
+    values: tuple[Any, Any, Any]
+    if isinstance(plan, TiledPlan):
+        values = plan.tiling.tile, plan.shared.weights.slots, plan.ranks
+    elif isinstance(plan, MmaPlan):
+        values = plan.tile, BLOCK_SHAPES[plan.shape].stages, 1
+    elif isinstance(plan, WeightGradientPlan):
+        outputs = 1 if plan.share_outputs else plan.groups
+        values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.ring.slots, plan.splits
+    else:
+        values = getattr(plan, "tile", None), getattr(plan, "stages", None), getattr(plan, "split_k", 1)
+    return {"tile": values[0] and tuple(values[0]), "stages": values[1], "split_k": values[2]}

@@ -1,0 +1,234 @@
+"""Describe a layer, or one of its gradients, as a problem and the tensors that it fills."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from vggkernels.planner.arguments import (
+    Epilogue,
+    ExtraOperands,
+    Layer,
+    Operand,
+    Operands,
+    Shape,
+    batched,
+    broadcast,
+    dense,
+    dense_strides,
+    mask_shape,
+    outputs_of,
+    steps_of,
+)
+from vggkernels.planner.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Pair, Problem, Triple
+
+__all__ = ["Operand", "dense_strides"]
+
+
+class Description(NamedTuple):
+    problem: Problem
+    output: Operand | None  # the weight's gradient, if that is the problem
+    kept: Operand | None = None
+    mask: Shape | None = None  # of a mask to write
+    plan: str | None = None  # the caller's wishes
+    direction: str = "forward"
+    elementwise: bool = False  # the input already holds the sums
+    channel_sums: bool = False
+
+
+def describe_forward(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, epilogue: Epilogue, scaled: bool = False
+) -> Description:
+    """A linear layer's input has one dimension or two: the caller folds any others into the rows."""
+    output, unpooled = outputs_of(operands, extra, on_gpu, layer, epilogue)
+    rank, keep = layer.rank, Keep[epilogue.keep or "nothing"]
+    if epilogue.mask and epilogue.pool and not epilogue.keep and any(side % 2 for side in unpooled.shape[-2:]):
+        keep = Keep.after  # so that the mask covers the pixels that pooling drops
+    kept = None if keep is Keep.nothing else unpooled
+    residual = extra.residual and broadcast("residual", extra.residual, unpooled.shape)
+
+    def layout(result: Operand) -> Layout:
+        if rank or len(operands.weight.shape) == 2:
+            return _layout(result, rank)
+        return _layout(result._replace(shape=(*result.shape, 1), strides=(*result.strides, 0)), rank)
+
+    problem = replace(
+        _problem(operands, layout(output), layer, layer.transposed),
+        bias_stride=_step(operands.bias),
+        pool=2 if epilogue.pool else 1,
+        activation=Activation[epilogue.activation or "none"],
+        extras=Extras(
+            scaled=scaled or extra.scale is not None,
+            wide=epilogue.wide,
+            float_channels=any(vector and vector.wide for vector in (operands.bias, extra.scale, extra.slopes)),
+            keep=keep,
+            mask=Mask.write if epilogue.mask else Mask.none,
+            residual=residual and layout(residual),
+            kept=kept and layout(kept),
+            scale_stride=_step(extra.scale),
+            slope_stride=_step(extra.slopes),
+        ),
+    )
+    return Description(problem, output, kept, mask_shape(unpooled.shape) if epilogue.mask else None, layer.plan)
+
+
+def describe_input_gradient(
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    layer: Layer,
+    input_shape: Shape,
+    channels_last: bool,
+    scaled: bool = False,
+) -> Description:
+    """`operands.input` is the output's gradient. A mask of twice the input's height and width un-pools."""
+    output, extras = _gated(tuple(input_shape), extra, channels_last, scaled)
+    problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
+    return Description(replace(problem, extras=extras), output, plan=layer.plan, direction="input_gradient")
+
+
+def describe_gated_input_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, input_shape: Shape, channels_last: bool
+) -> Description:
+    """The mask is the 2-D layer's own, which the output's gradient has yet to pass."""
+    assert extra.mask
+    description = describe_input_gradient(operands, ExtraOperands(), on_gpu, layer, input_shape, channels_last)
+    gate = Pair(*gated_shape(operands.input.shape, extra.mask.shape)[2:])
+    return description._replace(problem=replace(description.problem, gate=gate))
+
+
+def describe_weight_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, weight_shape: Shape, channels_last: bool
+) -> Description:
+    """`operands.input` is the fine activation, and `operands.weight` the coarse one."""
+    weight = dense(tuple(weight_shape), layer.rank, channels_last)
+    problem = _problem(operands._replace(weight=weight), _layout(operands.weight, layer.rank), layer, False)
+    return Description(
+        replace(problem, form=Form.weight_gradient), weight, plan=layer.plan, direction="weight_gradient"
+    )
+
+
+def describe_gate(
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    channels_last: bool,
+    scaled: bool,
+    values: bool,
+    channel_sums: bool,
+    float_sums: bool,
+) -> Description:
+    output, extras = _gated(operands.input.shape, extra, channels_last, scaled)
+    rank = len(output.shape) - 2
+    if float_sums and operands.dtype.bytes == 2:
+        extras = extras._replace(float_channels=True)
+    if extra.scale and extra.scale.wide != extras.float_channels:
+        raise TypeError("scale must have the dtype of the sums")
+    problem = Problem(
+        operands.dtype,
+        _layout(operands.input, rank),
+        Layout.of((output.shape[1], 1), (0, 0)),
+        _layout(output, rank),
+        bias_stride=int(channel_sums),
+        extras=extras,
+        linear=not rank,
+    )
+    return Description(problem, output if values else None, elementwise=True, channel_sums=channel_sums)
+
+
+def describe_conv2d(
+    dtype: Dtype,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None,
+    activation: str | None = None,
+    pool: int | None = None,
+    **layer: Any,
+) -> Description:
+    operands = Operands(dtype, input, weight, bias)
+    return describe_forward(operands, ExtraOperands(), True, Layer(2, **layer), Epilogue(activation, pool))
+
+
+def describe_linear(
+    dtype: Dtype, input: Operand, weight: Operand, bias: Operand | None, activation: Any = None, tf32: bool = False
+) -> Description:
+    operands = Operands(dtype, input, weight, bias)
+    return describe_forward(operands, ExtraOperands(), True, Layer(0, tf32=tf32), Epilogue(activation))
+
+
+def sums_of(problem: Problem) -> Problem | None:
+    """The problem that stores the sums unrounded, for a second pass to apply the epilogue."""
+    if problem.form is Form.weight_gradient:
+        return None
+    size = (*problem.output.size[:2], *problem.pixels)
+    sums = dense(size, len(problem.pixels), channels_last=problem.output.stride.c == 1)
+    layout, extras = Layout.of(sums.shape, sums.strides), Extras(wide=problem.dtype.bytes == 2)
+    return replace(problem, output=layout, bias_stride=0, pool=1, activation=Activation.none, extras=extras)
+
+
+def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool) -> Problem:
+    """With `transposed`, the weight's first dimension holds the input channels."""
+    weight = batched(operands.weight, layer.rank)
+    steps = steps_of(layer, weight.shape) if layer.rank else None
+    groups = steps.groups if steps else 1
+    (first, second, *taps), (first_step, second_step, *tap_steps) = weight.shape, weight.strides
+    group_stride = first // groups * first_step * (groups > 1)
+    if transposed:
+        first, second = second * groups, first // groups
+        first_step, second_step = group_stride if first == groups else second_step, first_step
+    problem = Problem(
+        operands.dtype,
+        _layout(operands.input, layer.rank),
+        Layout.of((first, second, *taps), (first_step, second_step, *tap_steps), weight.aligned),
+        output,
+        form=Form.transposed if transposed else Form.forward,
+        groups=groups,
+        group_stride=group_stride,
+        tf32=bool(layer.tf32) and operands.dtype is Dtype.float32,
+        linear=not layer.rank,
+    )
+    if not steps:
+        return problem
+    return replace(
+        problem, stride=_triple(steps.stride, 1), padding=_triple(steps.padding, 0), dilation=_triple(steps.dilation, 1)
+    )
+
+
+def gated_shape(shape: Shape, mask: Shape | None) -> Shape:
+    """What a gradient becomes behind a mask, which un-pools it if it is the larger."""
+    if mask is None or mask == mask_shape(shape):
+        return shape
+    unpooled = (*shape[:2], *mask[1:-1])
+    if len(shape) != 4 or mask != mask_shape(unpooled) or shape[2:] != tuple(side // 2 for side in unpooled[2:]):
+        raise ValueError(f"mask has shape {mask}, which does not belong to a gradient of shape {shape}")
+    return unpooled
+
+
+def _gated(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: bool) -> tuple[Operand, Extras]:
+    rank = len(shape) - 2
+    output = dense(gated_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
+    if extra.residual and extra.residual.wide:
+        raise TypeError("residual must have the gradient's dtype")
+    return output, Extras(
+        scaled=scaled or extra.scale is not None,
+        float_channels=bool(extra.scale and extra.scale.wide),
+        mask=Mask.none if not extra.mask else Mask.apply if output.shape == shape else Mask.unpool,
+        residual=extra.residual and _layout(broadcast("residual", extra.residual, output.shape), rank),
+        scale_stride=_step(extra.scale),
+    )
+
+
+def _layout(activation: Operand, rank: int) -> Layout:
+    """The rows of a linear layer become one row of pixels."""
+    shape, strides, aligned, _ = batched(activation, rank)
+    if not rank:
+        shape, strides = (1, *reversed(shape)), (0, *reversed(strides))
+    return Layout.of(shape, strides, aligned)
+
+
+def _triple(values: Shape, missing: int) -> Triple:
+    return Triple(*(missing, missing, *values)[-3:])
+
+
+def _step(vector: Operand | None) -> int:
+    return vector.strides[0] if vector and vector.shape not in ((), (1,)) else 0

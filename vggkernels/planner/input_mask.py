@@ -1,0 +1,20 @@
+"""Whether an input gradient should apply its layer's mask as it loads, or leave that to a pass of its own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from vggkernels.planner.arguments import dense
+from vggkernels.planner.cost import choose, nanoseconds
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.problem import Layout, Problem
+
+
+def gates_while_loading(problem: Problem, machine: Machine) -> bool:
+    """Loading warps are slower than TMA, which the saved pass over memory has to pay for."""
+    assert problem.gate
+    passed = dense((*problem.input.size[:2], *problem.gate), 2, channels_last=problem.input.stride.c == 1)
+    apart = replace(problem, input=Layout.of(passed.shape, passed.strides), gate=None)
+    moved = (problem.input.elements + apart.input.elements) * problem.dtype.bytes
+    fused, rest = (nanoseconds(choose(each, machine), each, machine) for each in (problem, apart))
+    return fused < rest + machine.launch_ns + moved / machine.dram_gbs

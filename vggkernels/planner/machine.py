@@ -1,0 +1,88 @@
+"""What planning and the performance model know of a GPU. docs/model.md says where each number comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from importlib.resources import files
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from vggkernels.planner.kernel_costs import KernelCosts
+
+HOPPER = 90
+WARP_SCHEDULERS = 4
+REGISTERS = 65_536
+MOST_BLOCKS, MOST_THREADS = 32, 2048  # on one multiprocessor
+RESERVED_SHARED_BYTES = 1024  # for each block
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A file's numbers must lie in these ranges, which admit any GPU but not a number in the wrong unit."""
+
+    name: str
+    source: str  # of the rates and latencies
+    capability: Annotated[int, Meta(ge=30, le=200)]  # 90 for compute capability 9.0
+    multiprocessors: Annotated[int, Meta(ge=1, le=1000)]
+    l1_bytes: Annotated[int, Meta(ge=16 * KIB, le=16 * MIB)]  # of one multiprocessor, its shared memory included
+    shared_bytes: Annotated[int, Meta(ge=16 * KIB, le=16 * MIB)]  # the most that a block can have
+    l2_bytes: Annotated[int, Meta(ge=128 * KIB, le=4 * GIB)]
+    clock_ghz: Annotated[float, Meta(ge=0.1, le=10)]
+    fp32_tflops: Annotated[float, Meta(ge=0.01, le=2000)]
+    mma_tflops: Annotated[float, Meta(ge=0.01, le=30_000)]  # mma.sync in fp16
+    dram_gbs: Annotated[float, Meta(ge=10, le=100_000)]
+    l2_gbs: Annotated[float, Meta(ge=25, le=300_000)]
+    port_gbs: Annotated[float, Meta(ge=1, le=10_000)]  # from L2 into one multiprocessor
+    line_ns: Annotated[float, Meta(ge=0.02, le=50)]  # L1 serves a warp's load one line at a time
+    l1_latency_ns: Annotated[float, Meta(ge=1, le=1000)]
+    l2_latency_ns: Annotated[float, Meta(ge=5, le=10_000)]
+    dram_latency_ns: Annotated[float, Meta(ge=10, le=50_000)]
+    launch_ns: Annotated[float, Meta(ge=50, le=500_000)]
+    kernel_costs: KernelCosts | None = None  # the H100's, unless given
+
+    @property
+    def costs(self) -> KernelCosts:
+        costs = self.kernel_costs or H100.kernel_costs
+        assert costs
+        return costs
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability == HOPPER
+
+    def concurrent_blocks(self, cluster: int) -> int:
+        """A cluster lies within one GPC. GPCs differ in size, so large clusters leave some multiprocessors over."""
+        return self.multiprocessors if cluster <= 2 else int(self.multiprocessors * (0.85 if cluster == 3 else 0.8))
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
+        """How many blocks one multiprocessor holds at once. `threads` counts whole warps."""
+        by_memory = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
+        return max(1, min(MOST_BLOCKS, MOST_THREADS // threads, REGISTERS // (threads * registers), by_memory))
+
+
+def _built_in(name: str) -> Machine:
+    return msgspec.json.decode(files(__package__).joinpath(f"machines/{name}.json").read_bytes(), type=Machine)
+
+
+MACHINES = {name: _built_in(name) for name in ("titan-v", "h100", "h200")}
+TITAN_V, H100, H200 = MACHINES.values()
+
+
+def resembling(name: str, capability: int, multiprocessors: int, shared_bytes: int, l2_bytes: int) -> Machine:
+    """A card with these sizes, and the rates of a Hopper card's multiprocessors. They only have to rank plans."""
+    known = H200 if "H200" in name else H100
+    share = multiprocessors / known.multiprocessors
+    rates = {rate: getattr(known, rate) * share for rate in ("fp32_tflops", "mma_tflops", "dram_gbs", "l2_gbs")}
+    return replace(
+        known,
+        name=name,
+        source=f"The card's own sizes, with the {known.name}'s rates for each multiprocessor.",
+        capability=capability,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes,
+        l2_bytes=l2_bytes,
+        **rates,
+    )

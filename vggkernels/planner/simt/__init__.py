@@ -1,0 +1,1 @@
+"""The plans and costs of the kernels that use no tensor cores."""

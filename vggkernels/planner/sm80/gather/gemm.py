@@ -1,0 +1,160 @@
+"""The plans of the gathered product: block shapes, feeds and splits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vggkernels.planner.estimate import Estimate
+from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Math, ceil_div, round_up
+from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
+from vggkernels.planner.sm80.gather.gemm_model import estimate_gemm
+from vggkernels.planner.sm80.gather.limits import workspace_limit
+from vggkernels.planner.sm80.gather.product import (
+    Feed,
+    Feeding,
+    Operand,
+    Product,
+    feedings_of,
+    operands_of,
+    product_of,
+    strides_of,
+)
+from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES, SLICES, THREADS, Shape
+from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS
+
+BOUNDS_BITS = 30
+MAX_RUNS = 256  # that one block adds up in full fp32
+MANY_RESULTS = 100_000  # whose scattered stores take longer than another kernel
+WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tightest are not worth a plan
+
+
+class Source(NamedTuple):
+    feed: Feed
+    offset: int
+
+
+@dataclass(frozen=True)
+class GemmPlan:
+    kernel: str
+    math: Math
+    shape: int
+    planar: bool
+    stages: int
+    split_k: int
+    parts: bool
+    channels: int
+    stride: Triple
+    input: Source
+    other: Source
+    shared_bytes: int
+    workspace_bytes: int
+    product: Product
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return SHAPES[self.shape][:2]
+
+    def estimate(self, problem: Problem, machine: Machine) -> Estimate:
+        return estimate_gemm(self, problem, machine)
+
+    def __str__(self) -> str:
+        shape, other = SHAPES[self.shape], "weights" if self.kernel == "gather_convolution" else "gradient"
+        notes = [
+            f"{shape.rows}×{shape.columns}",
+            f"{self.stages} stages",
+            *["planar"] * self.planar,
+            f"input {self.input.feed.name}",
+            f"{other} {self.other.feed.name}",
+            *[f"{self.product.matrices} matrices"] * (self.product.matrices > 1),
+            *[f"split-K {self.split_k}"] * (self.split_k > 1),
+        ]
+        return f"{self.kernel.replace('_', ' ')} {self.math.name} ({', '.join(notes)})"
+
+
+def gemm_plans(problem: Problem, machine: Machine) -> Iterator[GemmPlan]:
+    operands, limit = operands_of(problem), workspace_limit(problem)
+    for stride in sorted(strides_of(problem)):
+        for feeds in feedings_of(problem):
+            product = product_of(problem, stride, _channels(problem, operands, feeds))
+            if product.bounds_bits > BOUNDS_BITS or max(product.rows, product.length) > MAX_COUNT:
+                continue
+            for shape in _shapes(product, Math.of(problem), feeds.planar):
+                for splits in _splits(problem, product, SHAPES[shape], machine):
+                    plan = gemm_plan(problem, machine, shape, feeds, splits, stride)
+                    blocks = SHAPES[shape].tiles(product) * splits
+                    if plan.shared_bytes <= machine.shared_bytes and plan.workspace_bytes <= limit:
+                        yield from [plan] * (blocks <= MAX_COUNT)
+
+
+def gemm_plan(problem: Problem, machine: Machine, index: int, feeds: Feeding, splits: int, stride: Triple) -> GemmPlan:
+    shape, math, operands = SHAPES[index], Math.of(problem), operands_of(problem)
+    gradient, channels = problem.form is Form.weight_gradient, _channels(problem, operands, feeds)
+    product = product_of(problem, stride, channels)
+    steps = ceil_div(shape.steps(product.length, problem.dtype.bytes), splits)
+
+    def shared_bytes(stages: int) -> int:
+        return shape.shared_bytes(min(stages, steps), feeds.across_sum(problem.form))
+
+    def resident(stages: int) -> int:
+        return machine.resident_blocks(THREADS, shape.registers(math), shared_bytes(stages))
+
+    # As many as cost no resident block that there is work for.
+    wanted = min(resident(2), ceil_div(shape.tiles(product) * splits, machine.multiprocessors))
+    roomy = [n for n in range(3, MOST_STAGES + 1) if shared_bytes(n) <= machine.shared_bytes and resident(n) >= wanted]
+    stages = min(max(roomy, default=2), steps + 1)
+
+    results = (problem.weight if gradient else problem.output).elements
+    parts = splits > 1 or (_scatters(problem, stride) and results >= MANY_RESULTS)
+    end, sources = round_up(4 * results * splits, VECTOR_BYTES) * parts, []
+    for operand, feed in zip(operands, feeds[:2], strict=True):
+        sources.append(Source(feed, end))
+        end += operand.packed_bytes * (feed is Feed.packed)
+    kernel = "gather_weight_gradient" if gradient else "gather_convolution"
+    input, other = sources
+    return GemmPlan(
+        kernel,
+        math,
+        index,
+        feeds.planar,
+        stages,
+        splits,
+        parts,
+        channels,
+        stride,
+        input,
+        other,
+        shared_bytes(stages),
+        end,
+        product,
+    )
+
+
+def _scatters(problem: Problem, stride: Triple) -> bool:
+    """Whether a block's results lie too far apart to share sectors."""
+    if problem.form is Form.weight_gradient:
+        return abs(problem.weight.stride.c) > 2 and problem.weight.size.c > FEW_CHANNELS
+    return problem.form is Form.transposed and stride.x > 2 and problem.output.stride.c > 1
+
+
+def _channels(problem: Problem, operands: tuple[Operand, Operand], feeds: Feeding) -> int:
+    with_terms = feeds[: 1 if problem.form is Form.weight_gradient else 2]
+    return operands[0].padded_channels if Feed.packed in with_terms else operands[0].channels
+
+
+def _shapes(product: Product, math: Math, planar: bool) -> list[int]:
+    built = range(math is Math.fp32, PLANAR_SHAPES if planar else len(SHAPES))
+    areas = {index: SHAPES[index].tiles(product) * SHAPES[index].rows * SHAPES[index].columns for index in built}
+    return [index for index in built if areas[index] <= WIDEST_WASTE * min(areas.values())]
+
+
+def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) -> list[int]:
+    """The fewest that keep the error down, and those that put one block, two or a full load on each multiprocessor."""
+    steps = shape.steps(product.length, problem.dtype.bytes)
+    least = ceil_div(steps, MAX_RUNS if Math.of(problem) is Math.fp32 else MAX_STEPS // SLICES)
+    filling = [machine.multiprocessors * each // shape.tiles(product) for each in (1, 2, shape.resident_blocks)]
+    counts = {least, *(max(least, min(count, steps // 2)) for count in filling)}
+    return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})

@@ -1,0 +1,63 @@
+"""Tiles of pixels, for the kernels that keep what lies under a tile in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import ceil_div, round_up
+from vggkernels.planner.problem import Problem, Triple
+
+FEW_CHANNELS = 4
+TILES_PER_SIZE = 4  # that are worth an estimate
+
+
+class Tile(NamedTuple):
+    images: int
+    box: Triple
+
+    @property
+    def pixels(self) -> int:
+        return self.images * self.box.volume
+
+    def count_in(self, batch: int, image: Triple) -> int:
+        return ceil_div(batch, self.images) * math.prod(map(ceil_div, image, self.box))
+
+    def __str__(self) -> str:
+        return "×".join(map(str, (self.images, *self.box)))
+
+
+def even_side(size: int, most: int, grain: int = 1) -> int:
+    """The shortest side that needs no more tiles than `most` does."""
+    return round_up(ceil_div(size, ceil_div(size, most // grain * grain)), grain)
+
+
+def tiles_of(batch: int, image: Triple, sizes: Iterable[int], grain: int = 1) -> list[Tile]:
+    """For each limit on the pixels, the tiles that cover the batch best. Their widths are multiples of `grain`."""
+
+    def cost(tile: Tile, pixels: int) -> float:
+        haloed = math.prod(side + 2 * (side < whole) for side, whole in zip(tile.box, image, strict=True))
+        return tile.count_in(batch, image) * (2 * pixels + tile.images * haloed)
+
+    best = []
+    for pixels in sizes:
+        tiles = set()
+        for x in {even_side(image.x, most, grain) for most in (8, 16, 20, 32, 64, pixels) if most <= pixels}:
+            for z in {even_side(image.z, most) for most in (1, 2, 4, pixels // x) if most <= pixels // x}:
+                box = Triple(z, even_side(image.y, pixels // (x * z)), x)
+                tiles.add(Tile(even_side(batch, pixels // box.volume), box))
+        best += [tile for _, tile in sorted((cost(tile, pixels), tile) for tile in tiles)[:TILES_PER_SIZE]]
+    return sorted(set(best))
+
+
+def patch_of(tile: Tile, problem: Problem) -> int:
+    """The fine pixels under a tile."""
+    axes = zip(tile.box, problem.stride, problem.filter, problem.dilation, strict=True)
+    return tile.images * math.prod((side - 1) * step + (taps - 1) * gap + 1 for side, step, taps, gap in axes)
+
+
+def walkers(tiles: int, sets: int, resident: int, machine: Machine) -> int:
+    """How many blocks of each of `sets` walk over the tiles, so that all are resident and have equal shares."""
+    return even_side(tiles, max(1, machine.multiprocessors * resident // sets))

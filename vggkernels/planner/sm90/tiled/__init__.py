@@ -1,0 +1,1 @@
+"""The plans and the cost of the tiled kernel."""

@@ -1,0 +1,39 @@
+"""What passes before the tiled kernel's first load: its launch, and the kernel that packs its operands."""
+
+from __future__ import annotations
+
+from vggkernels.planner.plans import ROW_BYTES, WARP, ceil_div
+from vggkernels.planner.sm90.tiled.cost.work import Work
+
+PACK_BLOCK_BYTES = 4 * WARP * ROW_BYTES  # as in csrc/sm90/pack.cu
+SPILL_SHARE = 0.7  # of a copy's trip through DRAM, that the packing does not hide
+CLUSTER_ROOM = 0.9  # of the multiprocessors, that clusters of three or more can use
+FEW_LATE = 8  # blocks: the multiprocessors that come free first take as many without delay
+
+
+def launching(work: Work) -> float:
+    return work.machine.costs.tiled_launch_ns + _crowding(work) + _packing(work)
+
+
+def _crowding(work: Work) -> float:
+    """A launch prepares during the one before it, but only on the multiprocessors that that one leaves free."""
+    plan, costs, everywhere = work.plan, work.machine.costs, work.machine.multiprocessors
+    before = ceil_div(plan.workspace_bytes, PACK_BLOCK_BYTES) or plan.blocks
+    room = everywhere * (CLUSTER_ROOM if plan.ranks > 2 else 1)
+    late = min(work.blocks, max(0, work.blocks + min(before, everywhere) - room))
+    delay = min(late / FEW_LATE, 1) * costs.late_block_ns + late / everywhere * costs.crowding_ns
+    # The last blocks to start may have a job less than the first.
+    return delay * (1 if work.jobs == 1 else ((plan.jobs * plan.ranks - 1) % work.blocks + 1) / everywhere)
+
+
+def _packing(work: Work) -> float:
+    problem, machine, feed = work.problem, work.machine, work.plan.feed
+    costs, written = machine.costs, feed.workspace_bytes
+    if not written:
+        return 0
+    read = (feed.pack_input * problem.input.elements + feed.pack_weight * problem.weight.elements) * problem.dtype.bytes
+    # Each half of L2 keeps its own copy of what its multiprocessors read.
+    spilled = min(max(read + written - machine.l2_bytes / 2, 0), written)
+    launch = costs.pack_launch_ns + work.blocks / machine.multiprocessors * costs.busy_pack_ns
+    launch += (problem.dtype.bytes == 2) * costs.half_pack_ns + feed.pack_input * costs.input_pack_ns
+    return launch + 2 * written / ROW_BYTES * costs.pack_row_ns + spilled * SPILL_SHARE / machine.dram_gbs

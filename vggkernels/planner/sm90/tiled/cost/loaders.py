@@ -1,0 +1,79 @@
+"""The warps that convert an input on its way into shared memory."""
+
+from __future__ import annotations
+
+from math import gcd, sqrt
+from typing import NamedTuple
+
+from vggkernels.planner.estimate import LINE_BYTES, SECTOR_BYTES, slowest
+from vggkernels.planner.plans import ROW_BYTES, WARP, Loader, Math, ceil_div
+from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.sm90.tiled.cost.work import Work
+from vggkernels.planner.sm90.tiled.tiles import OCTET
+
+QUAD = 4  # as in csrc/sm90/rows.cuh
+READ_PASSES, WRITE_PASSES = 3, 6  # that a warp waits for each of its own through shared memory, beside the tensor cores
+
+
+class Loading(NamedTuple):
+    """Of one chunk."""
+
+    nanoseconds: float = 0
+    passes: float = 0  # through L1 and shared memory
+    rows: float = 0  # from L2
+
+
+def latency(work: Work) -> float:
+    machine = work.machine
+    return machine.dram_latency_ns + machine.l2_latency_ns + work.busy * machine.costs.queue_ns
+
+
+def loading(work: Work) -> Loading:
+    loader = work.plan.feed.loader
+    if loader.copies:
+        return Loading()
+    return _transposing(work) if loader is Loader.transpose else _reading(work)
+
+
+def _reading(work: Work) -> Loading:
+    """A warp's loads go out together and come back together, so their latency and their lines add up."""
+    plan, problem, machine = work.plan, work.problem, work.machine
+    feed, tiling, box, costs = plan.feed, plan.tiling, plan.tiling.box, machine.costs
+    loads, real = float(plan.math.chunk_channels), work.channels
+    # Other blocks of output channels find their input in L2, and other taps theirs in L1.
+    fetches = 1 + tiling.tiles.volume / plan.jobs
+    if feed.loader is Loader.quads:
+        loads, real = loads / QUAD, real / 2 / QUAD  # two loads share a sector
+    elif feed.loader is Loader.gather:
+        real, fetches = problem.filter.volume * problem.input.size.c / feed.chunks, fetches / problem.filter.volume
+    # Nothing is read beyond the image. The busiest block lies between the average one and a full one.
+    pixels = problem.output.size.n * problem.pixels.volume
+    real *= sqrt(min(1, pixels / tiling.tiles.volume / tiling.tile.volume))
+
+    bundles, runs = ceil_div(box.volume, WARP), box.n * (box.y if tiling.tiles.x > 1 else 1)
+    span = box.volume * problem.input.stride.x * problem.dtype.bytes
+    lines = real * min(box.volume, runs + bundles + span / LINE_BYTES)
+    sectors = real * min(box.volume, runs + span / SECTOR_BYTES)
+    trips = max(bundles / feed.input_warps, 1 / plan.shared.inputs.slots)
+    trip = costs.trip_ns + loads * costs.element_ns + (plan.math is Math.fp32) * costs.splitting_ns
+    time = trips * trip + lines * machine.line_ns + sectors * fetches * work.busy * costs.fresh_line_ns
+    return Loading(time, lines, lines / 2)
+
+
+def _transposing(work: Work) -> Loading:
+    """Neighbouring lanes take neighbouring rows of the box, which share banks if they lie an even step apart."""
+    plan, machine, size = work.plan, work.machine, work.problem.dtype.bytes
+    box, warps, costs = plan.tiling.box, plan.feed.input_warps, machine.costs
+    side, split = VECTOR_BYTES // size, plan.math is Math.fp32
+    across, slabs = plan.shared.slab_width // side, plan.math.chunk_channels // side
+    reads = across * box.y * side / OCTET * min(gcd(across, OCTET), box.y)
+    writes = (1 + split) * box.volume / OCTET * max(gcd(plan.tiling.row_step.y, OCTET), ceil_div(OCTET, box.y))
+    squares = costs.split_squares_ns if split else costs.half_squares_ns if side == OCTET else costs.float_squares_ns
+    slab = (
+        costs.slab_ns
+        + ceil_div(across * box.y, WARP) * squares
+        + (reads * READ_PASSES + writes * WRITE_PASSES) * machine.line_ns
+    )
+    wait = latency(work) / (plan.shared.slabs.slots - warps)
+    rows = plan.math.chunk_channels * box.y * plan.shared.slab_width * size / ROW_BYTES
+    return Loading(slabs * slowest(slab / warps, wait), slabs * (reads + writes), rows)

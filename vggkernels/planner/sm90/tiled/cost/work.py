@@ -1,0 +1,46 @@
+"""What falls to the busiest block of a launch, and how full the card is meanwhile."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Math, Teaming, TiledPlan, ceil_div
+from vggkernels.planner.problem import Problem
+
+
+class Work(NamedTuple):
+    plan: TiledPlan
+    problem: Problem
+    machine: Machine
+    blocks: int  # that run at once
+    jobs: int
+    chunks: int  # of each job
+    groups: int  # warpgroups that share a job
+    channels: float  # of the input, in an average chunk
+    products: float  # whole rows of wgmmas in an average chunk
+    busy: float  # the share of the multiprocessors that works, on average
+    lopsided: float  # how much longer than the average block the slowest one waits for DRAM
+
+
+def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
+    feed, whole = plan.feed, plan.math.chunk_channels
+    blocks = min(plan.blocks, machine.concurrent_blocks(plan.ranks))
+    jobs, chunks = ceil_div(plan.jobs * plan.ranks, blocks), ceil_div(feed.chunks, plan.ranks)
+    groups = 1 if plan.teaming is Teaming.alternate else 2
+    # The short last chunk helps only if no other rank has as many chunks.
+    short = (plan.ranks == 1 or feed.chunks % plan.ranks == 1) / chunks
+    channels = whole - short * (-problem.input.size.c % whole)
+    products = feed.taps * groups * (1 - short / 2 * (feed.half_last_chunk and plan.math is not Math.fp32))
+    busy = plan.jobs * plan.ranks / jobs / machine.multiprocessors
+    return Work(
+        plan, problem, machine, blocks, jobs, chunks, groups, channels, products, busy, _lopsided(plan, machine)
+    )
+
+
+def _lopsided(plan: TiledPlan, machine: Machine) -> float:
+    """A launch takes the multiprocessors that the one before it leaves. With half of them, its GPCs differ most."""
+    share = plan.blocks / machine.multiprocessors
+    if plan.workspace_bytes or (plan.ranks == 1 and share <= 1 / 2):
+        return 0
+    return max(0, 1 - abs(4 * share - 2)) * machine.costs.lopsided_share

@@ -1,0 +1,138 @@
+"""The ways in which a problem's operands can reach the tiled kernel's shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+from math import gcd
+
+from vggkernels.planner.limits import MAX_COUNT, packed_weight_limit
+from vggkernels.planner.plans import ROW_BYTES, Feed, Loader, Math, ceil_div
+from vggkernels.planner.problem import Dims, Form, Layout, Pair, Problem
+from vggkernels.planner.sm90.tiled.unfolding import MAX_STRIDE, unfolding
+
+FEW_WARPS, MANY_WARPS = 3, 7
+GATHER_CHANNELS = 4
+GATE_CHANNELS = 16  # in a word of a mask
+K_STEPS = 4  # wgmmas across one row
+MAX_BOXES, MAX_BOX_TAPS = 12, 50
+MAX_TMA_STRIDE_BYTES = 2**40
+MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
+
+
+def is_flat(problem: Problem) -> bool:
+    """2-D, and of stride 1."""
+    flat = (problem.input.size.z, problem.output.size.z, problem.filter.z, problem.padding.z) == (1, 1, 1, 0)
+    return flat and problem.stride.volume == 1
+
+
+def sharing(problem: Problem) -> tuple[int, Pair]:
+    """How many boxes of input serve all taps, and the rows and columns that each has beyond its tile."""
+    loads, halo = problem.filter.z, []
+    for taps, stride, dilation in zip(problem.filter[1:], problem.stride[1:], problem.dilation[1:], strict=True):
+        period = stride // gcd(stride, dilation)
+        loads *= min(period, taps)
+        halo.append((taps - 1) // period * period * dilation // stride)
+    return loads, Pair(*halo)
+
+
+def has_boxes(problem: Problem) -> bool:
+    phased = problem.form is Form.transposed and problem.stride.volume > 1
+    fits = problem.filter.volume <= MAX_BOX_TAPS and sharing(problem)[0] <= MAX_BOXES
+    return fits and not phased and max(problem.stride) <= MAX_STRIDE
+
+
+def is_vgg_like(problem: Problem) -> bool:
+    """A linear layer, or a 3×3 filter of stride 1."""
+    return problem.linear or (is_flat(problem) and (problem.filter, problem.dilation[1:]) == ((1, 3, 3), (1, 1)))
+
+
+def in_tma_range(layout: Layout, problem: Problem) -> bool:
+    steps = [step for count, step in zip(layout.size, layout.stride, strict=True) if count > 1]
+    return all(0 < step * problem.dtype.bytes < MAX_TMA_STRIDE_BYTES for step in steps)
+
+
+def tma_reads(layout: Layout, problem: Problem) -> bool:
+    whole = Math.of(problem) is not Math.fp32
+    return whole and layout.has_vectors(problem.dtype) and in_tma_range(layout, problem)
+
+
+def folds(layout: Layout, axes: str) -> bool:
+    """Whether these axes, outermost first, step through memory as one."""
+    used = [(getattr(layout.size, axis), getattr(layout.stride, axis)) for axis in axes]
+    used = [(size, stride) for size, stride in used if size > 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(used))
+
+
+def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, bool]]:
+    """(packed, across)"""
+    weight = problem.weight
+    size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (weight.size, weight.stride))
+    swapped = weight._replace(size=size, stride=stride)
+    in_place = loader is not Loader.gather and folds(weight, "zyx")
+    if in_place and tma_reads(weight, problem):
+        yield False, False
+        return
+    if in_place and problem.dtype.bytes == 2 and tma_reads(swapped, problem):
+        yield False, True
+        if weight.size.c > Math.fp16.chunk_channels // 2:  # otherwise packing halves the products
+            return
+    if folds(weight, "zy"):
+        yield True, False
+
+
+def _feeds(problem: Problem, loader: Loader, warps: int, pack_input: bool = False) -> Iterator[Feed]:
+    channels, taps, math = problem.input.size.c, problem.filter.volume, Math.of(problem)
+    if loader is Loader.gather:
+        channels, taps = taps * GATHER_CHANNELS, 1
+    chunks = ceil_div(channels, math.chunk_channels)
+    half_empty = chunks * math.chunk_channels - channels >= math.chunk_channels // 2
+    input_bytes = pack_input * problem.input.elements // problem.input.size.c * chunks * ROW_BYTES
+    job_taps = ceil_div(taps, problem.stride.volume) if problem.form is Form.transposed else taps
+    for packed, across in _weight_routes(problem, loader):
+        weight_bytes = packed * problem.weight.size.n * taps * chunks * ROW_BYTES
+        if weight_bytes <= packed_weight_limit(problem) and input_bytes <= _packed_input_limit(problem):
+            sizes = (chunks, half_empty and not across, job_taps, weight_bytes, weight_bytes + input_bytes)
+            yield Feed(loader, warps, pack_input, packed, across, *sizes)
+
+
+def _packed_input_limit(problem: Problem) -> int:
+    """A VGG-like layer has converting loaders for a large input. Any other may copy it, if padding adds little."""
+    copy = 0 if is_vgg_like(problem) else 3 * problem.input.elements * problem.dtype.bytes
+    return min(MAX_PACKED_INPUT_BYTES + copy, MAX_COUNT * ROW_BYTES)
+
+
+def _box_feeds(problem: Problem) -> Iterator[Feed]:
+    few_channels = problem.input.size.c <= GATHER_CHANNELS and problem.form is Form.forward
+    if few_channels and is_vgg_like(problem) and not problem.linear:
+        yield from _feeds(problem, Loader.gather, MANY_WARPS)
+    elif tma_reads(problem.input, problem):
+        yield from _feeds(problem, Loader.tma, FEW_WARPS)
+    elif folds(problem.input, "zy"):
+        yield from _feeds(problem, Loader.tma, FEW_WARPS, pack_input=True)
+        if not is_flat(problem):
+            return
+        if problem.input.has_aligned_rows(problem.dtype) and in_tma_range(problem.input, problem):
+            yield from _feeds(problem, Loader.transpose, FEW_WARPS)
+        quads = Math.of(problem) is Math.fp32 and problem.input.has_vectors(problem.dtype)
+        for warps in (FEW_WARPS, MANY_WARPS):
+            yield from _feeds(problem, Loader.quads if quads else Loader.planes, warps)
+
+
+def _gated_feeds(problem: Problem, gate: Pair) -> Iterator[Feed]:
+    if is_flat(problem) and has_boxes(problem) and problem.input.size.c % GATE_CHANNELS == 0:
+        loader = Loader.quads if problem.input.has_vectors(problem.dtype) else Loader.planes
+        for warps in (FEW_WARPS, MANY_WARPS):
+            yield from (feed._replace(gate=gate) for feed in _feeds(problem, loader, warps))
+
+
+def feeds(problem: Problem) -> Iterator[Feed]:
+    if problem.gate:
+        yield from _gated_feeds(problem, problem.gate)
+        return
+    if has_boxes(problem):
+        yield from _box_feeds(problem)
+    if problem.pool == 1 and not problem.linear and unfolding(problem):
+        in_place = tma_reads(problem.input, problem)
+        if in_place or folds(problem.input, "zy"):
+            yield from _feeds(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)

@@ -1,0 +1,1 @@
+"""The launches and costs of the study's kernels."""

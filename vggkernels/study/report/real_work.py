@@ -1,0 +1,59 @@
+"""The tables and the picture of real layers and whole networks."""
+
+from __future__ import annotations
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FixedLocator, NullLocator
+
+from vggkernels.bench import network_table, survey_table, text
+from vggkernels.bench.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
+from vggkernels.bench.table import describe_environment
+from vggkernels.study.report.evidence import Evidence
+
+TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32)
+
+
+def layer_summary(evidence: Evidence) -> str:
+    header, *rows = survey_table.summary(evidence.survey())
+    return text.markdown(header, rows)
+
+
+def every_layer(evidence: Evidence) -> str:
+    survey = evidence.survey()
+    header, *rows = survey_table.each_layer(survey)
+    return f"{text.markdown(header, rows, 2)}\n\n{describe_environment(survey.environment)}."
+
+
+def distribution(evidence: Evidence) -> Figure:
+    survey = evidence.survey()
+    figure = new_figure(10, 5, "Speed-up over cuDNN on layers of real networks")
+    axes = figure.subplots()
+    axes.set(yscale="log", xlabel="Layers, from the worst to the best in each mode", ylabel="cuDNN's time over ours")
+    legend: list[Line2D] = []
+    for (mode, duels), color in zip(survey_table.by_mode(survey).items(), PALETTE, strict=False):
+        ratios = sorted(duel.speedup for duel in duels)
+        legend += axes.plot(range(1, len(ratios) + 1), ratios, "o", ms=3.5, color=color, label=mode)
+    axes.axhline(1, color=INK, linewidth=1)
+    axes.yaxis.set(major_locator=FixedLocator(TICKS), minor_locator=NullLocator(), major_formatter=PLAIN_NUMBERS)
+    axes.grid(color="#ECECEC")
+    axes.set_axisbelow(True)
+    finish(figure, legend, f"{describe_environment(survey.environment)}.")
+    return figure
+
+
+def network_headline(evidence: Evidence) -> str:
+    rows = []
+    for result in evidence.networks().results:
+        *peers, ours = result.contenders
+        ratios = [text.ratio(peer.burst_us / ours.burst_us) for peer in peers]
+        rows.append([network_table.title(result.request), text.microseconds(ours.burst_us), *ratios])
+    return text.markdown(["Network", "vk.accelerate, µs", "Against eager", "Against torch.compile"], rows)
+
+
+def networks(evidence: Evidence) -> str:
+    results, rows = evidence.networks().results, []
+    for result in results:
+        header, *own = network_table.contenders(result)
+        rows += [["" if at else network_table.title(result.request), *row] for at, row in enumerate(own)]
+    return f"{text.markdown(['Network', *header], rows, 2)}\n\n{describe_environment(results[0].environment)}."
