@@ -14,14 +14,14 @@ from torch import nn
 from vggkernels import runtime
 from vggkernels.compiler.capture import Accelerated
 from vggkernels.compiler.layer_step import ACTIVATION_NAMES, LayerStep
-from vggkernels.compiler.observer import Left, Running, listening
+from vggkernels.compiler.observer import Left, Running, observing
 from vggkernels.compiler.snapshot import restored
 from vggkernels.planner import cost
 from vggkernels.planner.candidates import why_direct
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Problem
-from vggkernels.planner.simt.pointwise import FinishPlan
+from vggkernels.planner.simt.pointwise import DirectPointwisePlan
 
 RUNNERS_UP = 2
 INDENT, WIDTH = "   ", 110
@@ -46,7 +46,7 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
             call, *details = _lines(plan, problem, machine)
             paragraphs.append([f"{names.pop()}: {call}" if names else call, *details])
 
-    def listen(event: Running | Left) -> None:
+    def note_event(event: Running | Left) -> None:
         if isinstance(event, Left):
             left.append(event)
         elif isinstance(step := event.step, LayerStep):
@@ -57,7 +57,7 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
     with (
         restored(function_or_model, (inputs, keywords)),
         runtime.observing(observe),
-        listening(listen),
+        observing(note_event),
         torch.no_grad(),
     ):
         _accelerated(function_or_model)(*inputs, **keywords)
@@ -97,7 +97,7 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
     modelled = machine and cost.estimate(plan, problem, machine)
-    if isinstance(plan, FinishPlan):
+    if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
         return [*lines, f"why: {why_direct(problem, machine)}"]

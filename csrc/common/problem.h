@@ -116,7 +116,7 @@ struct Call {
   void* workspace;
   int device;  // a CUDA device, or kHost
   void* stream;
-  bool overlap;  // let a Hopper kernel start while the kernel before it drains
+  bool overlap;  // let a Hopper kernel start while the kernel before it ends
   int host_threads;
   ExtraOperands extras;
 };

@@ -9,21 +9,22 @@ namespace vk::simt {
 
 using vk::read;
 
-inline void read(py::handle from, FinishPlan& to) { VK_READ(float_input), VK_READ(channel_sums); }
+inline void read(py::handle from, DirectPointwisePlan& to) { VK_READ(float_input), VK_READ(channel_sums); }
 
-inline void read(py::handle from, Crew& to) {
+inline void read(py::handle from, ThreadGroup& to) {
   VK_READ(columns), VK_READ(lanes), VK_READ(adjacent_lanes), VK_READ(rounds), VK_READ(overlap);
 }
 
 inline void read(py::handle from, View& to) { VK_READ(stride), VK_READ(access); }
 
-inline void read(py::handle from, TiledFinishPlan& to) {
-  read(from, static_cast<FinishPlan&>(to));
-  VK_READ(crew), VK_READ(size), VK_READ(input), VK_READ(output), VK_READ(residual), VK_READ(kept), VK_READ(mask_stride);
+inline void read(py::handle from, PointwisePlan& to) {
+  read(from, static_cast<DirectPointwisePlan&>(to));
+  VK_READ(threads), VK_READ(size), VK_READ(input), VK_READ(output), VK_READ(residual), VK_READ(kept),
+      VK_READ(mask_stride);
 }
 
 inline void read(py::handle from, DepthwisePlan& to) {
-  VK_READ(crew), VK_READ(vectors), VK_READ(width), VK_READ(segment_taps), VK_READ(along_y), VK_READ(spread);
+  VK_READ(threads), VK_READ(vectors), VK_READ(width), VK_READ(segment_taps), VK_READ(along_y), VK_READ(spread);
   VK_READ(parts);
 }
 
@@ -32,8 +33,8 @@ inline void bind(py::module_& module) {
   module.def("direct", [](py::handle, py::handle problem, int device) {
     return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
   });
-  module.def("finish", planned_launcher<FinishPlan, run_finish>);
-  module.def("tiled_finish", planned_launcher<TiledFinishPlan, run_tiled_finish>);
+  module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
+  module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);
   module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
   module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
 }

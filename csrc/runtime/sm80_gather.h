@@ -8,7 +8,7 @@ namespace vk::gather {
 
 using vk::read;
 
-inline void read(py::handle from, Source& to) { VK_READ(feed), VK_READ(offset); }
+inline void read(py::handle from, Source& to) { VK_READ(load_mode), VK_READ(offset); }
 
 inline void read(py::handle from, GemmPlan& to) {
   VK_READ(math), VK_READ(shape), VK_READ(stages), VK_READ(split_k), VK_READ(channels), VK_READ(stride);

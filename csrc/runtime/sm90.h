@@ -8,13 +8,13 @@ namespace vk::sm90 {
 
 using vk::read;
 
-inline void read(py::handle from, RingPlan& to) { VK_READ(offset), VK_READ(slot_bytes), VK_READ(slots); }
+inline void read(py::handle from, PipelinePlan& to) { VK_READ(offset), VK_READ(slot_bytes), VK_READ(slots); }
 inline void read(py::handle from, StreamPlan& to) { VK_READ(math), VK_READ(outputs), VK_READ(warps); }
 inline void read(py::handle from, MatvecPlan& to) { VK_READ(outputs), VK_READ(warps); }
 inline void read(py::handle from, FirstLayerPlan& to) { VK_READ(blocks); }
 
-inline void read_feed(py::handle from, TiledPlan& to) {
-  VK_READ(loader), VK_READ(input_warps), VK_READ(gate), VK_READ(chunks), VK_READ(half_last_chunk);
+inline void read_loading(py::handle from, TiledPlan& to) {
+  VK_READ(loader), VK_READ(input_warps), VK_READ(input_mask), VK_READ(chunks), VK_READ(half_last_chunk);
   VK_READ(pack_input), VK_READ(pack_weight), VK_READ(weights_across), VK_READ(packed_input_offset);
 }
 
@@ -24,21 +24,21 @@ inline void read_tiling(py::handle from, TiledPlan& to) {
 }
 
 inline void read_shared_memory(py::handle from, TiledPlan& to) {
-  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(slabs), VK_READ(slab_width);
+  VK_READ(inputs), VK_READ(weights), VK_READ(stages), VK_READ(raw_boxes), VK_READ(raw_box_width);
   VK_READ(resident), VK_READ(barrier_offset);
   read(from.attr("bytes"), to.shared_bytes);
 }
 
 inline void read(py::handle from, TiledPlan& to) {
-  VK_READ(math), VK_READ(teaming), VK_READ(blocks), VK_READ(ranks), VK_READ(drain), VK_READ(float_stage);
-  read_feed(from.attr("feed"), to);
+  VK_READ(math), VK_READ(schedule), VK_READ(blocks), VK_READ(ranks), VK_READ(store), VK_READ(float_stage);
+  read_loading(from.attr("loading"), to);
   read_tiling(from.attr("tiling"), to);
   read_shared_memory(from.attr("shared"), to);
 }
 
 inline void read(py::handle from, WeightGradientPlan& to) {
   VK_READ(groups), VK_READ(units), VK_READ(share_outputs), VK_READ(tile_rows), VK_READ(splits);
-  VK_READ(through_workspace), VK_READ(overhangs), VK_READ(ring), VK_READ(barrier_offset), VK_READ(shared_bytes);
+  VK_READ(through_workspace), VK_READ(overhangs), VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 
 inline void bind(py::module_& module) {

@@ -14,22 +14,22 @@ struct Depthwise : Phases {
   static constexpr int kInputs = kTilePixels + kTaps - 1;
   static constexpr Access kAccess = kVectors ? Access::kChannels : Access::kElements;
 
-  Seating seating;
+  ThreadMap thread_map;
   Geometry g;
   TileEpilogue<T> epilogue;
   int64_t residual_image_stride;
   int residual_channel_stride;
   const T *input, *weight;
 
-  VK_PORTABLE int quads() const { return seating.columns.value; }
+  VK_PORTABLE int quads() const { return thread_map.columns.value; }
   VK_PORTABLE int pitch() const { return g.filters.terms.value | 1; }  // odd, so that quads lie in different banks
   VK_PORTABLE int factors_offset() const { return quads() * pitch() * kQuad; }
   VK_PORTABLE int filter_taps() const { return g.depth.taps * g.across.taps * g.along.taps; }
 
   VK_PORTABLE void before(float* shared, int block, int thread) const {
     constexpr int kInFlight = kTaps / 2 + kWidth / 2;
-    const int first = seating.slabs.take(block) * quads() * kQuad, count = quads() * g.filters.terms.value;
-    const int threads = seating.threads();
+    const int first = thread_map.column_blocks.take(block) * quads() * kQuad, count = quads() * g.filters.terms.value;
+    const int threads = thread_map.threads();
     VK_ROLLED
     for (int slot = thread; slot < count; slot += kInFlight * threads) {
       T loaded[kInFlight][kQuad];
@@ -130,17 +130,17 @@ struct Depthwise : Phases {
   }
 
   VK_PORTABLE void work(float* shared, int block, int thread) const {
-    const Seat seat = seating.seat(block, thread);
-    const int c = (seat.slab * quads() + seat.column) * kQuad;
+    const ThreadPlace place = thread_map.place_of(block, thread);
+    const int c = (place.column_block * quads() + place.column) * kQuad;
     if (c >= g.channels) return;
-    const Factors& factors = reinterpret_cast<const Factors*>(shared + factors_offset())[seat.column];
+    const Factors& factors = reinterpret_cast<const Factors*>(shared + factors_offset())[place.column];
     int channels[kQuad];
     VK_EACH(i, kQuad) channels[i] = g.input_channel<kWidth>(c, i) * g.input_channel_stride;
     VK_ROLLED
-    for (int item = seating.first_item(seat); item < seating.end_item(seat); item += seating.lanes) {
+    for (int item = thread_map.first_item(place); item < thread_map.end_item(place); item += thread_map.lanes) {
       const Run run = g.locate(item);
       if (run.along >= g.along.outputs) continue;
-      Tile<> tile = convolve(run, channels, reinterpret_cast<const Floats*>(shared) + seat.column * pitch());
+      Tile<> tile = convolve(run, channels, reinterpret_cast<const Floats*>(shared) + place.column * pitch());
       epilogue.scale(tile, factors);
       if (epilogue.residuals) {
         const Spots residual = spots(run, c, residual_image_stride, residual_channel_stride, &Axis::residual_stride);
@@ -157,10 +157,10 @@ struct Depthwise : Phases {
 
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call) {
   const Geometry geometry(plan, problem);
-  const Seating seating(plan.crew, ceil_div(geometry.channels, plan.crew.columns * kQuad), geometry.runs);
+  const ThreadMap thread_map(plan.threads, ceil_div(geometry.channels, plan.threads.columns * kQuad), geometry.runs);
   with_instance(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
     const Depthwise<T, kVectors, kWidth, kTaps> body{{},
-                                                     seating,
+                                                     thread_map,
                                                      geometry,
                                                      {Epilogue<T>::of(problem, call)},
                                                      problem.extras.residual.stride.n,
@@ -168,7 +168,7 @@ void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call
                                                      static_cast<const T*>(call.input),
                                                      static_cast<const T*>(call.weight)};
     const int shared_floats = body.factors_offset() + body.quads() * kFactorFloats;
-    run_crews(body, seating.grid(), shared_floats, plan.crew.overlap, call);
+    run_phases(body, thread_map.grid(), shared_floats, plan.threads.overlap, call);
   });
 }
 

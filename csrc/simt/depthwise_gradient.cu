@@ -20,18 +20,18 @@ struct DepthwiseGradient : Phases {
     int c, input_channel, z, row, first_tap, taps;
   };
 
-  Seating seating;
+  ThreadMap thread_map;
   Geometry g;
-  Modulus quads, quad_slabs;  // of one block, and the blocks that all channels need
-  int parts;                  // of one block
-  Modulus residues, chunks;   // a row of the filter has a segment for each pair of them
+  Modulus quads, quad_blocks;  // of one block, and the blocks that all channels need
+  int parts;                   // of one block
+  Modulus residues, chunks;    // a row of the filter has a segment for each pair of them
   const T *input, *gradient;
   T* weight;
   float* partial_sums;  // null where one block has all runs
 
-  VK_PORTABLE Part part_of(int slab, int column) const {
-    const int c = (quad_slabs.take(slab) * quads.value + quads.take(column)) * kQuad;
-    int index = slab * parts + column;
+  VK_PORTABLE Part part_of(int column_block, int column) const {
+    const int c = (quad_blocks.take(column_block) * quads.value + quads.take(column)) * kQuad;
+    int index = column_block * parts + column;
     const int row = g.filters.across.take(index), residue = residues.take(index);
     const int first_tap = residue + chunks.take(index) * kTaps * g.hop, z = g.filters.depth.take(index);
     const bool exists = c < g.channels && index * kWidth < g.group_inputs && first_tap < g.along.taps;
@@ -54,14 +54,14 @@ struct DepthwiseGradient : Phases {
     }
   }
 
-  VK_PORTABLE void add_runs(Totals& totals, const Seat& seat, const Part& part) const {
+  VK_PORTABLE void add_runs(Totals& totals, const ThreadPlace& place, const Part& part) const {
     int inputs[kQuad], outputs[kQuad];
     VK_EACH(i, kQuad) {
       inputs[i] = (g.input_channel<kWidth>(part.c, i) + part.input_channel) * g.input_channel_stride;
       outputs[i] = lesser(part.c + i, g.channels - 1) * g.output_channel_stride;
     }
     VK_ROLLED
-    for (int item = seating.first_item(seat); item < seating.end_item(seat); item += seating.lanes) {
+    for (int item = thread_map.first_item(place); item < thread_map.end_item(place); item += thread_map.lanes) {
       const Run run = g.locate(item);
       const int z = read_by(g.depth, run.z, part.z), row = read_by(g.across, run.across, part.row);
       if (!g.depth.has_input(z) || !g.across.has_input(row)) continue;
@@ -83,27 +83,27 @@ struct DepthwiseGradient : Phases {
   }
 
   VK_PORTABLE void work(float* shared, int block, int thread) const {
-    const Seat seat = seating.seat(block, thread);
-    const Part part = part_of(seat.slab, seat.column);
+    const ThreadPlace place = thread_map.place_of(block, thread);
+    const Part part = part_of(place.column_block, place.column);
     Totals totals = {};
-    if (part.taps > 0) add_runs(totals, seat, part);
+    if (part.taps > 0) add_runs(totals, place, part);
     VK_EACH(c, kQuad) VK_EACH(j, kWidth) VK_EACH(t, kTaps) {
-      shared[seating.slot((c * kWidth + j) * kTaps + t, seat.column, seat.lane)] = totals[j][t].at[c];
+      shared[thread_map.slot((c * kWidth + j) * kTaps + t, place.column, place.lane)] = totals[j][t].at[c];
     }
   }
 
   // A thread takes one channel of a column.
   VK_PORTABLE void after(float* shared, int block, int thread) const {
-    const int slab = seating.slabs.take(block);
+    const int column_block = thread_map.column_blocks.take(block);
     VK_ROLLED
-    for (int index = thread; index < seating.columns.value * kQuad * kWidth; index += seating.threads()) {
+    for (int index = thread; index < thread_map.columns.value * kQuad * kWidth; index += thread_map.threads()) {
       const int column = index / (kQuad * kWidth), value = index % (kQuad * kWidth);
-      const Part part = part_of(slab, column);
+      const Part part = part_of(column_block, column);
       const int c = part.c + value / kWidth, input_channel = part.input_channel + value % kWidth;
       if (c >= g.channels) continue;
       float sums[kTaps] = {};
-      for (int lane = 0; lane < seating.lanes; ++lane) {
-        VK_EACH(t, kTaps) sums[t] += shared[seating.slot(value * kTaps + t, column, lane)];
+      for (int lane = 0; lane < thread_map.lanes; ++lane) {
+        VK_EACH(t, kTaps) sums[t] += shared[thread_map.slot(value * kTaps + t, column, lane)];
       }
       const int first =
           ((input_channel * g.depth.taps + part.z) * g.across.taps + part.row) * g.along.taps + part.first_tap;
@@ -122,16 +122,16 @@ struct DepthwiseGradient : Phases {
 
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call) {
   const Geometry g(plan, problem);
-  const int quads = plan.crew.columns / plan.parts, quad_slabs = ceil_div(g.channels, quads * kQuad);
+  const int quads = plan.threads.columns / plan.parts, quad_blocks = ceil_div(g.channels, quads * kQuad);
   const int residues = lesser(g.hop, g.along.taps), chunks = ceil_div(g.along.taps, g.hop * plan.segment_taps);
   const int all_parts = g.group_inputs / plan.width * g.depth.taps * g.across.taps * residues * chunks;
-  const Seating seating(plan.crew, quad_slabs * ceil_div(all_parts, plan.parts), g.runs);
-  float* const partial_sums = seating.shares() > 1 ? static_cast<float*>(call.workspace) : nullptr;
+  const ThreadMap thread_map(plan.threads, quad_blocks * ceil_div(all_parts, plan.parts), g.runs);
+  float* const partial_sums = thread_map.shares() > 1 ? static_cast<float*>(call.workspace) : nullptr;
   with_instance(plan, problem.dtype, [&]<typename T, bool kVectors, int kWidth, int kTaps>() {
-    const DepthwiseGradient<T, kVectors, kWidth, kTaps> body{.seating = seating,
+    const DepthwiseGradient<T, kVectors, kWidth, kTaps> body{.thread_map = thread_map,
                                                              .g = g,
                                                              .quads = quads,
-                                                             .quad_slabs = quad_slabs,
+                                                             .quad_blocks = quad_blocks,
                                                              .parts = plan.parts,
                                                              .residues = residues,
                                                              .chunks = chunks,
@@ -139,11 +139,12 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
                                                              .gradient = static_cast<const T*>(call.output),
                                                              .weight = static_cast<T*>(call.weight),
                                                              .partial_sums = partial_sums};
-    run_crews(body, seating.grid(), body.kValues * seating.pitch(), plan.crew.overlap, call);
+    run_phases(body, thread_map.grid(), body.kValues * thread_map.pitch(), plan.threads.overlap, call);
   });
   if (!partial_sums) return;
-  const Partials partials{seating.shares(), g.channels * g.filters.terms.value, g.filters, call.weight, problem.dtype};
-  sum_partials(partials, plan.crew.overlap, call);
+  const Partials partials{thread_map.shares(), g.channels * g.filters.terms.value, g.filters, call.weight,
+                          problem.dtype};
+  sum_partials(partials, plan.threads.overlap, call);
 }
 
 }  // namespace vk::simt

@@ -56,7 +56,7 @@ struct Finish {
 
 }  // namespace
 
-void run_finish(const FinishPlan& plan, const Problem& problem, const Call& call) {
+void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call) {
   with_dtype(problem.dtype, [&]<typename T>() {
     Finish<T> body{Windows<T>::of(problem, call, problem.input.size),
                    problem.input,

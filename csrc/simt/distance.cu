@@ -144,18 +144,19 @@ struct UnitBody : Body {
   }
 };
 
-// A team of neighbouring lanes shares a pixel's channels. Its second pass over them hits L1.
+// A group of neighbouring lanes shares a pixel's channels. Its second pass over them hits L1.
 template <typename T, int kWidth>
 struct Unit : UnitBody<kWidth> {
   using Real = RealOf<T>;
-  int team;  // a power of two; 1 on the host
+  int group_lanes;  // a power of two; 1 on the host
 
-  VK_PORTABLE int64_t items() const { return this->pixels() * team; }
+  VK_PORTABLE int64_t items() const { return this->pixels() * group_lanes; }
 
-  VK_PORTABLE Real team_sum(Real value) const {
+  VK_PORTABLE Real group_sum(Real value) const {
 #ifdef __CUDA_ARCH__
-    const unsigned members = ~0u >> (kWarp - team) << (threadIdx.x % kWarp & -team);
-    for (int distance = team / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(members, value, distance);
+    const unsigned members = ~0u >> (kWarp - group_lanes) << (threadIdx.x % kWarp & -group_lanes);
+    for (int distance = group_lanes / 2; distance > 0; distance /= 2)
+      value += __shfl_xor_sync(members, value, distance);
 #endif
     return value;
   }
@@ -166,7 +167,7 @@ struct Unit : UnitBody<kWidth> {
 #ifdef __CUDA_ARCH__
 #pragma unroll 4
 #endif
-    for (int64_t c = lane * kWidth; c < this->p.channels; c += team * kWidth) {
+    for (int64_t c = lane * kWidth; c < this->p.channels; c += group_lanes * kWidth) {
       const int64_t at = start + c * this->channel_step();
       const auto a = pack_at<T, kWidth>(this->o.first, at), b = pack_at<T, kWidth>(this->o.second, at);
       const auto weights = pack_at<Real, kWidth>(this->o.weights, c);
@@ -175,12 +176,12 @@ struct Unit : UnitBody<kWidth> {
   }
 
   VK_PORTABLE void operator()(int64_t item) const {
-    const int64_t pixel = item / team;
-    const int lane = item & (team - 1);
+    const int64_t pixel = item / group_lanes;
+    const int lane = item & (group_lanes - 1);
     const Real inner = this->p.inner_epsilon, outer = this->p.outer_epsilon;
     Real a_squares = 0, b_squares = 0;
     each_channel(pixel, lane, [&](Real a, Real b, Real) { a_squares += a * a, b_squares += b * b; });
-    const Real a_root = std::sqrt(team_sum(a_squares) + inner), b_root = std::sqrt(team_sum(b_squares) + inner);
+    const Real a_root = std::sqrt(group_sum(a_squares) + inner), b_root = std::sqrt(group_sum(b_squares) + inner);
     const Real a_inverse = 1 / (a_root + outer), b_inverse = 1 / (b_root + outer);
 
     Real distance = 0, along_u = 0, along_v = 0;
@@ -188,7 +189,7 @@ struct Unit : UnitBody<kWidth> {
       const Real u = rounded_product(a, a_inverse), v = rounded_product(b, b_inverse), e = weight * (u - v);
       distance += e * (u - v), along_u += e * u, along_v += e * v;
     });
-    distance = team_sum(distance), along_u = team_sum(along_u), along_v = team_sum(along_v);
+    distance = group_sum(distance), along_u = group_sum(along_u), along_v = group_sum(along_v);
     if (lane > 0) return;
     this->template store_result<T>(pixel, distance);
     if (!this->o.saved) return;
@@ -242,12 +243,12 @@ void run_difference(const Body& body, const Call& call) {
 template <typename T, int kWidth>
 void run_unit(const Body& body, const Call& call) {
   if (body.o.upstream) return run_grid(UnitGradient<T, kWidth>{{body}}, {0, kThreads}, call);
-  constexpr int kLoadsPerLane = 4, kWidestPlanarTeam = 4;
-  // Where pixels are innermost, a warp's other teams must fill the sectors that a lane touches.
-  const int widest = call.device == kHost ? 1 : kWidth > 1 ? kWarp : kWidestPlanarTeam;
-  int team = 1;
-  while (team < widest && team * kWidth * kLoadsPerLane < body.p.channels) team *= 2;
-  run_grid(Unit<T, kWidth>{{body}, team}, {0, kThreads}, call);
+  constexpr int kLoadsPerLane = 4, kWidestPlanarGroup = 4;
+  // Where pixels are innermost, a warp's other groups must fill the sectors that a lane touches.
+  const int widest = call.device == kHost ? 1 : kWidth > 1 ? kWarp : kWidestPlanarGroup;
+  int group_lanes = 1;
+  while (group_lanes < widest && group_lanes * kWidth * kLoadsPerLane < body.p.channels) group_lanes *= 2;
+  run_grid(Unit<T, kWidth>{{body}, group_lanes}, {0, kThreads}, call);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The plans of the kernels that work on tiles. vggkernels/planner/{crew,finish,depthwise}.py make them.
+// The plans of the kernels that work on tiles. vggkernels/planner/simt/{thread_group,pointwise,depthwise}.py make them.
 #pragma once
 
 #include "common/problem.h"
@@ -9,11 +9,11 @@ constexpr int kQuad = kMaskChannels;  // the channels that one thread takes
 
 // How threads share the work. A column is four channels, or in a weight gradient some taps of four channels.
 // A block has `columns` × `lanes` threads. Each keeps its column, and the lanes take turns at the items.
-struct Crew {
+struct ThreadGroup {
   int columns, lanes;
   int adjacent_lanes;  // how many lanes of one column are neighbours in a warp
   int rounds;          // items for each thread
-  bool overlap;        // the GPU can start a kernel while the one before it drains
+  bool overlap;        // the GPU can start a kernel while the one before it ends
 };
 
 // How a thread reaches its tile of a tensor.
@@ -24,37 +24,37 @@ enum class Access {
 };
 
 // The epilogue alone, over sums that lie in the problem's input.
-struct FinishPlan {
+struct DirectPointwisePlan {
   bool float_input;   // although the operands have 16 bits
   bool channel_sums;  // call.bias receives the sum of each channel of the output, which may then be null
 };
 
-// A tensor's pixels as the finishing pass walks them: axes that all tensors store without gaps are merged into x.
+// A tensor's pixels as the pointwise pass walks them: axes that all tensors store without gaps are merged into x.
 struct View {
   Dims stride;
   Access access;
 };
 
-struct TiledFinishPlan : FinishPlan {
-  Crew crew;
+struct PointwisePlan : DirectPointwisePlan {
+  ThreadGroup threads;
   Dims size;  // of the pixels before pooling or after un-pooling, merged
   View input, output, residual, kept;
   Dims mask_stride;
 };
 
 struct DepthwisePlan {
-  Crew crew;
+  ThreadGroup threads;
   bool vectors;      // every tensor of pixels has Access::kChannels
   int width;         // 4 where groups are whole quads of input and output channels; otherwise 1
   int segment_taps;  // 3, 5 or 7
   bool along_y;      // a thread's pixels lie in a column, not in a row
   int spread;        // they are this many times further apart than they need to be
-  int parts;         // of the filter in one block of a weight gradient; crew.columns is a multiple of it
+  int parts;         // of the filter in one block of a weight gradient; thread group.columns is a multiple of it
 };
 
 void run_direct(const Problem& problem, const Call& call);
-void run_finish(const FinishPlan& plan, const Problem& problem, const Call& call);
-void run_tiled_finish(const TiledFinishPlan& plan, const Problem& problem, const Call& call);
+void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call);
+void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 

@@ -23,10 +23,10 @@ struct Steps {
 
 // A 16-bit gradient leaves few instructions for each byte. So its commonest passes in channels_last, with no factors
 // and at most a mask and sums, have instances that ask nothing else.
-enum class Instance { kAny, kGate, kUnpool };
+enum class Instance { kAny, kMask, kUnpool };
 
 template <typename T, Instance kInstance>
-struct TiledFinish : Phases {
+struct Pointwise : Phases {
   static constexpr bool kAny = kInstance == Instance::kAny, kBefore = kAny, kAfter = true;
   static constexpr int kResidentBlocks = kAny ? 2 : 3;
   using MaskBytes = uint32_t[kTilePixels];
@@ -36,7 +36,7 @@ struct TiledFinish : Phases {
     uint32_t valid, whole;  // bits of the pixels that exist, and of the windows that have all four
   };
 
-  Seating seating;
+  ThreadMap thread_map;
   TileEpilogue<T, kAny> epilogue;
   Modulus interleaved, tiles_across, rows, depth;  // a row's tiles come in sets that interleave
   int set_pixels, lane_pixels;                     // from one set to the next, and from one of its tiles to the next
@@ -54,8 +54,8 @@ struct TiledFinish : Phases {
 
   VK_PORTABLE bool windowed() const { return kAny ? has_windows : kInstance == Instance::kUnpool; }
   VK_PORTABLE Access access(const Steps& steps) const { return kAny ? steps.access : Access::kChannels; }
-  VK_PORTABLE int slab_channels() const { return seating.columns.value * kQuad; }
-  VK_PORTABLE int totals_offset() const { return seating.columns.value * kFactorFloats; }
+  VK_PORTABLE int block_channels() const { return thread_map.columns.value * kQuad; }
+  VK_PORTABLE int totals_offset() const { return thread_map.columns.value * kFactorFloats; }
 
   VK_PORTABLE uint32_t strip_bits(int x) const {
     return x < width ? bit_range(0, lesser(pixel_step.ceiling(width - x), kStrip)) : 0;
@@ -130,25 +130,25 @@ struct TiledFinish : Phases {
   }
 
   VK_PORTABLE void finish(const Corner& at, const Factors& factors, Floats& totals) const {
-    const bool gated = kInstance == Instance::kUnpool || masking == Mask::kApply || masking == Mask::kUnpool;
-    const bool pools = windowed() && !gated, writes_mask = kAny && masking == Mask::kWrite;
+    const bool masked = kInstance == Instance::kUnpool || masking == Mask::kApply || masking == Mask::kUnpool;
+    const bool pools = windowed() && !masked, writes_mask = kAny && masking == Mask::kWrite;
     const Spots mask_spots = spots(mask_steps, at, at.c / kQuad);
     MaskBytes bytes = {};
-    if (gated) {
+    if (masked) {
       VK_EACH(p, kTilePixels) {
         bytes[p] = load_words<1>(mask_spots.strip(mask, p), p % kStrip, mask_spots.step, mask_spots.has(p)).at[0];
       }
     }
 
     Tile<> tile;
-    if (windowed() && gated) {
+    if (windowed() && masked) {
       tile = unpool(at, factors, bytes);
     } else {
       tile = scaled_input<kTilePixels>(spots(input_steps, at), factors);
     }
     if (kAny && epilogue.residuals) epilogue.add_residual(tile, spots(residual_steps, at), access(residual_steps));
 
-    if (gated) {
+    if (masked) {
       VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) tile.pixel[p].at[c] = bytes[p] >> c & 1 ? tile.pixel[p].at[c] : 0;
     } else if (kAny) {
       VK_ROLLED
@@ -177,77 +177,77 @@ struct TiledFinish : Phases {
 
   VK_PORTABLE void before(float* shared, int block, int thread) const {
     if (!kAny) return;
-    const int first = seating.slabs.take(block) * slab_channels();
-    epilogue.stage(reinterpret_cast<Factors*>(shared), first, slab_channels(), channels, thread, seating.threads());
+    const int first = thread_map.column_blocks.take(block) * block_channels();
+    epilogue.stage(reinterpret_cast<Factors*>(shared), first, block_channels(), channels, thread, thread_map.threads());
   }
 
   VK_PORTABLE void work(float* shared, int block, int thread) const {
-    const Seat seat = seating.seat(block, thread);
-    const int c = seat.slab * slab_channels() + seat.column * kQuad;
-    const int end = c < channels ? seating.end_item(seat) : 0;
+    const ThreadPlace place = thread_map.place_of(block, thread);
+    const int c = place.column_block * block_channels() + place.column * kQuad;
+    const int end = c < channels ? thread_map.end_item(place) : 0;
     Floats totals{};
-    for (int item = seating.first_item(seat); item < end; item += seating.lanes) {
-      finish(locate(item, c), reinterpret_cast<const Factors*>(shared)[seat.column], totals);
+    for (int item = thread_map.first_item(place); item < end; item += thread_map.lanes) {
+      finish(locate(item, c), reinterpret_cast<const Factors*>(shared)[place.column], totals);
     }
     if (!partial_sums) return;
-    VK_EACH(i, kQuad) shared[totals_offset() + seating.slot(i, seat.column, seat.lane)] = totals.at[i];
+    VK_EACH(i, kQuad) shared[totals_offset() + thread_map.slot(i, place.column, place.lane)] = totals.at[i];
   }
 
   VK_PORTABLE void after(float* shared, int block, int thread) const {
     if (!partial_sums) return;
-    const int first = seating.slabs.take(block) * slab_channels();
-    for (int c = thread; c < slab_channels() && first + c < channels; c += seating.threads()) {
+    const int first = thread_map.column_blocks.take(block) * block_channels();
+    for (int c = thread; c < block_channels() && first + c < channels; c += thread_map.threads()) {
       partial_sums[int64_t{block} * channels + first + c] =
-          seating.total(shared + totals_offset(), c % kQuad, c / kQuad);
+          thread_map.total(shared + totals_offset(), c % kQuad, c / kQuad);
     }
   }
 };
 
 template <typename T, Instance kInstance>
-void run_as(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
+void run_as(const PointwisePlan& plan, const Problem& problem, const Call& call) {
   const Dims& size = plan.size;
   const bool windowed = problem.pool > 1 || problem.extras.mask == Mask::kUnpool;
   bool strips = windowed;  // whether a strip's pixels must be neighbours
   for (const View& view : {plan.input, plan.output, plan.residual, plan.kept}) strips |= view.access == Access::kPixels;
-  const int interleaved = windowed ? 1 : plan.crew.adjacent_lanes;
+  const int interleaved = windowed ? 1 : plan.threads.adjacent_lanes;
   const int set_pixels = windowed ? kStrip : interleaved * kTilePixels;
   const int64_t sets = ceil_div<int64_t>(size.x, set_pixels), rows = ceil_div<int64_t>(size.y, windowed ? 2 : 1);
-  const Seating seating(plan.crew, ceil_div<int64_t>(size.c, plan.crew.columns * kQuad),
-                        size.n * size.z * rows * sets * interleaved);
-  TiledFinish<T, kInstance> body{.seating = seating,
-                                 .epilogue = {Epilogue<T>::of(problem, call)},
-                                 .interleaved = interleaved,
-                                 .tiles_across = sets,
-                                 .rows = rows,
-                                 .depth = size.z,
-                                 .set_pixels = set_pixels,
-                                 .lane_pixels = strips ? kStrip : 1,
-                                 .pixel_step = strips ? 1 : interleaved,
-                                 .strip_pixels = interleaved * kStrip,
-                                 .channels = static_cast<int>(size.c),
-                                 .height = static_cast<int>(size.y),
-                                 .width = static_cast<int>(size.x),
-                                 .has_windows = windowed,
-                                 .float_input = plan.float_input,
-                                 .keep = problem.extras.keep,
-                                 .masking = problem.extras.mask,
-                                 .input_steps = plan.input,
-                                 .output_steps = plan.output,
-                                 .residual_steps = plan.residual,
-                                 .kept_steps = plan.kept,
-                                 .mask_steps = View{plan.mask_stride, Access::kElements},
-                                 .input = call.input,
-                                 .kept = problem.extras.keep == Keep::kNothing ? nullptr : call.extras.kept,
-                                 .mask = static_cast<uint8_t*>(call.extras.mask),
-                                 .partial_sums = plan.channel_sums ? static_cast<float*>(call.workspace) : nullptr};
+  const ThreadMap thread_map(plan.threads, ceil_div<int64_t>(size.c, plan.threads.columns * kQuad),
+                             size.n * size.z * rows * sets * interleaved);
+  Pointwise<T, kInstance> body{.thread_map = thread_map,
+                               .epilogue = {Epilogue<T>::of(problem, call)},
+                               .interleaved = interleaved,
+                               .tiles_across = sets,
+                               .rows = rows,
+                               .depth = size.z,
+                               .set_pixels = set_pixels,
+                               .lane_pixels = strips ? kStrip : 1,
+                               .pixel_step = strips ? 1 : interleaved,
+                               .strip_pixels = interleaved * kStrip,
+                               .channels = static_cast<int>(size.c),
+                               .height = static_cast<int>(size.y),
+                               .width = static_cast<int>(size.x),
+                               .has_windows = windowed,
+                               .float_input = plan.float_input,
+                               .keep = problem.extras.keep,
+                               .masking = problem.extras.mask,
+                               .input_steps = plan.input,
+                               .output_steps = plan.output,
+                               .residual_steps = plan.residual,
+                               .kept_steps = plan.kept,
+                               .mask_steps = View{plan.mask_stride, Access::kElements},
+                               .input = call.input,
+                               .kept = problem.extras.keep == Keep::kNothing ? nullptr : call.extras.kept,
+                               .mask = static_cast<uint8_t*>(call.extras.mask),
+                               .partial_sums = plan.channel_sums ? static_cast<float*>(call.workspace) : nullptr};
   if (plan.channel_sums) body.epilogue.biases = nullptr;
-  run_crews(body, seating.grid(), body.totals_offset() + kQuad * seating.pitch(), plan.crew.overlap, call);
+  run_phases(body, thread_map.grid(), body.totals_offset() + kQuad * thread_map.pitch(), plan.threads.overlap, call);
   if (!plan.channel_sums) return;
   const Dtype dtype = problem.extras.float_channels ? Dtype::kFloat32 : problem.dtype;
-  sum_partials({seating.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, plan.crew.overlap, call);
+  sum_partials({thread_map.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, plan.threads.overlap, call);
 }
 
-bool only_gates(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
+bool only_masks(const PointwisePlan& plan, const Problem& problem, const Call& call) {
   const Extras& extras = problem.extras;
   const bool factors = extras.scaled || (call.bias && !plan.channel_sums) || problem.activation != Activation::kNone;
   const bool forward = problem.pool > 1 || extras.keep != Keep::kNothing || extras.mask == Mask::kWrite;
@@ -257,12 +257,12 @@ bool only_gates(const TiledFinishPlan& plan, const Problem& problem, const Call&
 
 }  // namespace
 
-void run_tiled_finish(const TiledFinishPlan& plan, const Problem& problem, const Call& call) {
+void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call) {
   with_float_dtype(problem.dtype, [&]<typename T>() {
     if constexpr (sizeof(T) == 2) {
-      if (only_gates(plan, problem, call)) {
+      if (only_masks(plan, problem, call)) {
         const bool unpools = problem.extras.mask == Mask::kUnpool;
-        return (unpools ? run_as<T, Instance::kUnpool> : run_as<T, Instance::kGate>)(plan, problem, call);
+        return (unpools ? run_as<T, Instance::kUnpool> : run_as<T, Instance::kMask>)(plan, problem, call);
       }
     }
     run_as<T, Instance::kAny>(plan, problem, call);

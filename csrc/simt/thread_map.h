@@ -13,7 +13,7 @@
 
 namespace vk::simt {
 
-constexpr int kCrewThreads = 256;
+constexpr int kGroupThreads = 256;
 
 // Divides any value under 2^31 with one multiplication, on the host too.
 struct Modulus {
@@ -44,34 +44,35 @@ struct Modulus {
   }
 };
 
-// A thread's place. Blocks side by side take the `slabs` of columns, and blocks behind them the next share of items.
-struct Seat {
-  int slab, share, column, lane;
+// A thread's place. Blocks side by side take the `column_blocks`, and blocks behind them the next share of items.
+struct ThreadPlace {
+  int column_block, share, column, lane;
 };
 
-struct Seating {
-  Modulus adjacent_lanes, columns, slabs;
+struct ThreadMap {
+  Modulus adjacent_lanes, columns, column_blocks;
   int lanes, rounds, items;
 
-  Seating(const Crew& crew, int64_t slab_count, int64_t item_count)
-      : adjacent_lanes(crew.adjacent_lanes),
-        columns(crew.columns),
-        slabs(slab_count),
-        lanes(crew.lanes),
-        rounds(crew.rounds),
+  ThreadMap(const ThreadGroup& thread_group, int64_t block_count, int64_t item_count)
+      : adjacent_lanes(thread_group.adjacent_lanes),
+        columns(thread_group.columns),
+        column_blocks(block_count),
+        lanes(thread_group.lanes),
+        rounds(thread_group.rounds),
         items(item_count) {}
 
   VK_PORTABLE int threads() const { return columns.value * lanes; }
   VK_PORTABLE int shares() const { return ceil_div(items, lanes * rounds); }
-  Grid grid() const { return {int64_t{slabs.value} * shares(), threads()}; }
+  Grid grid() const { return {int64_t{column_blocks.value} * shares(), threads()}; }
 
-  VK_PORTABLE Seat seat(int block, int thread) const {
-    const int slab = slabs.take(block), near = adjacent_lanes.take(thread), column = columns.take(thread);
-    return {slab, block, column, thread * adjacent_lanes.value + near};
+  VK_PORTABLE ThreadPlace place_of(int block, int thread) const {
+    const int column_block = column_blocks.take(block), near = adjacent_lanes.take(thread),
+              column = columns.take(thread);
+    return {column_block, block, column, thread * adjacent_lanes.value + near};
   }
 
-  VK_PORTABLE int first_item(const Seat& seat) const { return seat.share * lanes * rounds + seat.lane; }
-  VK_PORTABLE int end_item(const Seat& seat) const { return lesser((seat.share + 1) * lanes * rounds, items); }
+  VK_PORTABLE int first_item(const ThreadPlace& place) const { return place.share * lanes * rounds + place.lane; }
+  VK_PORTABLE int end_item(const ThreadPlace& place) const { return lesser((place.share + 1) * lanes * rounds, items); }
 
   // Each thread leaves its totals in shared memory, value by value, for `total` to add up. The pitch is odd.
   VK_PORTABLE int pitch() const { return threads() | 1; }
@@ -94,16 +95,16 @@ struct Phases {
 
 #ifdef __CUDACC__
 template <typename Body>
-__global__ void __launch_bounds__(kCrewThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
-  extern __shared__ __align__(16) float crew_memory[];
+__global__ void __launch_bounds__(kGroupThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
+  extern __shared__ __align__(16) float group_memory[];
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 #endif
-  body.before(crew_memory, blockIdx.x, threadIdx.x);
+  body.before(group_memory, blockIdx.x, threadIdx.x);
   if (Body::kBefore) __syncthreads();
-  body.work(crew_memory, blockIdx.x, threadIdx.x);
+  body.work(group_memory, blockIdx.x, threadIdx.x);
   if (Body::kAfter) __syncthreads();
-  body.after(crew_memory, blockIdx.x, threadIdx.x);
+  body.after(group_memory, blockIdx.x, threadIdx.x);
 }
 #endif
 
@@ -126,7 +127,7 @@ struct HostBlock {
 };
 
 template <typename Body>
-void run_crews(const Body& body, Grid grid, int shared_floats, bool overlap, const Call& call) {
+void run_phases(const Body& body, Grid grid, int shared_floats, bool overlap, const Call& call) {
   if (call.device == kHost) {
     return run_on_host(HostBlock<Body>{body, grid, shared_floats}, {grid.blocks, 1}, call.host_threads);
   }

@@ -59,17 +59,17 @@ struct Windows {
   // `sums_at(pixel)` gives four channels' sums. Returns what the window adds to each channel of the output.
   template <typename Sums>
   VK_PORTABLE Quad<Real> finish(const Place& window, const Sums& sums_at) const {
-    const bool gated = extras.mask == Mask::kApply || extras.mask == Mask::kUnpool;
+    const bool masked = extras.mask == Mask::kApply || extras.mask == Mask::kUnpool;
     const bool whole = (window.y + 1) * side <= unpooled.y && (window.x + 1) * side <= unpooled.x;
     Quad<Real> values{}, result{};
     Quad<int> winners{};
     for (int corner = 0; corner < side * side; ++corner) {
       const Place pixel = pixel_of(window, corner);
       if (pixel.y >= unpooled.y || pixel.x >= unpooled.x) continue;
-      const Place source{window.n, window.c, window.z, gated ? window.y : pixel.y, gated ? window.x : pixel.x};
-      if (!gated || (whole && corner == 0)) values = affine(window.c, sums_at(source));
-      if (gated) {
-        gate(pixel, whole, values, result);
+      const Place source{window.n, window.c, window.z, masked ? window.y : pixel.y, masked ? window.x : pixel.x};
+      if (!masked || (whole && corner == 0)) values = affine(window.c, sums_at(source));
+      if (masked) {
+        apply_mask(pixel, whole, values, result);
       } else {
         activate(pixel, values);
         VK_UNROLL
@@ -79,7 +79,7 @@ struct Windows {
         }
       }
     }
-    if (gated) return result;
+    if (masked) return result;
     if (!whole) return {};
     VK_UNROLL
     for (int i = 0; i < kQuad; ++i) {
@@ -129,7 +129,7 @@ struct Windows {
     if (extras.mask == Mask::kWrite) mask_of(pixel) = passes;
   }
 
-  VK_PORTABLE void gate(const Place& pixel, bool whole, const Quad<Real>& values, Quad<Real>& totals) const {
+  VK_PORTABLE void apply_mask(const Place& pixel, bool whole, const Quad<Real>& values, Quad<Real>& totals) const {
     const int bits = whole || extras.has_residual ? mask_of(pixel) : 0;
     VK_UNROLL
     for (int i = 0; i < kQuad; ++i) {

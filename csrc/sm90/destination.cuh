@@ -30,7 +30,7 @@ struct ChannelValues {
   int64_t stride;
 };
 
-// What only the general and packed drains read. Their tensors span less than 2^32 elements.
+// What only the general and packed stores read. Their tensors span less than 2^32 elements.
 struct GeneralTargets {
   Target<uint32_t> output, kept, residual, mask;
   Voxel computed;  // the unpooled pixels that have a value

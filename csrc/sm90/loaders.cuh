@@ -1,4 +1,4 @@
-// The producers: they fill the rings of weights and inputs in the order in which the main loop reads them.
+// The producers: they fill the pipelines of weights and inputs in the order in which the main loop reads them.
 #pragma once
 
 #include "sm90/scheduler.cuh"
@@ -8,10 +8,10 @@ namespace vk::sm90 {
 template <Math kMath>
 constexpr int kRowElements = kRowBytes / sizeof(Element<kMath>);
 
-// Calls action(chunk, tap, offsets) for each load of a job that Loader::kIm2col feeds. The one load of a phase
+// Calls action(chunk, tap, offsets) for each load of a job that Loader::kIm2col serves. The one load of a phase
 // without taps names a tap past the filter's last.
 template <typename Action>
-__device__ __forceinline__ void walk_unfolded(const Schedule& s, int phase, Action action) {
+__device__ __forceinline__ void walk_unfolded(const TileScheduler& s, int phase, Action action) {
   const Unfolding& u = s.a.unfolding;
   if (u.taps(phase) == 0) return action(0, u.filter_taps(), Pixels{});
   for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
@@ -25,31 +25,32 @@ __device__ __forceinline__ void load_weights(const TiledArguments& a, uint32_t t
 
 // A slot of weights is one tap and one chunk, for all the job's output channels.
 template <Math kMath>
-__device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Ring& ring, int channel, int chunk, int tap) {
-  ring.await_vacant();
-  mbarrier_expect(ring.full(), a.plan.weights.slot_bytes);
+__device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Pipeline& pipeline, int channel, int chunk,
+                                                 int tap) {
+  pipeline.await_vacant();
+  mbarrier_expect(pipeline.full(), a.plan.weights.slot_bytes);
   if (sizeof(Element<kMath>) == 2 && a.plan.weights_across) {
 #pragma unroll 1
     for (int first = 0; first < a.job_channels; first += kGroupChannels) {
       const Coordinates at{channel + first, tap, 0, chunk * kRowElements<kMath>};
-      load_weights(a, ring.data() + first * kRowBytes, ring.full(), at);
+      load_weights(a, pipeline.data() + first * kRowBytes, pipeline.full(), at);
     }
   } else {
-    load_weights(a, ring.data(), ring.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
+    load_weights(a, pipeline.data(), pipeline.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
   }
-  ring.advance();
+  pipeline.advance();
 }
 
 // One thread streams the weights.
 template <Math kMath>
-__device__ __forceinline__ void copy_weights(const Schedule& s, Ring ring) {
+__device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   prefetch_tensor_map(a.weight_map);
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < (a.plan.resident ? 1 : s.jobs); job = s.job(++index)) {
     const auto copy = [&](int chunk, int tap, Pixels = {}) {
-      copy_weight_slot<kMath>(a, ring, job.channel, chunk, tap);
+      copy_weight_slot<kMath>(a, pipeline, job.channel, chunk, tap);
     };
     if (a.plan.loader == Loader::kIm2col) {
       walk_unfolded(s, job.origin.y, copy);
@@ -64,7 +65,7 @@ __device__ __forceinline__ void copy_weights(const Schedule& s, Ring ring) {
 
 // One thread streams a run of channels-last pixels for each tap.
 template <Math kMath>
-__device__ __forceinline__ void copy_unfolded(const Schedule& s, Ring ring) {
+__device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   const Unfolding& u = a.unfolding;
   prefetch_tensor_map(a.input_map);
@@ -73,17 +74,17 @@ __device__ __forceinline__ void copy_unfolded(const Schedule& s, Ring ring) {
   for (int index = 0; index < s.jobs; job = s.job(++index)) {
     const Voxel corner = u.input_corner(u.taps(job.origin.y) > 0 ? job.origin.x : u.pixels());
     walk_unfolded(s, job.origin.y, [&](int chunk, int, Pixels offsets) {
-      ring.await_vacant();
-      mbarrier_expect(ring.full(), a.box.count * kRowBytes);
-      u.load(ring.data(), a.input_map, ring.full(), chunk * kRowElements<kMath>, corner, offsets);
-      ring.advance();
+      pipeline.await_vacant();
+      mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
+      u.load(pipeline.data(), a.input_map, pipeline.full(), chunk * kRowElements<kMath>, corner, offsets);
+      pipeline.advance();
     });
   }
 }
 
 // One thread streams channels-last inputs. TMA supplies the zero padding.
 template <Math kMath>
-__device__ __forceinline__ void copy_inputs(const Schedule& s, Ring ring) {
+__device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   prefetch_tensor_map(a.input_map);
   Voxel tile = s.voxel(s.job(0).origin);
@@ -91,12 +92,12 @@ __device__ __forceinline__ void copy_inputs(const Schedule& s, Ring ring) {
   for (int job = 0; job < s.jobs; tile = s.voxel(s.job(++job).origin)) {
     for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
 #pragma unroll 1
-      for (int load = 0; load < a.loads; ++load, ring.advance()) {
+      for (int load = 0; load < a.loads; ++load, pipeline.advance()) {
         const auto [z, y, x] = a.load[load] + Pixels{tile.z * a.stride.n, tile.y * a.stride.y, tile.x * a.stride.x};
         const int inner = a.plan.transposed ? y : x, outer = a.plan.transposed ? x : y;
-        ring.await_vacant();
-        mbarrier_expect(ring.full(), a.box.count * kRowBytes);
-        tma_load(ring.data(), a.input_map, ring.full(), {chunk * kRowElements<kMath>, inner, outer, tile.n, z});
+        pipeline.await_vacant();
+        mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
+        tma_load(pipeline.data(), a.input_map, pipeline.full(), {chunk * kRowElements<kMath>, inner, outer, tile.n, z});
       }
     }
   }
@@ -107,30 +108,30 @@ __device__ __forceinline__ int bundles_per_slot(const TiledArguments& a) { retur
 
 // Warps take bundles in turn, across slots and jobs. A warp starts its loads before it waits for the slot,
 // so its registers are one more stage of the pipeline.
-template <Math kMath, Loader kLoader, bool kGated = false>
-__device__ __forceinline__ void convert_inputs(const Schedule& s, Ring ring, int warp) {
+template <Math kMath, Loader kLoader, bool kMasked = false>
+__device__ __forceinline__ void convert_inputs(const TileScheduler& s, Pipeline pipeline, int warp) {
   const TiledArguments& a = s.a;
   const int bundles = bundles_per_slot(a);
   int bundle = warp;
   await_previous_kernel();
   for (int job = 0; job < s.jobs; ++job) {
     const Pixels corner = s.job(job).origin + a.first_input;
-    for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk, bundle -= bundles, ring.advance()) {
+    for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk, bundle -= bundles, pipeline.advance()) {
 #pragma unroll 1
       for (; bundle < bundles; bundle += a.plan.input_warps) {
         const int index = min(bundle * kWarp + lane_index(), a.box.count - 1);
         const Pixels pixel = a.box.pixel(index);
-        const uint32_t address = ring.data() + dot(pixel, a.plan.row_step) * kRowBytes;
+        const uint32_t address = pipeline.data() + dot(pixel, a.plan.row_step) * kRowBytes;
         Row<kMath> row;
-        if constexpr (kGated) {
-          row.template load_gated<kLoader>(a.input, a.gate, corner + pixel, chunk);
+        if constexpr (kMasked) {
+          row.template load_masked<kLoader>(a.input, a.input_mask, corner + pixel, chunk);
         } else {
           row.template load<kLoader>(a.input, corner + pixel, chunk);
         }
-        ring.await_writable();
+        pipeline.await_writable();
         if (bundle * kWarp + lane_index() < a.box.count) row.store(address, Role::kInput);
         fence_async_proxy();
-        mbarrier_arrive(ring.full());
+        mbarrier_arrive(pipeline.full());
       }
     }
   }

@@ -26,15 +26,16 @@ struct Turn {
 template <Math kMath>
 class TapWalk {
  public:
-  __device__ __forceinline__ TapWalk(const Schedule& s, int job, uint32_t first_round, int group, Ring inputs,
-                                     Ring weights)
+  __device__ __forceinline__ TapWalk(const TileScheduler& s, int job, uint32_t first_round, int group, Pipeline inputs,
+                                     Pipeline weights)
       : a_(s.a), inputs_(inputs), weights_(weights), remaining_(s.rounds(job) * s.a.taps) {
     const TiledPlan& plan = a_.plan;
     inputs_.seek(first_round * a_.loads, a_.input_slots);
     weights_.seek(plan.resident ? 0 : first_round * a_.taps, a_.weight_slots);
     const uint32_t block_bits = inputs.data() & ~Matrix::kAddressMask;
     input_offset_ = group * dot(plan.second_part, plan.row_step) * kRowBytes - block_bits;
-    weight_offset_ = (plan.teaming == Teaming::kChannels ? group * kGroupChannels * kRowBytes : 0) - block_bits;
+    weight_offset_ =
+        (plan.schedule == Schedule::kCooperativeChannels ? group * kGroupChannels * kRowBytes : 0) - block_bits;
     half_empty_taps_ = plan.half_last_chunk && s.rank == plan.ranks - 1 ? s.rounds_per_chunk(job) * a_.taps : 0;
   }
 
@@ -121,7 +122,7 @@ class TapWalk {
   }
 
   const TiledArguments& a_;
-  Ring inputs_, weights_;
+  Pipeline inputs_, weights_;
   int remaining_, half_empty_taps_, tap_ = 0;
   uint32_t input_offset_, weight_offset_, tap_offset_ = a_.tap[0].offset;
   bool fresh_ = true;  // the next tap is the first of its load

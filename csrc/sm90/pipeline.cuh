@@ -1,4 +1,4 @@
-// A ring of shared-memory slots between producers and consumers.
+// A pipeline of shared-memory slots between producers and consumers.
 //
 // Items are numbered in the order in which they are used. Item i lies in slot i % slots and has barriers
 // i % 32. With more barriers than slots, a warp that skips items cannot mistake an old phase for its own.
@@ -10,12 +10,12 @@
 
 namespace vk::sm90 {
 
-constexpr int kRingBarriers = 32, kBarrierBytes = 8;
-constexpr int kRingBarrierBytes = 2 * kRingBarriers * kBarrierBytes;  // "full", then "empty"
+constexpr int kPipelineBarriers = 32, kBarrierBytes = 8;
+constexpr int kPipelineBarrierBytes = 2 * kPipelineBarriers * kBarrierBytes;  // "full", then "empty"
 
-class Ring {
+class Pipeline {
  public:
-  __device__ __forceinline__ Ring(const RingPlan& plan, uint32_t shared, uint32_t barriers)
+  __device__ __forceinline__ Pipeline(const PipelinePlan& plan, uint32_t shared, uint32_t barriers)
       : plan_(plan),
         first_(shared + plan.offset),
         end_(first_ + plan.slots * plan.slot_bytes),
@@ -52,7 +52,7 @@ class Ring {
 
   // The same, for threads that store. That the previous item was filled follows from its being consumed, but
   // compute-sanitizer sees the order of two threads' stores only through a barrier that both used.
-  // Such a ring has at most half as many slots as barriers. With more, other warps could fill that barrier's next
+  // Such a pipeline has at most half as many slots as barriers. With more, other warps could fill that barrier's next
   // item before a slow one looks at it, and the slow one would wait for ever.
   __device__ __forceinline__ void await_writable() const {
     if (item_ >= plan_.slots) mbarrier_wait(full_barrier(item_ - plan_.slots), parity(item_ - plan_.slots));
@@ -60,15 +60,15 @@ class Ring {
   }
 
  private:
-  static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kRingBarriers % 2; }
+  static __device__ __forceinline__ uint32_t parity(uint32_t item) { return item / kPipelineBarriers % 2; }
   __device__ __forceinline__ uint32_t full_barrier(uint32_t item) const {
-    return barriers_ + item % kRingBarriers * kBarrierBytes;
+    return barriers_ + item % kPipelineBarriers * kBarrierBytes;
   }
   __device__ __forceinline__ uint32_t empty_barrier(uint32_t item) const {
-    return full_barrier(item) + kRingBarriers * kBarrierBytes;
+    return full_barrier(item) + kPipelineBarriers * kBarrierBytes;
   }
 
-  const RingPlan& plan_;
+  const PipelinePlan& plan_;
   uint32_t first_, end_, barriers_;
   uint32_t data_, item_ = 0;
 };

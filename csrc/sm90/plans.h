@@ -16,23 +16,23 @@ enum class Loader {
 };
 
 // How a block's two multiplying warpgroups divide the work.
-enum class Teaming {
-  kAlternate,  // each takes every other job, and stores while the other multiplies
-  kChannels,   // the same pixels, 64 output channels each
-  kPixels,     // the same 64 output channels, half of the pixels each
+enum class Schedule {
+  kPingPong,             // each takes every other job, and stores while the other multiplies
+  kCooperativeChannels,  // the same pixels, 64 output channels each
+  kCooperativePixels,    // the same 64 output channels, half of the pixels each
 };
 
 // Who takes the results from shared memory to the output.
-enum class DrainKind {
-  kPlain,       // the warpgroup, which adds up ranks, pools and applies ReLU
-  kGeneral,     // the warpgroup, through every epilogue
-  kPacked,      // the warpgroup, through the commonest of those
-  kCopyRows,    // the copy engine, to channels-last memory
-  kCopyPlanes,  // the copy engine, to NCHW memory
+enum class Store {
+  kPlain,      // the warpgroup, which adds up ranks, pools and applies ReLU
+  kGeneral,    // the warpgroup, through every epilogue
+  kPacked,     // the warpgroup, through the commonest of those
+  kTmaRows,    // the copy engine, to channels-last memory
+  kTmaPlanes,  // the copy engine, to NCHW memory
 };
 
-// One ring of equal slots in shared memory.
-struct RingPlan {
+// One pipeline of equal slots in shared memory.
+struct PipelinePlan {
   int offset, slot_bytes, slots;
 };
 
@@ -40,13 +40,14 @@ struct RingPlan {
 struct TiledPlan {
   Math math;
   Loader loader;
-  Teaming teaming;
-  DrainKind drain;
+  Schedule schedule;
+  Store store;
   int input_warps;
   bool pack_input, pack_weight;  // convert into the workspace first
   bool weights_across;           // their rows run along the output channels, as those of an input gradient do
   bool float_stage;
-  Pair gate;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller; or 0
+  Pair input_mask;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller;
+                    // or 0
   int64_t packed_input_offset;  // in the workspace, after the weights
 
   int columns;         // wgmma's N
@@ -65,15 +66,15 @@ struct TiledPlan {
   int chunks;            // 128-byte rows that hold one pixel's channels
   bool half_last_chunk;  // its second half is all zeros
 
-  RingPlan inputs, weights, stages;
-  RingPlan slabs;  // Loader::kTranspose fetches into these, a few for each warp
-  int slab_width;  // pixels in a slab's rows
-  bool resident;   // the weights are loaded once and never leave their ring
+  PipelinePlan inputs, weights, stages;
+  PipelinePlan raw_boxes;  // Loader::kTranspose fetches into these, a few for each warp
+  int raw_box_width;       // pixels in a raw box's rows
+  bool resident;           // the weights are loaded once and never leave their pipeline
   int barrier_offset, shared_bytes;
   int blocks, ranks;  // ranks > 1: a cluster of that many blocks divides each job's chunks
 
-  VK_PORTABLE bool has_extras() const { return drain == DrainKind::kGeneral || drain == DrainKind::kPacked; }
-  VK_PORTABLE bool copies() const { return drain >= DrainKind::kCopyRows; }
+  VK_PORTABLE bool has_extras() const { return store == Store::kGeneral || store == Store::kPacked; }
+  VK_PORTABLE bool copies() const { return store >= Store::kTmaRows; }
 };
 
 // A warpgroup sums 64 output channels by a few units. A unit is 64 input channels of one tap.
@@ -84,7 +85,7 @@ struct WeightGradientPlan {
   int splits;          // blocks that divide the pixels
   bool through_workspace;
   bool overhangs;  // some tiles reach past the image
-  RingPlan ring;
+  PipelinePlan pipeline;
   int barrier_offset, shared_bytes;
 };
 

@@ -44,7 +44,7 @@ struct Source {
   Pixels size;
 };
 
-struct Gate {
+struct InputMask {
   const uint32_t* mask;  // null for none
   int height, width;
   bool unpools;
@@ -75,12 +75,13 @@ class Row {
 
   // The same for a gradient that lies behind a mask of ReLU and pooling, whose channels come in sixteens.
   template <Loader kLoader>
-  __device__ __forceinline__ void load_gated(const Source& source, const Gate& gate, Pixels at, int chunk) {
+  __device__ __forceinline__ void load_masked(const Source& source, const InputMask& input_mask, Pixels at, int chunk) {
     constexpr int kWordChannels = sizeof(uint32_t) * kMaskChannels, kWords = kChunkChannels<kMath> / kWordChannels;
-    const Pixels from{at.n, at.y >> gate.unpools, at.x >> gate.unpools};
+    const Pixels from{at.n, at.y >> input_mask.unpools, at.x >> input_mask.unpools};
     const int pixel_words = source.channels / kWordChannels;
     const int words = inside(source, from.n, from.y, from.x) ? pixel_words - chunk * kWords : 0;
-    const uint32_t* mask = gate.mask + ((int64_t{at.n} * gate.height + at.y) * gate.width + at.x) * pixel_words;
+    const uint32_t* mask =
+        input_mask.mask + ((int64_t{at.n} * input_mask.height + at.y) * input_mask.width + at.x) * pixel_words;
     uint32_t open[kWords];
 #pragma unroll
     for (int i = 0; i < kWords; ++i) open[i] = i < words ? mask[chunk * kWords + i] : 0;
@@ -88,7 +89,7 @@ class Row {
 #pragma unroll
     for (int c = 0; c < kChunkChannels<kMath>; ++c) {
       uint32_t& word = open[c / kWordChannels];
-      if (c % kWordChannels == 0 && gate.unpools) word &= word >> kMaskChannels;
+      if (c % kWordChannels == 0 && input_mask.unpools) word &= word >> kMaskChannels;
       if (!(word & 1u << (c % kWordChannels / kMaskChannels * 8 + c % kMaskChannels))) bits_[c] = 0;
     }
   }

@@ -19,7 +19,7 @@ struct TiledArguments {
   CUtensorMap input_map, weight_map, output_map;
   TiledPlan plan;
   Source input;
-  Gate gate;
+  InputMask input_mask;
   Raster box;
   Destination output;
   Pixels first_input;  // the input pixel that output pixel 0 reads first, for the loading warps
@@ -47,23 +47,23 @@ struct Job {
 };
 
 // One block's share: every clusters-th job, and one rank's range of the chunks.
-struct Schedule {
+struct TileScheduler {
   const TiledArguments& a;
   int rank, cluster, jobs, first_chunk, chunks;
 
-  __device__ __forceinline__ explicit Schedule(const TiledArguments& arguments) : a(arguments) {
+  __device__ __forceinline__ explicit TileScheduler(const TiledArguments& arguments) : a(arguments) {
     rank = a.ranks.remainder(blockIdx.x), cluster = a.ranks.quotient(blockIdx.x);
     jobs = a.clusters.quotient(a.jobs - 1 - cluster) + 1;
     first_chunk = a.ranks.quotient(rank * a.plan.chunks);
     chunks = a.ranks.quotient((rank + 1) * a.plan.chunks) - first_chunk;
   }
 
-  // The same schedule, made anew. Otherwise the compiler reads all that a drain needs before the first job, and
+  // The same scheduler, made anew. Otherwise the compiler reads all that a store needs before the first job, and
   // spills it to make room for the sums.
-  __device__ __forceinline__ Schedule anew() const {
+  __device__ __forceinline__ TileScheduler anew() const {
     int zero;
     asm volatile("mov.u32 %0, %%ctaid.z;" : "=r"(zero));
-    return Schedule((&a)[zero]);
+    return TileScheduler((&a)[zero]);
   }
 
   // Channel blocks vary fastest, so blocks that run together share their input in L2.

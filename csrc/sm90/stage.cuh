@@ -72,7 +72,7 @@ struct Terms {
 template <typename T>
 class ChannelTerms {
  public:
-  __device__ __forceinline__ ChannelTerms(const Schedule& s, int group_channel) {
+  __device__ __forceinline__ ChannelTerms(const TileScheduler& s, int group_channel) {
     const Destination& out = s.a.output;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -80,7 +80,7 @@ class ChannelTerms {
     }
   }
 
-  // Returns what remains to be done to each channel. A slope is applied here unless the general drain does it.
+  // Returns what remains to be done to each channel. A slope is applied here unless the general store does it.
   template <int kCount>
   __device__ __forceinline__ Terms prepare(const TiledArguments& a, int group_channel, float (&d)[kCount]) const {
     const Destination& out = a.output;
@@ -90,7 +90,7 @@ class ChannelTerms {
       const float2 scales = pair(out, out.scale, group_channel);
       terms.channel[0].scale *= scales.x, terms.channel[1].scale *= scales.y;
     }
-    if (!out.sloped() || a.plan.drain == DrainKind::kGeneral) return terms;
+    if (!out.sloped() || a.plan.store == Store::kGeneral) return terms;
     const float2 slopes = pair(out, out.slopes, group_channel);
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
@@ -138,8 +138,8 @@ __device__ __forceinline__ void stage(const float (&d)[kCount], const Terms& ter
   }
 }
 
-// A thread drains four vectors at a time, to overlap their latency.
-constexpr int kDrainBatch = 4;
+// A thread stores four vectors at a time, to overlap their latency.
+constexpr int kStoreBatch = 4;
 
 // An output pixel, or a pooling window, and its first column in the stage.
 struct Place {
@@ -148,10 +148,10 @@ struct Place {
   bool in_part;
 };
 
-// One warpgroup's stage, as the drains read it.
+// One warpgroup's stage, as the stores read it.
 class Staged {
  public:
-  __device__ __forceinline__ Staged(const Schedule& s, const Job& part, uint32_t buffer)
+  __device__ __forceinline__ Staged(const TileScheduler& s, const Job& part, uint32_t buffer)
       : a_(s.a), buffer_(buffer), origin_(s.voxel(part.origin)) {
     origin_.y >>= a_.output.pool, origin_.x >>= a_.output.pool;
   }
@@ -190,29 +190,29 @@ class Staged {
 
   // Adds up the ranks of a cluster.
   template <typename S>
-  __device__ __forceinline__ void read(const int (&offsets)[kDrainBatch], uint4 (&values)[kDrainBatch]) const {
+  __device__ __forceinline__ void read(const int (&offsets)[kStoreBatch], uint4 (&values)[kStoreBatch]) const {
     if (sizeof(S) == 4 && a_.plan.ranks > 1) return add_ranks(offsets, values);
 #pragma unroll
-    for (int i = 0; i < kDrainBatch; ++i) values[i] = read_own(offsets[i]);
+    for (int i = 0; i < kStoreBatch; ++i) values[i] = read_own(offsets[i]);
   }
 
  private:
   // Always in rank order, so the result repeats bit for bit.
-  __device__ __forceinline__ void add_ranks(const int (&offsets)[kDrainBatch], uint4 (&sums)[kDrainBatch]) const {
+  __device__ __forceinline__ void add_ranks(const int (&offsets)[kStoreBatch], uint4 (&sums)[kStoreBatch]) const {
     constexpr int kTogether = 4;
 #pragma unroll
-    for (int i = 0; i < kDrainBatch; ++i) sums[i] = {};
+    for (int i = 0; i < kStoreBatch; ++i) sums[i] = {};
 #pragma unroll 1
     for (int first = 0; first < a_.plan.ranks; first += kTogether) {
-      uint4 parts[kTogether * kDrainBatch] = {};
+      uint4 parts[kTogether * kStoreBatch] = {};
 #pragma unroll
-      for (int j = 0; j < kTogether * kDrainBatch; ++j) {
-        const int rank = first + j / kDrainBatch, i = j % kDrainBatch;
+      for (int j = 0; j < kTogether * kStoreBatch; ++j) {
+        const int rank = first + j / kStoreBatch, i = j % kStoreBatch;
         if (rank < a_.plan.ranks && offsets[i] >= 0) parts[j] = load_from_rank(buffer_ + offsets[i], rank);
       }
 #pragma unroll
-      for (int j = 0; j < kTogether * kDrainBatch; ++j) {
-        uint4& sum = sums[j % kDrainBatch];
+      for (int j = 0; j < kTogether * kStoreBatch; ++j) {
+        uint4& sum = sums[j % kStoreBatch];
         sum = {add(sum.x, parts[j].x), add(sum.y, parts[j].y), add(sum.z, parts[j].z), add(sum.w, parts[j].w)};
       }
     }

@@ -10,9 +10,9 @@
 namespace vk::sm90 {
 
 template <typename T>
-class GeneralDrain {
+class GeneralStore {
  public:
-  __device__ __forceinline__ GeneralDrain(const Schedule& s, const Job& part, uint32_t buffer)
+  __device__ __forceinline__ GeneralStore(const TileScheduler& s, const Job& part, uint32_t buffer)
       : staged_(s, part, buffer),
         plan_(s.a.plan),
         out_(s.a.output),
@@ -39,14 +39,14 @@ class GeneralDrain {
 
   // Brings the residual and the mask into L2 while the job multiplies. An un-pooled residual would not stay there.
   __device__ __forceinline__ void prefetch() const {
-    if (to_.residual.data == nullptr && !gated()) return;
+    if (to_.residual.data == nullptr && !masked()) return;
 #pragma unroll 1
     for (int first = group_thread(); first < out_.part.count; first += kWarpgroup * (windows() ? 1 : kCorners)) {
       const Batch batch = locate(first, kWarpgroup, 0);
 #pragma unroll
       for (int i = 0; i < kCorners; ++i) {
         if (!batch.real[i] || batch.channels <= 0) continue;
-        if (gated()) prefetch_line(mask_of(batch, i));
+        if (masked()) prefetch_line(mask_of(batch, i));
         if (to_.residual.data == nullptr || !to_.residual.vectors || to_.wide || unpools()) continue;
         const T* line = address<T>(to_.residual, batch.at[i], batch.channel);
         prefetch_line(line);
@@ -56,7 +56,7 @@ class GeneralDrain {
   }
 
  private:
-  static constexpr int kWidth = kPerVector<T>, kVectors = kGroupChannels / kWidth, kCorners = kDrainBatch;
+  static constexpr int kWidth = kPerVector<T>, kVectors = kGroupChannels / kWidth, kCorners = kStoreBatch;
   static constexpr int kMaskBytes = kWidth / kMaskChannels;
   using Row = float[kWidth];
   using Rows = Row[kCorners];
@@ -70,7 +70,7 @@ class GeneralDrain {
   };
 
   __device__ __forceinline__ bool unpools() const { return to_.masking == Mask::kUnpool; }
-  __device__ __forceinline__ bool gated() const { return to_.masking == Mask::kApply || unpools(); }
+  __device__ __forceinline__ bool masked() const { return to_.masking == Mask::kApply || unpools(); }
   __device__ __forceinline__ bool windows() const { return out_.pool || unpools(); }
   __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || to_.wide; }
 
@@ -114,11 +114,11 @@ class GeneralDrain {
   __device__ __forceinline__ void finish(const Batch& batch) const {
     Rows rows;
     Bits masks = {};
-    if (gated()) load_masks(batch, masks);
+    if (masked()) load_masks(batch, masks);
     read_stage(batch, rows);
     if (unpools()) each(rows, [&](float& v, int i, int c) { v = masks[i] & winner_bit(c) ? v : 0; });
     if (to_.residual.data != nullptr) add_residual(batch, rows);
-    if (gated()) each(rows, [&](float& v, int i, int c) { v = masks[i] & passes_bit(c) ? v : 0; });
+    if (masked()) each(rows, [&](float& v, int i, int c) { v = masks[i] & passes_bit(c) ? v : 0; });
     if (to_.keep == Keep::kBefore) store_rows(to_.kept, batch, rows);
     activate(batch, rows);
     if (to_.masking == Mask::kWrite)

@@ -1,5 +1,5 @@
 // The epilogues of training and of residual networks, where all tensors are dense and channels-last: ReLU, pool,
-// a second output, a residual and the masks. general_drain.cuh gives the same results, several times more slowly.
+// a second output, a residual and the masks. store_general.cuh gives the same results, several times more slowly.
 //
 // Each lane finds one pixel or window, and the warp then visits those in turn. Values stay packed in their words,
 // and a comparison's result is a mask of the element's bits.
@@ -37,9 +37,9 @@ struct MaskBits {
 __device__ __forceinline__ uint4 operator&(uint4 a, uint4 b) { return {a.x & b.x, a.y & b.y, a.z & b.z, a.w & b.w}; }
 
 template <typename T>
-class PackedDrain {
+class PackedStore {
  public:
-  __device__ __forceinline__ PackedDrain(const Schedule& s, const Job& part, uint32_t buffer)
+  __device__ __forceinline__ PackedStore(const TileScheduler& s, const Job& part, uint32_t buffer)
       : staged_(s, part, buffer),
         out_(s.a.output),
         to_(out_.general),
@@ -57,7 +57,7 @@ class PackedDrain {
   enum class Step { kPixels, kPool, kUnpool };  // what a thread's four pixels are: any four, or one window
   using Bits = MaskBits<T>;
   static constexpr int kWidth = kPerVector<T>, kVectors = kGroupChannels / kWidth, kAcross = kWarp / kVectors;
-  static constexpr int kCorners = kDrainBatch, kBundle = 16;  // places that a warp finds at a time
+  static constexpr int kCorners = kStoreBatch, kBundle = 16;  // places that a warp finds at a time
   static constexpr uint32_t kAll = 0x0f0f;
 
   struct Batch {
@@ -115,11 +115,11 @@ class PackedDrain {
 
   template <Step kStep>
   __device__ __forceinline__ void finish(const Batch& batch, int window) const {
-    const bool gated = kStep == Step::kUnpool || (kStep == Step::kPixels && to_.masking == Mask::kApply);
+    const bool masked = kStep == Step::kUnpool || (kStep == Step::kPixels && to_.masking == Mask::kApply);
     uint32_t masks[kCorners];
     uint4 values[kCorners];
 #pragma unroll
-    for (int i = 0; i < kCorners; ++i) masks[i] = gated && batch.pixel[i] >= 0 ? *mask_of(batch.pixel[i]) : 0;
+    for (int i = 0; i < kCorners; ++i) masks[i] = masked && batch.pixel[i] >= 0 ? *mask_of(batch.pixel[i]) : 0;
     if (kStep != Step::kPool && to_.residual.data != nullptr) {
       add_residual<kStep>(batch, masks, values);
     } else {
@@ -129,10 +129,10 @@ class PackedDrain {
         if (kStep == Step::kUnpool) masks[i] &= masks[i] >> kMaskChannels;
       }
     }
-    if (!gated) activate<kStep>(batch, window, values);
+    if (!masked) activate<kStep>(batch, window, values);
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) {
-      if (gated) store(to_.output, batch.pixel[i], values[i] & Bits::spread(masks[i]));
+      if (masked) store(to_.output, batch.pixel[i], values[i] & Bits::spread(masks[i]));
     }
   }
 

@@ -1,5 +1,5 @@
 // Empties a stage of S into an output of T: it walks the real output pixels, pools, applies ReLU, and stores in
-// the output's layout. general_drain.cuh has the epilogues that need more.
+// the output's layout. store_general.cuh has the epilogues that need more.
 #pragma once
 
 #include "sm90/stage.cuh"
@@ -7,9 +7,9 @@
 namespace vk::sm90 {
 
 template <typename S, typename T>
-class Drain {
+class PlainStore {
  public:
-  __device__ __forceinline__ Drain(const Schedule& s, const Job& part, uint32_t buffer)
+  __device__ __forceinline__ PlainStore(const TileScheduler& s, const Job& part, uint32_t buffer)
       : staged_(s, part, buffer),
         out_(s.a.output),
         rank_(s.rank),
@@ -25,7 +25,7 @@ class Drain {
   }
 
  private:
-  static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = kDrainBatch;
+  static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = kStoreBatch;
 
   struct Piece {
     T* to;

@@ -45,7 +45,7 @@ __device__ __forceinline__ void stage_planes(const float (&d)[kCount], const Ter
 
 // Called by one warp. A part whose columns have gaps leaves row by row.
 template <typename T>
-__device__ __forceinline__ void copy_stage(const Schedule& s, const Job& part, uint32_t buffer) {
+__device__ __forceinline__ void copy_stage(const TileScheduler& s, const Job& part, uint32_t buffer) {
   const TiledArguments& a = s.a;
   const Raster& copies = a.output.copies;
 #pragma unroll 1
@@ -56,7 +56,7 @@ __device__ __forceinline__ void copy_stage(const Schedule& s, const Job& part, u
     const uint32_t from = buffer + (index.x * a.plan.columns + dot(row, a.plan.column_step)) * kRowBytes;
     Coordinates to{channel, at.x, at.y, at.n, at.z};
     if (a.plan.transposed) to = {channel, at.y, at.x, at.n, at.z};
-    if (a.plan.drain == DrainKind::kCopyPlanes) to = {at.x, at.y, channel, at.n, at.z};
+    if (a.plan.store == Store::kTmaPlanes) to = {at.x, at.y, channel, at.n, at.z};
     tma_store(a.output_map, from, to);
   }
   commit_stores();

@@ -36,12 +36,12 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
     input.encode_boxes(a.input_map, {plan.box.n, row, 1, plan.box.y, plan.box.x},
                        plan.transposed ? kByColumns : kByRows, kRowBytes, {1, 1, 1, p.stride.y, p.stride.x});
   } else if (plan.loader == Loader::kTranspose) {
-    input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.slab_width}, kByPlanes, 0);
+    input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.raw_box_width}, kByPlanes, 0);
   }
   a.input = source_of(call.input, p.input);
-  if (plan.gate.y > 0) {
-    a.gate = {static_cast<uint32_t*>(call.extras.mask), int(plan.gate.y), int(plan.gate.x),
-              plan.gate.y > p.input.size.y};
+  if (plan.input_mask.y > 0) {
+    a.input_mask = {static_cast<uint32_t*>(call.extras.mask), int(plan.input_mask.y), int(plan.input_mask.x),
+                    plan.input_mask.y > p.input.size.y};
   }
   a.box = Raster::of(plan.box);
 }
@@ -52,7 +52,7 @@ void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
   const int bytes = element_bytes(plan.math);
   const TmaTensor output{call.output, plan.loader == Loader::kIm2col ? all_in_one_row(p.output) : p.output, plan.math,
                          false};
-  if (plan.drain == DrainKind::kCopyPlanes) {
+  if (plan.store == Store::kTmaPlanes) {
     const int swizzle_bytes = plane_swizzle(part.x * bytes) ? part.x * bytes : 0;
     output.encode_boxes(a.output_map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
     a.output.copies = Raster::of({1, 1, 1});
@@ -66,7 +66,7 @@ void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
 
 void describe_jobs(TiledArguments& a, const Problem& p) {
   const TiledPlan& plan = a.plan;
-  a.job_channels = (plan.teaming == Teaming::kChannels ? kGroups : 1) * kGroupChannels;
+  a.job_channels = (plan.schedule == Schedule::kCooperativeChannels ? kGroups : 1) * kGroupChannels;
   a.channel_blocks = Divisor::of(ceil_div<int64_t>(p.output.size.c, a.job_channels));
   a.tiles = Raster::of(plan.tiles);
   a.jobs = a.tiles.count * a.channel_blocks.value;

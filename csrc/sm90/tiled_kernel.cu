@@ -49,23 +49,23 @@ __device__ __forceinline__ void with_columns(int columns, Action action) {
 template <Math kMath, int kInputWarps>
 struct Group {
   using T = Element<kMath>;
-  const Schedule& s;
+  const TileScheduler& s;
   const TiledPlan& plan;
-  Ring inputs, weights;
-  uint32_t buffer, drained;  // the stage, and the barrier that passes it on if both warpgroups use it
+  Pipeline inputs, weights;
+  uint32_t buffer, stage_free;  // the stage, and the barrier that passes it on if both warpgroups use it
   int group;
 
-  __device__ __forceinline__ bool alternates() const { return plan.teaming == Teaming::kAlternate; }
+  __device__ __forceinline__ bool ping_pong() const { return plan.schedule == Schedule::kPingPong; }
 
   __device__ __forceinline__ void run() const {
-    const int first = alternates() ? group : 0, step = alternates() ? kGroups : 1;
+    const int first = ping_pong() ? group : 0, step = ping_pong() ? kGroups : 1;
     if (first >= s.jobs) return;
     Job part = part_of(first);
     uint32_t rounds = first > 0 ? s.rounds(0) : 0;  // of the block's earlier jobs
     await_previous_kernel();
     for (int job = first; job < s.jobs; job += step, part = part_of(job)) {
       run_job(job, part, rounds);
-      rounds += s.rounds(job) + (alternates() ? s.rounds(job + 1) : 0);
+      rounds += s.rounds(job) + (ping_pong() ? s.rounds(job + 1) : 0);
     }
     await_stores_read();
   }
@@ -73,18 +73,18 @@ struct Group {
   __device__ __forceinline__ Job part_of(int job) const {
     Job part = s.job(job);
     if (group == 1) part.origin = part.origin + plan.second_part;
-    if (group == 1 && plan.teaming == Teaming::kChannels) part.channel += kGroupChannels;
+    if (group == 1 && plan.schedule == Schedule::kCooperativeChannels) part.channel += kGroupChannels;
     return part;
   }
 
   __device__ __forceinline__ Turn multiply_turn(int job) const {
-    return {kMultiplyTurn, group, alternates() && job > 0, alternates() && job + 1 < s.jobs};
+    return {kMultiplyTurn, group, ping_pong() && job > 0, ping_pong() && job + 1 < s.jobs};
   }
 
   __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || plan.float_stage; }
 
   __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_round) const {
-    if (plan.has_extras() && s.rank == 0) GeneralDrain<T>(s.anew(), part, buffer).prefetch();
+    if (plan.has_extras() && s.rank == 0) GeneralStore<T>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
     const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
     with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
@@ -92,52 +92,52 @@ struct Group {
       accumulate_job(sums, walk, multiply_turn(job));
       const Terms terms = channels.prepare(s.a, part.channel, sums);
       await_stage(job);
-      if (plan.drain == DrainKind::kCopyPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
+      if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
       floats() ? stage<float>(sums, terms, plan.copies(), buffer) : stage<T>(sums, terms, plan.copies(), buffer);
     });
     if (plan.copies()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
-    drain(part);
+    store(part);
   }
 
-  __device__ __forceinline__ void drain(const Job& part) const {
+  __device__ __forceinline__ void store(const Job& part) const {
     if (plan.copies()) {
       if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
       if (plan.stages.slots == 1) await_stores_read();
-    } else if (plan.drain == DrainKind::kGeneral) {
-      GeneralDrain<T>(s.anew(), part, buffer).run();
-    } else if (plan.drain == DrainKind::kPacked) {
-      PackedDrain<T>(s.anew(), part, buffer).run();
+    } else if (plan.store == Store::kGeneral) {
+      GeneralStore<T>(s.anew(), part, buffer).run();
+    } else if (plan.store == Store::kPacked) {
+      PackedStore<T>(s.anew(), part, buffer).run();
     } else if (floats()) {
-      Drain<float, T>(s, part, buffer).run();
+      PlainStore<float, T>(s, part, buffer).run();
     } else {
-      Drain<T, T>(s, part, buffer).run();
+      PlainStore<T, T>(s, part, buffer).run();
     }
     __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
-    if (plan.stages.slots == 1) mbarrier_arrive(drained);
+    if (plan.stages.slots == 1) mbarrier_arrive(stage_free);
   }
 
-  // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the rings.
+  // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the pipelines.
   __device__ __forceinline__ void await_stage(int job) const {
-    if (plan.ranks > 1 && !alternates()) return named_sync(kBothGroups, kGroups * kWarpgroup);
+    if (plan.ranks > 1 && !ping_pong()) return named_sync(kBothGroups, kGroups * kWarpgroup);
     await_stores_read();
     named_sync(kWithinGroup + group, kWarpgroup);
-    const int earlier_uses = alternates() ? job : kGroups * job + group;
-    if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(drained, (earlier_uses - 1) % 2);
+    const int earlier_uses = ping_pong() ? job : kGroups * job + group;
+    if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(stage_free, (earlier_uses - 1) % 2);
   }
 };
 
 template <Math kMath>
 __device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
   if (a.plan.loader == Loader::kTma || a.plan.loader == Loader::kIm2col) return 1;
-  return kWarp * (a.plan.loader == Loader::kTranspose ? kSlabsPerChunk<kMath> : bundles_per_slot(a));
+  return kWarp * (a.plan.loader == Loader::kTranspose ? kRawBoxesPerChunk<kMath> : bundles_per_slot(a));
 }
 
 template <Math kMath>
-__device__ __forceinline__ void convert_with_loader(const Schedule& s, Ring inputs, int warp) {
+__device__ __forceinline__ void convert_with_loader(const TileScheduler& s, Pipeline inputs, int warp) {
   if (s.a.plan.loader == Loader::kGather) return convert_inputs<kMath, Loader::kGather>(s, inputs, warp);
-  if (s.a.gate.mask != nullptr) {
+  if (s.a.input_mask.mask != nullptr) {
     if (s.a.plan.loader == Loader::kQuads) return convert_inputs<kMath, Loader::kQuads, true>(s, inputs, warp);
     return convert_inputs<kMath, Loader::kPlanes, true>(s, inputs, warp);
   }
@@ -152,14 +152,15 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   extern __shared__ __align__(1024) char memory[];
   const TiledPlan& plan = a.plan;
   const uint32_t shared = shared_address(memory), barriers = shared + plan.barrier_offset;
-  const Ring inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kRingBarrierBytes);
-  const int warp = warp_index(), readers = (plan.teaming == Teaming::kAlternate ? 1 : kGroups) * kGroupWarps;
+  const Pipeline inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kPipelineBarrierBytes);
+  const int warp = warp_index(), readers = (plan.schedule == Schedule::kPingPong ? 1 : kGroups) * kGroupWarps;
   if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
   if (warp == 1) weights.initialize(1, readers);
-  const uint32_t drained = barriers + 2 * kRingBarrierBytes, slab_barriers = drained + kBarrierBytes;
-  if (warp == 2 && lane_index() < plan.slabs.slots) mbarrier_init(slab_barriers + lane_index() * kBarrierBytes, 1);
-  if (warp == 3 && lane_index() == 0) mbarrier_init(drained, kWarpgroup);
-  const Schedule s(a);
+  const uint32_t stage_free = barriers + 2 * kPipelineBarrierBytes, raw_box_barriers = stage_free + kBarrierBytes;
+  if (warp == 2 && lane_index() < plan.raw_boxes.slots)
+    mbarrier_init(raw_box_barriers + lane_index() * kBarrierBytes, 1);
+  if (warp == 3 && lane_index() == 0) mbarrier_init(stage_free, kWarpgroup);
+  const TileScheduler s(a);
   fence_async_proxy();
   __syncthreads();
 
@@ -167,7 +168,7 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
     if constexpr (kInputWarps == kManyInputWarps) grow_registers<kGroupRegisters>();
     const int group = warp / kGroupWarps;
     const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
-    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, drained, group}.run();
+    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, stage_free, group}.run();
   } else {
     if constexpr (kInputWarps == kManyInputWarps) shrink_registers<kProducerRegisters>();
     if (warp == kWeightWarp) {
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
     } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {
       if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded<kMath>(s, inputs);
     } else if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
-      Transposer<kMath>(s, shared, slab_barriers, warp - kFirstInputWarp).run(inputs);
+      Transposer<kMath>(s, shared, raw_box_barriers, warp - kFirstInputWarp).run(inputs);
     } else {
       convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
     }

@@ -53,24 +53,25 @@ __device__ __forceinline__ uint32_t input_offset(const WeightGradientArguments& 
   return a.output_units * a.pixels * kRowBytes;
 }
 
-__device__ __forceinline__ void copy_tiles(const WeightGradientArguments& a, const Share& share, Ring ring) {
+__device__ __forceinline__ void copy_tiles(const WeightGradientArguments& a, const Share& share, Pipeline pipeline) {
   const Unfolding& u = a.unfolding;
   const int rows = a.plan.tile_rows, channel = a.taps.quotient(share.unit) * kUnit;
   const int front = u.z.lower + a.taps.remainder(share.unit) / a.input_units * u.z.offset_step;
   await_previous_kernel();
-  for (int load = share.first_load; load < share.first_load + share.loads; ++load, ring.advance()) {
+  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
     const Pixels tile = a.tiles.pixel(load);
     const int x = tile.x * kTileWidth, y = tile.y * rows, n = u.z.grid.quotient(tile.n), z = u.z.grid.remainder(tile.n);
-    ring.await_vacant();
-    mbarrier_expect(ring.full(), (a.pixels + (rows + kHalo) * (kTileWidth + kHalo)) * kRowBytes);
-    tma_load(ring.data(), a.gradient_map, ring.full(), {share.output, x, y, n, z});
-    tma_load(ring.data() + input_offset(a), a.input_map, ring.full(),
+    pipeline.await_vacant();
+    mbarrier_expect(pipeline.full(), (a.pixels + (rows + kHalo) * (kTileWidth + kHalo)) * kRowBytes);
+    tma_load(pipeline.data(), a.gradient_map, pipeline.full(), {share.output, x, y, n, z});
+    tma_load(pipeline.data() + input_offset(a), a.input_map, pipeline.full(),
              {channel, x + u.x.lower, y + u.y.lower, n, z * u.z.stride + front});
   }
 }
 
 // One warp fetches the gradient, and another the input. Each lane has one unit. Those past the last are left out.
-__device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, const Share& share, Ring ring, bool input) {
+__device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
+                                          bool input) {
   const Unfolding& u = a.unfolding;
   const int lane = lane_index(), count = input ? min(a.input_units, a.units - share.unit) : a.output_units;
   const int tap = a.taps.remainder(share.unit + lane), line = tap / u.x.filter;
@@ -79,20 +80,20 @@ __device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, cons
   const int channel = input ? a.taps.quotient(share.unit + lane) * kUnit : share.output + lane * kUnit;
   const uint32_t offset = (input ? input_offset(a) : 0) + lane * kRunPixels * kRowBytes;
   await_previous_kernel();
-  for (int load = share.first_load; load < share.first_load + share.loads; ++load, ring.advance()) {
+  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
     const Voxel corner = u.input_corner(load * kRunPixels);
-    ring.await_vacant();
-    if (lane == 0) mbarrier_expect(ring.full(), count * kRunPixels * kRowBytes);
+    pipeline.await_vacant();
+    if (lane == 0) mbarrier_expect(pipeline.full(), count * kRunPixels * kRowBytes);
     __syncwarp();
-    if (lane < count && input) u.load(ring.data() + offset, a.input_map, ring.full(), channel, corner, offsets);
+    if (lane < count && input) u.load(pipeline.data() + offset, a.input_map, pipeline.full(), channel, corner, offsets);
     if (lane < count && !input)
-      tma_load(ring.data() + offset, a.gradient_map, ring.full(), {channel, load * kRunPixels, 0, 0});
+      tma_load(pipeline.data() + offset, a.gradient_map, pipeline.full(), {channel, load * kRunPixels, 0, 0});
   }
 }
 
 template <Math kMath, int kCount>
-__device__ __forceinline__ void accumulate(const WeightGradientArguments& a, const Share& share, Ring ring, int group,
-                                           float (&sums)[kCount]) {
+__device__ __forceinline__ void accumulate(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
+                                           int group, float (&sums)[kCount]) {
   using Type = std::conditional_t<kMath == Math::kFloat16, AsFloat16BothAcross, AsBfloat16BothAcross>;
   const WeightGradientPlan& plan = a.plan;
   const uint32_t octet = (plan.tile_rows ? kTileWidth + kHalo : 8) * kRowBytes;
@@ -102,12 +103,12 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
       input_offset(a) + plan.share_outputs * group * (plan.tile_rows ? octet : plan.units * unit);
   uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
 #pragma unroll 1
-  for (int load = share.first_load; load < share.first_load + share.loads; ++load, ring.advance()) {
+  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
     const int rows_left = a.height - a.tiles.pixel(load).y * plan.tile_rows;
     int pixels = plan.tile_rows ? min(a.pixels, rows_left * kTileWidth) : kRunPixels;
-    const uint32_t slot = ring.data() & Matrix::kAddressMask;
+    const uint32_t slot = pipeline.data() & Matrix::kAddressMask;
     Matrix gradient{slot + own_gradient, 8 * kRowBytes}, input{slot + own_input, octet, unit};
-    ring.await_filled();
+    pipeline.await_filled();
 #pragma unroll 1
     do {
       wgmma_fence();
@@ -119,7 +120,7 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
       if (held != 0 && lane_index() == 0) mbarrier_arrive(held);
       held = 0;
     } while ((pixels -= kPairPixels) > 0);
-    held = ring.empty();
+    held = pipeline.empty();
   }
   wgmma_finish(sums);
 }
@@ -149,12 +150,12 @@ __device__ __forceinline__ void store_unit(const WeightGradientArguments& a, con
 }
 
 template <Math kMath, int kUnits>
-__device__ __forceinline__ void multiply_and_store(const WeightGradientArguments& a, const Share& share, Ring ring,
-                                                   int warp) {
+__device__ __forceinline__ void multiply_and_store(const WeightGradientArguments& a, const Share& share,
+                                                   Pipeline pipeline, int warp) {
   const int group = warp / (kWarpgroup / kWarp);
   float sums[kUnits * kUnit / 2] = {};
   await_previous_kernel();
-  accumulate<kMath>(a, share, ring, group, sums);
+  accumulate<kMath>(a, share, pipeline, group, sums);
   const int first_output = share.output + (a.plan.share_outputs ? warp % 4 : warp) * 16 + lane_index() / 4;
 #pragma unroll
   for (int i = 0; i < 2 * kUnits; ++i) {
@@ -174,19 +175,19 @@ __global__ void __launch_bounds__(threads_for(kMostGroups - (kUnits == kWidestUn
     weight_gradient(const __grid_constant__ WeightGradientArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const uint32_t shared = shared_address(memory);
-  const Ring ring(a.plan.ring, shared, shared + a.plan.barrier_offset);
+  const Pipeline pipeline(a.plan.pipeline, shared, shared + a.plan.barrier_offset);
   const int warp = warp_index(), multiplying_warps = a.plan.groups * kWarpgroup / kWarp;
-  if (warp == 0) ring.initialize(a.plan.tile_rows ? 1 : 2, multiplying_warps);
+  if (warp == 0) pipeline.initialize(a.plan.tile_rows ? 1 : 2, multiplying_warps);
   if (threadIdx.x == kWarp) prefetch_tensor_map(a.gradient_map), prefetch_tensor_map(a.input_map);
   const Share share(a);
   fence_async_proxy();
   __syncthreads();
   if (warp < multiplying_warps) {
-    multiply_and_store<kMath, kUnits>(a, share, ring, warp);
+    multiply_and_store<kMath, kUnits>(a, share, pipeline, warp);
   } else if (a.plan.tile_rows == 0) {
-    copy_runs(a, share, ring, warp == multiplying_warps);
+    copy_runs(a, share, pipeline, warp == multiplying_warps);
   } else if (threadIdx.x == multiplying_warps * kWarp) {
-    copy_tiles(a, share, ring);
+    copy_tiles(a, share, pipeline);
   }
 }
 

@@ -13,8 +13,8 @@ namespace {
 constexpr int kLanes = 8, kQuad = 4, kChunk = kLanes * kQuad;  // lanes that share a pixel, and their inputs
 constexpr int kPixels = 4, kChannels = 8;                      // of one thread
 constexpr int kBlockPixels = 64, kBlockChannels = 16;
-constexpr int kPixelTeams = kBlockPixels / kPixels;
-constexpr int kThreads = kPixelTeams * kBlockChannels / kChannels * kLanes;
+constexpr int kPixelThreadGroups = kBlockPixels / kPixels;
+constexpr int kThreads = kPixelThreadGroups * kBlockChannels / kChannels * kLanes;
 constexpr int kStagedSteps = 18;  // whose weights shared memory holds at once
 
 __device__ float4 zeros[kLanes];
@@ -50,10 +50,10 @@ template <bool kVectors, bool kSharedWeights, bool kZeroLine>
 class Product {
  public:
   __device__ __forceinline__ explicit Product(const Arguments& a) : a_(a), p_(a.problem) {
-    const int team = threadIdx.x / kLanes;
+    const int thread_group = threadIdx.x / kLanes;
     block_channel_ = a.channel_blocks.remainder(blockIdx.x) * kBlockChannels;
-    own_channel_ = team / kPixelTeams * kChannels;
-    first_pixel_ = a.channel_blocks.quotient(blockIdx.x) * kBlockPixels + team % kPixelTeams * kPixels;
+    own_channel_ = thread_group / kPixelThreadGroups * kChannels;
+    first_pixel_ = a.channel_blocks.quotient(blockIdx.x) * kBlockPixels + thread_group % kPixelThreadGroups * kPixels;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
       const Pixels at = a.pixels.pixel(first_pixel_ + i);

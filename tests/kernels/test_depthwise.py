@@ -49,7 +49,7 @@ def test_random_layers_are_exact_on_every_instance(form, device):
         for plan in {(plan.segment_taps, plan.along_y, plan.spread): plan for plan in plans}.values():
             call.check(plan)
             instances.add((call.problem.dtype, plan.vectors, plan.width, plan.segment_taps))
-            settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.crew.rounds > 1)}
+            settings |= {("along y", plan.along_y), ("spread", plan.spread > 1), ("rounds", plan.threads.rounds > 1)}
             settings |= {("partial sums", plan.workspace_bytes > 0)}
     assert len(instances) == 3 * 2 * 4
     assert len(settings) == 7 + (form is Form.weight_gradient)

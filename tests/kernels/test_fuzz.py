@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from oracle import assert_same, check_exact, float64, integers, layer, ours
 
 from vggkernels import runtime
-from vggkernels.planner.plans import Drain, Loader, Teaming
+from vggkernels.planner.plans import Loader, Schedule, Store
 from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, SPLIT_COLUMNS
 
 
@@ -18,10 +18,14 @@ def test_fuzzer_reaches_every_variant(precision):
     split = precision == "fp32"
     built = {(warps, n) for warps, widths in COLUMNS.items() for n in (SPLIT_COLUMNS if split else widths)}
     assert {v[1:3] for v in reached if v[0] == "columns"} == built
-    assert {v[1] for v in reached if v[0] == "feed"} == {loader for loader in Loader if split or loader.name != "quads"}
+    assert {v[1] for v in reached if v[0] == "loading"} == {
+        loader for loader in Loader if split or loader.name != "quads"
+    }
     assert {v[1] for v in reached if v[0] == "style"} == {"tall", "wide", "flat", "lines", "wrapped", "dense", "run"}
-    assert {v[1:] for v in reached if v[0] == "ranks"} == {(ranks, team) for ranks in RANKS for team in Teaming}
-    assert {v[1] for v in reached if v[0] == "copy"} == set(Drain) - {Drain.general, Drain.packed}
+    assert {v[1:] for v in reached if v[0] == "ranks"} == {
+        (ranks, warpgroups) for ranks in RANKS for warpgroups in Schedule
+    }
+    assert {v[1] for v in reached if v[0] == "copy"} == set(Store) - {Store.general, Store.packed}
     assert {v[0] for v in reached} >= {"StreamPlan", "MatvecPlan", "DirectPlan"}
     assert precision.endswith("32") or {("first layer", "pool", 1), ("first layer", "pool", 2)} <= reached
 

@@ -14,9 +14,9 @@ from vggkernels import runtime
 from vggkernels.ops import primitives
 from vggkernels.planner.candidates import candidates
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import Loader, Teaming
+from vggkernels.planner.plans import Loader, Schedule
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
-from vggkernels.planner.sm90.weight_gradient import TEAMS, weight_gradient_plans
+from vggkernels.planner.sm90.weight_gradient import WARPGROUP_SHAPES, weight_gradient_plans
 
 FORMS = (Form.forward, Form.transposed)
 
@@ -30,7 +30,9 @@ def test_the_fuzzer_reaches_every_general_path():
     of = reached("bf16", *FORMS)
     assert of("loader", 1) >= {(loader,) for loader in Loader if loader not in (Loader.quads, Loader.gather)}
     assert of("loader", 1, 4) >= {(Loader.im2col, True), (Loader.tma, True)}
-    assert of("phases", 1, 2, 3) >= {(True, team, many_jobs) for team in Teaming for many_jobs in (False, True)}
+    assert of("phases", 1, 2, 3) >= {
+        (True, warpgroups, many_jobs) for warpgroups in Schedule for many_jobs in (False, True)
+    }
     assert (True, True) in of("phases", 1, 4)
     assert of("mask", 1, 3) == {(mask, unfolded) for mask in Mask for unfolded in (False, True)}
     assert of("activation", 1, 2) >= {(kind, True) for kind in Activation} | {(Activation.prelu, False)}
@@ -42,7 +44,7 @@ def test_the_fuzzer_reaches_every_general_path():
 
 def test_the_fuzzer_reaches_every_weight_gradient():
     of = reached("bf16", Form.weight_gradient)
-    assert of("team", 1, 2, 3) == set(TEAMS)
+    assert of("warpgroups", 1, 2, 3) == set(WARPGROUP_SHAPES)
     assert (True, True) in of("depth", 1, 2)
     assert of("pixels", 1, 3) >= {(True, True), (False, True), (False, False)}
 
@@ -86,7 +88,7 @@ def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("pool", "size"), [(None, (13, 16)), (2, (14, 14)), (2, (9, 27))])
 def test_a_frozen_layers_input_gradient_masks_and_unpools_as_it_loads(monkeypatch, dtype, layout, pool, size):
-    monkeypatch.setattr(primitives, "_gates_while_loading", lambda *_: True)
+    monkeypatch.setattr(primitives, "_masks_while_loading", lambda *_: True)
     x, w, b = layer((2, 24, *size), 80, dtype, "cuda", layout)
     exact = x.cpu().double().requires_grad_()
     result = F.conv2d(exact, w.cpu().double(), b.cpu().double(), padding=1)
@@ -98,7 +100,7 @@ def test_a_frozen_layers_input_gradient_masks_and_unpools_as_it_loads(monkeypatc
     offered = []
     with runtime.observing(lambda _, problem, machine: offered.extend(candidates(problem, machine))):
         assert_same(torch.autograd.grad(output, x, upstream, retain_graph=True)[0], want)
-    assert all(any(plan.feed.gate) for plan in offered)
-    for plan in {(plan.tiling.style, plan.feed.input_warps): plan for plan in offered}.values():
+    assert all(any(plan.loading.input_mask) for plan in offered)
+    for plan in {(plan.tiling.style, plan.loading.input_warps): plan for plan in offered}.values():
         with runtime.choosing(lambda *_, plan=plan: plan):
             assert_same(torch.autograd.grad(output, x, upstream, retain_graph=True)[0], want, plan)

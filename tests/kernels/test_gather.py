@@ -18,7 +18,7 @@ from vggkernels.planner.sm80.gather import gather_plans, gemm
 from vggkernels.planner.sm80.gather.band import WIDTHS, band_plans
 from vggkernels.planner.sm80.gather.gemm import gemm_plan
 from vggkernels.planner.sm80.gather.patch_gradient import patch_gradient_plans
-from vggkernels.planner.sm80.gather.product import Feed, Feeding, feedings_of, operands_of, strides_of
+from vggkernels.planner.sm80.gather.product import LoadMode, Loads, load_choices_of, operands_of, strides_of
 from vggkernels.planner.sm80.gather.scatter import scatter_plans
 from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES
 from vggkernels.planner.sm80.gather.stem import stem_plans
@@ -71,17 +71,17 @@ def bench(request, monkeypatch, precision):
 
 def random_gemm(rng, problem, machine, index):
     """Any plan that the kernel must be able to run, sensible or not."""
-    feeds = [
-        Feed.vectors if operand.has_vectors and rng.random() < 0.7 else rng.choice(list(Feed)[1:])
+    load_modes = [
+        LoadMode.vectors if operand.has_vectors and rng.random() < 0.7 else rng.choice(list(LoadMode)[1:])
         for operand in operands_of(problem)
     ]
-    feeds = Feeding(*feeds)
-    if index < PLANAR_SHAPES and (planar := [feeding for feeding in feedings_of(problem) if feeding.planar]):
-        feeds = rng.choice([feeds, *planar])
+    load_modes = Loads(*load_modes)
+    if index < PLANAR_SHAPES and (planar := [loads for loads in load_choices_of(problem) if loads.planar]):
+        load_modes = rng.choice([load_modes, *planar])
     stride = rng.choice(sorted(strides_of(problem)))
-    plan = gemm_plan(problem, machine, index, feeds, rng.choice((1, 1, 2, 3)), stride)
+    plan = gemm_plan(problem, machine, index, load_modes, rng.choice((1, 1, 2, 3)), stride)
     stages = rng.randint(2, MOST_STAGES)
-    shared_bytes = SHAPES[index].shared_bytes(stages, feeds.across_sum(problem.form))
+    shared_bytes = SHAPES[index].shared_bytes(stages, load_modes.across_sum(problem.form))
     if rng.random() < 0.5 and shared_bytes <= machine.shared_bytes:
         return replace(plan, stages=stages, shared_bytes=shared_bytes)
     return plan
@@ -103,7 +103,7 @@ def test_any_geometry_on_every_block_shape(bench, form):
         if plan.shared_bytes <= bench.machine.shared_bytes:
             call.check(plan)
             ran.append(plan)
-    assert {plan.input.feed for plan in ran} | {plan.other.feed for plan in ran} == set(Feed)
+    assert {plan.input.load_mode for plan in ran} | {plan.other.load_mode for plan in ran} == set(LoadMode)
     assert {plan.split_k > 1 for plan in ran} == {True, False}
 
 
@@ -118,11 +118,13 @@ def test_planar_tiles(bench, form):
                 layer, fine=(1, 6, rng.choice((6, 7))), filter=(1, 1, 1), stride=(1, 1, 1), padding=(0, 0, 0)
             )
         call = bench.call(layer, form, PLANES, Epilogue.draw(rng, bench.dtype, windows=False))
-        for feeds in feedings_of(call.problem):
-            if feeds.planar:
-                call.check(gemm_plan(call.problem, bench.machine, case % PLANAR_SHAPES, feeds, 1, call.problem.stride))
-                ran.add(feeds.input)
-    assert ran == {Feed.vectors, Feed.across}
+        for load_modes in load_choices_of(call.problem):
+            if load_modes.planar:
+                call.check(
+                    gemm_plan(call.problem, bench.machine, case % PLANAR_SHAPES, load_modes, 1, call.problem.stride)
+                )
+                ran.add(load_modes.input)
+    assert ran == {LoadMode.vectors, LoadMode.across}
 
 
 @pytest.mark.parametrize("form", [Form.transposed, Form.weight_gradient], ids=lambda form: form.name)
@@ -195,7 +197,7 @@ def test_narrow_groups(bench, form):
         if offered := [*band_plans(call.problem, bench.machine), *patch_gradient_plans(call.problem, bench.machine)]:
             plan = rng.choice(offered)
             call.check(with_any_split(rng, plan) if form is Form.weight_gradient else plan)
-            ran |= {width, plan.input is Feed.vectors}
+            ran |= {width, plan.input is LoadMode.vectors}
     assert ran == {*WIDTHS, True, False}
 
 

@@ -123,7 +123,7 @@ def test_linear_with_any_leading_dimensions(device, shape):
 def forms_run(action):
     forms = []
     with runtime.observing(
-        lambda plan, problem, _: forms.append("finish" if "finish" in plan.kernel else problem.form)
+        lambda plan, problem, _: forms.append("pointwise" if "pointwise" in plan.kernel else problem.form)
     ):
         action()
     return forms
@@ -131,7 +131,7 @@ def forms_run(action):
 
 def test_only_the_gradients_asked_for_are_computed():
     call = VGG.changed(activation=None, pool=None)
-    work = {"input": Form.transposed, "weight": Form.weight_gradient, "bias": "finish"}
+    work = {"input": Form.transposed, "weight": Form.weight_gradient, "bias": "pointwise"}
     for name, form in work.items():
         frozen, thawed = leaves(call.tensors(), [name]), leaves(call.tensors())
         for tensors in (frozen, thawed) if name != "weight" else (frozen,):

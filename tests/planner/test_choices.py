@@ -37,7 +37,7 @@ def launched(call, tensors, **keywords):
     with runtime.recording() as plans:
         outputs = call.ours(tensors, **keywords)
         gradients(outputs, tensors, outputs)
-    return [plan for plan in plans if "finish" not in plan.kernel]
+    return [plan for plan in plans if "pointwise" not in plan.kernel]
 
 
 def test_the_host_has_one_plan_and_says_why():
@@ -64,9 +64,11 @@ def test_the_first_candidate_is_the_default_and_any_other_can_be_forced(name):
     for candidates in listed:
         assert len({plan.name for plan in candidates}) == len(candidates) > 1
     for position in (None, len(listed[0]) // 2, -1):
-        wishes = [candidates[(position or 0) % len(candidates) if position != -1 else -1] for candidates in listed]
-        ran = launched(call, tensors, plan=wishes if position else None)
-        assert all(wish.name.startswith(str(plan)) for wish, plan in zip(wishes, ran, strict=True))
+        wanted_plans = [
+            candidates[(position or 0) % len(candidates) if position != -1 else -1] for candidates in listed
+        ]
+        ran = launched(call, tensors, plan=wanted_plans if position else None)
+        assert all(wanted_plan.name.startswith(str(plan)) for wanted_plan, plan in zip(wanted_plans, ran, strict=True))
 
 
 @pytest.mark.usefixtures("planned_for_h100")
@@ -86,7 +88,7 @@ def test_tile_stages_and_split_k_are_forced_alone_and_leave_other_calls_alone():
 
 @pytest.mark.usefixtures("planned_for_h100")
 @pytest.mark.parametrize(
-    ("wish", "message"),
+    ("wanted_plan", "message"),
     [
         ({"kernel": "matvec"}, "kernel='matvec', which cannot run this forward call: it takes only"),
         ({"kernel": "fft"}, "its candidates have 'tiled'"),
@@ -97,9 +99,9 @@ def test_tile_stages_and_split_k_are_forced_alone_and_leave_other_calls_alone():
         ({"direction": "sideways"}, "direction must be one of"),
     ],
 )
-def test_an_impossible_wish_raises_with_the_reason(wish, message):
+def test_an_impossible_plan_raises_with_the_reason(wanted_plan, message):
     with pytest.raises(ValueError, match=message):
-        launched(DEEP, leaves(DEEP.tensors(torch.float16, layout="nhwc")), plan=vk.Plan(**wish))
+        launched(DEEP, leaves(DEEP.tensors(torch.float16, layout="nhwc")), plan=vk.Plan(**wanted_plan))
 
 
 def test_bad_requests():
@@ -125,5 +127,5 @@ def test_forced_plans_are_exact(call):
 @pytest.mark.hopper
 @pytest.mark.parametrize("stages", [2, 3])
 def test_forced_stages_are_exact(stages):
-    wishes = [vk.Plan(direction=direction, stages=stages) for direction in DIRECTIONS]
-    check_both_ways(DEEP, DEEP.tensors(torch.bfloat16, "cuda", "nhwc", signs), plan=wishes)
+    wanted_plans = [vk.Plan(direction=direction, stages=stages) for direction in DIRECTIONS]
+    check_both_ways(DEEP, DEEP.tensors(torch.bfloat16, "cuda", "nhwc", signs), plan=wanted_plans)

@@ -20,8 +20,8 @@ from vggkernels.planner.plans import (
     Loader,
     MatvecPlan,
     Pixels,
+    Schedule,
     StreamPlan,
-    Teaming,
     TiledPlan,
 )
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES
@@ -52,7 +52,7 @@ def boxed_plans(precision):
 
 def test_each_tap_of_each_output_reads_its_own_input_pixel(precision):
     for problem, plan in boxed_plans(precision):
-        tiling, side = plan.tiling, 3 if plan.feed.taps == 9 else 1
+        tiling, side = plan.tiling, 3 if plan.loading.taps == 9 else 1
         slot = np.full((tiling.box.volume, 3), -1)
         slot[pixels_of(tiling.box) @ tiling.row_step] = pixels_of(tiling.box)
         part = pixels_of(tiling.part)
@@ -74,36 +74,38 @@ def test_tiles_cover_the_output_and_keep_pooling_windows_whole(precision):
     for problem, plan in boxed_plans(precision):
         tiling, size, pool = plan.tiling, problem.output.size, problem.pool
         assert (np.multiply(tiling.tile, tiling.tiles) >= (size.n, size.y * pool, size.x * pool)).all()
-        assert tiling.tile.volume == tiling.part.volume * (2 if plan.teaming is Teaming.pixels else 1)
+        assert tiling.tile.volume == tiling.part.volume * (2 if plan.schedule is Schedule.cooperative_pixels else 1)
         assert tiling.part.y % pool == tiling.part.x % pool == 0
 
 
 def test_shared_memory_holds_everything_that_is_read(precision):
     for _, plan in tiled_plans(precision):
-        tiling, (inputs, weights, stages, slabs, _, _, barriers, total) = plan.tiling, plan.shared
+        tiling, (inputs, weights, stages, raw_boxes, _, _, barriers, total) = plan.tiling, plan.shared
         assert (
             max(weights.end, stages.end)
-            <= slabs.offset
-            <= slabs.end
+            <= raw_boxes.offset
+            <= raw_boxes.end
             <= barriers
             <= total - BARRIER_BYTES
             <= CAPACITY - BARRIER_BYTES
         )
         assert inputs.end <= weights.offset
         assert plan.ranks > 1 or weights.end <= stages.offset
-        assert all(value % 1024 == 0 for ring in (inputs, weights, stages) for value in ring[:2])
-        last_tap = tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.feed.taps > tiling.shifts else 0
+        assert all(value % 1024 == 0 for pipeline in (inputs, weights, stages) for value in pipeline[:2])
+        last_tap = (
+            tiling.row_step.dot(Pixels(0, 2, 2 * (tiling.shifts == 1))) if plan.loading.taps > tiling.shifts else 0
+        )
         rows = tiling.row_step.dot(tiling.second_part) + last_tap + (tiling.columns // 8 - 1) * tiling.octet_step + 8
         assert inputs.end - inputs.slot_bytes + rows * ROW_BYTES <= total
 
 
-def test_aligned_slabs_contain_every_tiles_box(precision):
-    transposing = [(problem, plan) for problem, plan in tiled_plans(precision) if plan.shared.slab_width]
+def test_aligned_raw_boxes_contain_every_tiles_box(precision):
+    transposing = [(problem, plan) for problem, plan in tiled_plans(precision) if plan.shared.raw_box_width]
     assert transposing
     for problem, plan in transposing:
         corners = np.arange(plan.tiling.tiles.x) * plan.tiling.tile.x - problem.padding.x
-        assert (corners % (16 // problem.dtype.bytes) + plan.tiling.box.x <= plan.shared.slab_width).all()
-        assert plan.shared.slab_width * plan.tiling.box.y * 16 <= plan.shared.slabs.slot_bytes
+        assert (corners % (16 // problem.dtype.bytes) + plan.tiling.box.x <= plan.shared.raw_box_width).all()
+        assert plan.shared.raw_box_width * plan.tiling.box.y * 16 <= plan.shared.raw_boxes.slot_bytes
 
 
 def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(precision):
@@ -121,7 +123,7 @@ def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(pre
 def test_a_large_input_is_never_copied(precision):
     problem, _ = planned((16, 64, 224, 224), 64, precision, "nchw", padding=1)
     assert problem.input.elements * problem.dtype.bytes > MAX_PACKED_INPUT_BYTES
-    assert not any(plan.feed.pack_input for plan in candidates(problem, H100) if isinstance(plan, TiledPlan))
+    assert not any(plan.loading.pack_input for plan in candidates(problem, H100) if isinstance(plan, TiledPlan))
 
 
 def test_small_batches_stream_and_large_ones_tile():
@@ -175,11 +177,11 @@ def test_mma_plans_fit_each_cards_shared_memory(capability, shared_bytes, taps, 
 
 
 @pytest.mark.parametrize("rows", [1, 3, 12])
-def test_a_ring_that_warps_fill_uses_at_most_half_of_its_barriers(precision, rows):
+def test_a_pipeline_that_warps_fill_uses_at_most_half_of_its_barriers(precision, rows):
     problem, _ = planned((rows, 4995), 1944, precision)
     slots = [
         plan.shared.inputs.slots
         for plan in candidates(problem, H100)
-        if isinstance(plan, TiledPlan) and plan.feed.loader is Loader.planes
+        if isinstance(plan, TiledPlan) and plan.loading.loader is Loader.planes
     ]
     assert max(slots) == 16

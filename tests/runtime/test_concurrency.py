@@ -118,12 +118,12 @@ def test_hundreds_of_calls_repeat_bit_for_bit(dtype, layout, shape):
 def test_loading_warps_that_drift_apart_finish(dtype, rows):
     """With so few rows each warp fills slots alone, and nothing keeps it in step with the others."""
 
-    def deepest_ring(problem, machine):
+    def deepest_pipeline(problem, machine):
         plans = [plan for plan in candidates(problem, machine) if isinstance(plan, TiledPlan)]
-        return max(plans, key=lambda plan: (plan.feed.input_warps, plan.shared.inputs.slots))
+        return max(plans, key=lambda plan: (plan.loading.input_warps, plan.shared.inputs.slots))
 
     operands = layer((rows, 9985), 1128, dtype, "cuda")
-    with runtime.choosing(deepest_ring):
+    with runtime.choosing(deepest_pipeline):
         for _ in range(300):
             got = ours(*operands)
     assert_same(got, float64(*operands))

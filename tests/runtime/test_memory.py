@@ -79,7 +79,7 @@ def test_first_layers_take_a_path_of_their_own(dtype, channels):
     operands = layer((2, channels, 33, 47), 72, dtype, "cuda", "nhwc")
     check_every_kernel(*operands, activation="relu", pool=2)
     plan = check_exact(*operands, padding=1)
-    assert plan.kernel.startswith(("first_layer", "gather")) or plan.feed.loader is Loader.gather
+    assert plan.kernel.startswith(("first_layer", "gather")) or plan.loading.loader is Loader.gather
 
 
 @pytest.mark.parametrize("geometry", [{"stride": 9}, {"padding": 300}, {"dilation": 70000, "padding": 70000}])

@@ -107,7 +107,7 @@ def products():
     seen = set()
 
     def note(plan, problem, _):
-        if "finish" not in plan.kernel:
+        if "pointwise" not in plan.kernel:
             seen.add((problem.linear, problem.tf32))
 
     with runtime.observing(note):

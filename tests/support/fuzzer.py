@@ -12,7 +12,7 @@ from oracle import LAYOUTS, PRECISIONS
 from vggkernels.planner.candidates import candidates
 from vggkernels.planner.describe import describe_conv2d, describe_linear
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import DirectPlan, Drain, FirstLayerPlan, HopperPlan, MmaPlan, TiledPlan
+from vggkernels.planner.plans import DirectPlan, FirstLayerPlan, HopperPlan, MmaPlan, Store, TiledPlan
 from vggkernels.runtime.operands import operands
 
 CASES = 200
@@ -63,18 +63,18 @@ def variants(plan, problem):
         return {("mma", plan.shape, plan.gather, plan.vector_output, problem.pool)}
     if not isinstance(plan, TiledPlan):
         return {(type(plan).__name__, plan)}
-    feed, tiling, many_jobs = plan.feed, plan.tiling, plan.jobs * plan.ranks > plan.blocks
+    loading, tiling, many_jobs = plan.loading, plan.tiling, plan.jobs * plan.ranks > plan.blocks
     return {
-        ("columns", feed.input_warps, tiling.columns, plan.ranks > 1),
-        ("feed", feed.loader, feed.input_warps, feed.pack_input, feed.pack_weight, many_jobs),
-        ("style", tiling.style, plan.teaming, feed.loader, tiling.tile.n > 1),
-        ("drain", tiling.transposed, plan.ranks > 1, problem.pool, problem.output.has_vectors(problem.dtype)),
-        ("turns", plan.teaming, plan.shared.stages.slots, plan.shared.resident, many_jobs),
-        ("copy", plan.drain, tiling.style, tiling.part.n > 1, plan.shared.stages.slots, many_jobs),
-        ("planes", plan.drain is Drain.copy_planes and tiling.part.x),
-        ("ranks", plan.ranks, plan.teaming),
-        ("slabs", plan.shared.slabs.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
-        ("half chunk", feed.half_last_chunk, plan.ranks > 1),
+        ("columns", loading.input_warps, tiling.columns, plan.ranks > 1),
+        ("loading", loading.loader, loading.input_warps, loading.pack_input, loading.pack_weight, many_jobs),
+        ("style", tiling.style, plan.schedule, loading.loader, tiling.tile.n > 1),
+        ("store", tiling.transposed, plan.ranks > 1, problem.pool, problem.output.has_vectors(problem.dtype)),
+        ("turns", plan.schedule, plan.shared.stages.slots, plan.shared.resident, many_jobs),
+        ("copy", plan.store, tiling.style, tiling.part.n > 1, plan.shared.stages.slots, many_jobs),
+        ("planes", plan.store is Store.tma_planes and tiling.part.x),
+        ("ranks", plan.ranks, plan.schedule),
+        ("raw_boxes", plan.shared.raw_boxes.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
+        ("half chunk", loading.half_last_chunk, plan.ranks > 1),
     }
 
 

@@ -8,7 +8,7 @@ from oracle import PRECISIONS
 from raw_calls import LAYOUTS, Epilogue, Layer
 
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import Drain, Loader
+from vggkernels.planner.plans import Loader, Store
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
 from vggkernels.planner.sm90.tiled.search import tiled_plans
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
@@ -42,9 +42,9 @@ def draw_call(rng, precision, form, device):
     layer = draw_layer(rng, widths)
     if form is not Form.weight_gradient and rng.random() < 0.35:  # as in training
         layouts[2:], mask = ["pixels"] * 3, rng.choice(list(Mask))
-        gated, pools = mask in (Mask.apply, Mask.unpool), rng.random() < 0.5
-        epilogue = Epilogue(Activation.none if gated else rng.choice(list(Activation)[:2]), bias=not gated, mask=mask)
-        if pools and not gated:
+        masked, pools = mask in (Mask.apply, Mask.unpool), rng.random() < 0.5
+        epilogue = Epilogue(Activation.none if masked else rng.choice(list(Activation)[:2]), bias=not masked, mask=mask)
+        if pools and not masked:
             epilogue.pool, epilogue.keep = 2, rng.choice(list(Keep))
             layer = Layer(
                 2, 1, *widths, (1, 2 * rng.randint(1, 12), 2 * rng.randint(1, 12)), (1, 3, 3), padding=(0, 1, 1)
@@ -61,25 +61,25 @@ def draw_call(rng, precision, form, device):
 def variants(plan, problem):
     if isinstance(plan, WeightGradientPlan):
         return {
-            ("team", plan.groups, plan.units, plan.share_outputs),
+            ("warpgroups", plan.groups, plan.units, plan.share_outputs),
             ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
             ("depth", plan.tile_rows > 0, problem.pixels.z > 1),
         }
-    feed, extras, many_jobs = plan.feed, problem.extras, plan.jobs * plan.ranks > plan.blocks
-    phased = feed.loader is Loader.im2col and unfolding(problem).phases > 1
+    loading, extras, many_jobs = plan.loading, problem.extras, plan.jobs * plan.ranks > plan.blocks
+    phased = loading.loader is Loader.im2col and unfolding(problem).phases > 1
     found = {
-        ("loader", feed.loader, feed.pack_input, feed.pack_weight, feed.weights_across),
-        ("style", plan.tiling.style, plan.teaming),
-        ("drain", plan.drain, plan.tiling.style, plan.shared.stages.slots, many_jobs),
-        ("phases", phased, plan.teaming, many_jobs, plan.ranks > 1),
-        ("activation", problem.activation, plan.drain is Drain.general, plan.float_stage),
+        ("loader", loading.loader, loading.pack_input, loading.pack_weight, loading.weights_across),
+        ("style", plan.tiling.style, plan.schedule),
+        ("store", plan.store, plan.tiling.style, plan.shared.stages.slots, many_jobs),
+        ("phases", phased, plan.schedule, many_jobs, plan.ranks > 1),
+        ("activation", problem.activation, plan.store is Store.general, plan.float_stage),
     }
-    if feed.loader is Loader.tma:
-        found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.drain))
-    if plan.drain is Drain.packed:
+    if loading.loader is Loader.tma:
+        found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.store))
+    if plan.store is Store.packed:
         found.add(("packed", extras.mask, problem.pool, extras.keep, extras.residual is not None))
-    if plan.drain is Drain.general:
-        found.add(("mask", extras.mask, problem.pool, feed.loader is Loader.im2col, plan.ranks > 1))
+    if plan.store is Store.general:
+        found.add(("mask", extras.mask, problem.pool, loading.loader is Loader.im2col, plan.ranks > 1))
         found.add(("tensors", extras.keep, extras.wide, extras.residual is not None))
     return found
 

@@ -140,7 +140,7 @@ def images(*shape, device="cpu", dtype=torch.float64, grad=False):
 def heard():
     """The steps that run and the layers that are left, as two lists."""
     steps, left = [], []
-    with observer.listening(lambda event: left.append(event) if hasattr(event, "why") else steps.append(event.step)):
+    with observer.observing(lambda event: left.append(event) if hasattr(event, "why") else steps.append(event.step)):
         yield steps, left
 
 

@@ -83,7 +83,7 @@ def error(got, want):
 
 def kind_of(plan):
     if isinstance(plan, TiledPlan):
-        return plan.feed.loader.name, plan.feed.pack_input, plan.ranks > 1
+        return plan.loading.loader.name, plan.loading.pack_input, plan.ranks > 1
     return type(plan).__name__
 
 

@@ -120,7 +120,7 @@ def finished(sums, epilogue, dtype, device, layouts, input, weight, **geometry):
     out_dtype = torch.float32 if epilogue.wide else dtype
     channel_dtype = torch.float32 if epilogue.float_channels else dtype
     n, channels, depth, height, width = sums.shape
-    gated = epilogue.mask in (Mask.apply, Mask.unpool)
+    masked = epilogue.mask in (Mask.apply, Mask.unpool)
     unpooled = sums.shape
     if epilogue.mask is Mask.unpool:
         unpooled = (n, channels, depth, 2 * height + epilogue.odd[0], 2 * width + epilogue.odd[1])
@@ -130,8 +130,8 @@ def finished(sums, epilogue, dtype, device, layouts, input, weight, **geometry):
 
     value = alpha * sums * (scale if epilogue.scaled else 1) + bias * epilogue.bias
     mask = kept = None
-    if gated:
-        result, mask = gate(value, beta * residual, epilogue)
+    if masked:
+        result, mask = pointwise_gradient(value, beta * residual, epilogue)
     else:
         before = value + beta * residual
         after = activated(before, epilogue.activation, slopes if epilogue.activation is Activation.prelu else slope)
@@ -158,7 +158,7 @@ def finished(sums, epilogue, dtype, device, layouts, input, weight, **geometry):
         **geometry,
     )
     prelu = epilogue.activation is Activation.prelu
-    expected = [(output, result), (kept_tensor, kept), (None if gated else mask_tensor, mask)]
+    expected = [(output, result), (kept_tensor, kept), (None if masked else mask_tensor, mask)]
     return Call(
         problem,
         [input, weight, per_channel(bias, epilogue.bias), output],
@@ -189,7 +189,7 @@ def pooled(values, epilogue):
     return result, mask
 
 
-def gate(values, residual, epilogue):
+def pointwise_gradient(values, residual, epilogue):
     """The output, and the random mask that gives it. Pixels in no window claim wins, which must not count."""
     passes, wins = torch.rand(2, *residual.shape) < 0.6
     if epilogue.mask is Mask.unpool:
@@ -261,7 +261,7 @@ class Layer:
         return call
 
 
-def finish_call(shape, epilogue, dtype, device, layouts, float_input=False, make=small):
+def pointwise_call(shape, epilogue, dtype, device, layouts, float_input=False, make=small):
     """`layouts` are the input's, the output's, the residual's and the kept values'."""
     input = laid_out(make(*shape), layouts[0], torch.float32 if float_input else dtype, device)
     unused = Layout.of((shape[1], 1), (1, 1))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.compiler.observer import Left, Running, listening
+from vggkernels.compiler.observer import Left, Running, observing
 from vggkernels.runtime import timing
 
 
@@ -31,7 +31,7 @@ def layer_rows(model: Callable[..., Any], images: Sequence[Tensor]) -> list[Laye
     """Our layers in the order that they run, then those that stay with PyTorch."""
     events: list[Running | Left] = []
     with torch.no_grad():
-        with listening(events.append):
+        with observing(events.append):
             model(*images)
         ours = [_timed(event, images[0]) for event in events if isinstance(event, Running)]
     return ours + [LayerRow(event.name, why_left=event.why) for event in events if isinstance(event, Left)]

@@ -39,9 +39,9 @@ def backend(
             rewritten, left = rewrite(module, _out_of_sight if inductor else _as_function, refusal)
             versions[modes] = torch.compile(rewritten) if inductor else rewritten.forward, left
         forward, left = versions[modes]
-        if listener := observer.current():
+        if notify := observer.current():
             for layer in left:
-                listener(layer)
+                notify(layer)
         return forward(*inputs)
 
     return run

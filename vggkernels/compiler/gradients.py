@@ -44,7 +44,7 @@ def total(shares: Sequence[Share], mask: Tensor | None = None, channels_last: bo
         layout = share.channels_last if channels_last is None else channels_last
         result = share.compute(layout, mask if share is convolutions[-1] else None, result)
     assert result is not None
-    return result if convolutions or mask is None else primitives.gate(result, True, mask)[0]
+    return result if convolutions or mask is None else primitives.pointwise_gradient(result, True, mask)[0]
 
 
 def unpooled_total(pooled: Sequence[Share], unpooled: Sequence[Share], mask: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def unpooled_total(pooled: Sequence[Share], unpooled: Sequence[Share], mask: Ten
     residual = total(unpooled, None, True) if unpooled else None
     if len(pooled) == 1 and isinstance(pooled[0], InputGradient):
         return pooled[0].compute(True, mask, residual)
-    return primitives.gate(total(pooled, None, True), True, mask, residual)[0]
+    return primitives.pointwise_gradient(total(pooled, None, True), True, mask, residual)[0]
 
 
 def _dense(gradient: Tensor) -> Tensor:

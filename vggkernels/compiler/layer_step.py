@@ -155,8 +155,8 @@ class Pooled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         winners = ctx.saved_tensors[0] | PASS_BITS
         if not torch.is_grad_enabled():
-            return primitives.gate(gradient, ctx.channels_last, winners)[0], None, None
-        won = primitives.gate(torch.ones_like(gradient), ctx.channels_last, winners)[0]
+            return primitives.pointwise_gradient(gradient, ctx.channels_last, winners)[0], None, None
+        won = primitives.pointwise_gradient(torch.ones_like(gradient), ctx.channels_last, winners)[0]
         spread = gradient.repeat_interleave(2, 2).repeat_interleave(2, 3)
         return won * F.pad(spread, (0, won.shape[3] % 2, 0, won.shape[2] % 2)), None, None
 

@@ -25,16 +25,16 @@ class Left(NamedTuple):
     why: str
 
 
-Listener: TypeAlias = Callable[[Running | Left], None]
-_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
-current = _listener.get
+Observer: TypeAlias = Callable[[Running | Left], None]
+_notify: ContextVar[Observer | None] = ContextVar("notify", default=None)
+current = _notify.get
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def observing(notify: Observer) -> Iterator[None]:
     """Holds for this thread."""
-    token = _listener.set(listener)
+    token = _notify.set(notify)
     try:
         yield
     finally:
-        _listener.reset(token)
+        _notify.reset(token)

@@ -17,7 +17,7 @@ from vggkernels.compiler import observer
 from vggkernels.compiler.distance_step import DistanceStep
 from vggkernels.compiler.gradients import Share, total
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.runtime.replay import Outcome, Taped
+from vggkernels.runtime.replay import Outcome, Replayed
 
 Step: TypeAlias = LayerStep | DistanceStep
 ABSENT = -1  # the slot that always holds None
@@ -62,7 +62,11 @@ class Region:
             )
             for index, (step, reads, writes) in enumerate(steps)
         ]
-        self._infer, self.forward, self.backward = Taped(self._inference), Taped(self._forward), Taped(self._backward)
+        self._infer, self.forward, self.backward = (
+            Replayed(self._inference),
+            Replayed(self._forward),
+            Replayed(self._backward),
+        )
         self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 
     def call(self, *inputs: Tensor) -> Sequence[Any]:
@@ -74,10 +78,10 @@ class Region:
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
         """`launch(index, operands)` stands in for each step's own `run`."""
         values: list[Any] = [*inputs, *self._blanks]
-        listener = observer.current()
+        notify = observer.current()
         for index, (step, fetch, results, spent) in enumerate(self._program):
-            if listener:
-                listener(observer.Running(step, fetch(values)))
+            if notify:
+                notify(observer.Running(step, fetch(values)))
             values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
             for slot in spent:
                 values[slot] = None

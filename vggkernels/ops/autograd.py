@@ -103,11 +103,11 @@ class _FusedLayer(torch.autograd.Function):
             mask = mask if epilogue.activation == "relu" else mask | ALL_PASS
             plain = kept_gradient is None and before is None and scale is None and alpha == 1
             if plain and backend is primitives and needs[0] and not any(needs[1:]) and _lies_as(gradient, strides):
-                to_input = primitives.gated_input_gradient(layer, gradient, mask, weight, *input_form)
+                to_input = primitives.masked_input_gradient(layer, gradient, mask, weight, *input_form)
                 if to_input is not None:
                     return to_input, *[None] * 6
             summed = bias_dtype if needs[2] and late is None and before is None and not epilogue.wide else None
-            gradient, to_bias = backend.gate(gradient, strides[1] == 1, mask, after, sums=summed)
+            gradient, to_bias = backend.pointwise_gradient(gradient, strides[1] == 1, mask, after, sums=summed)
         elif gradient is not None and after is not None:
             gradient = gradient + after
         if gradient is not None and before is not None:

@@ -25,7 +25,7 @@ from vggkernels.planner.arguments import (
     mask_shape,
     outputs_of,
 )
-from vggkernels.planner.describe import gated_shape
+from vggkernels.planner.describe import masked_shape
 from vggkernels.runtime.operands import read
 from vggkernels.runtime.precision import allows_tf32
 
@@ -36,7 +36,7 @@ _Options = TypeVar("_Options", Layer, Epilogue)
 
 
 def backend_for(*tensors: Tensor | None) -> Any:
-    """`primitives` if the kernels can read these tensors and nothing listens to the dispatcher; else this module."""
+    """`primitives` if the kernels can read these tensors and nothing observes to the dispatcher; else this module."""
     direct = not torch._C._len_torch_dispatch_stack()
     for tensor in tensors:
         if tensor is not None and (
@@ -79,11 +79,11 @@ def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape:
     return _OPS._weight_gradient(input, gradient, _text(layer), weight_shape, channels_last)
 
 
-def gate(
+def pointwise_gradient(
     gradient: Tensor, channels_last: bool, mask: Tensor, residual: Tensor | None, sums: torch.dtype | None = None
 ) -> tuple[Tensor, Any]:
-    gated, summed = _OPS._gate(gradient, mask, residual, channels_last, sums)
-    return gated, summed if sums else None
+    masked, summed = _OPS._gate(gradient, mask, residual, channels_last, sums)
+    return masked, summed if sums else None
 
 
 def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Any:
@@ -141,14 +141,18 @@ def _fake_gradient(first: Tensor, second: Tensor, layer: str, shape: list[int], 
     return _empty(first, dense(tuple(shape), len(shape) - 2, channels_last))
 
 
-def _real_gate(gradient: Tensor, mask: Tensor, residual: Any, channels_last: bool, sums: Any) -> tuple[Tensor, ...]:
-    return _filled(gradient, *primitives.gate(gradient, channels_last, mask, residual, sums=sums))
+def _real_pointwise_gradient(
+    gradient: Tensor, mask: Tensor, residual: Any, channels_last: bool, sums: Any
+) -> tuple[Tensor, ...]:
+    return _filled(gradient, *primitives.pointwise_gradient(gradient, channels_last, mask, residual, sums=sums))
 
 
-def _fake_gate(gradient: Tensor, mask: Tensor, residual: Any, channels_last: bool, sums: Any) -> tuple[Tensor, ...]:
-    shape = gated_shape(tuple(gradient.shape), tuple(mask.shape))
-    gated = _empty(gradient, dense(shape, len(shape) - 2, channels_last))
-    return _filled(gradient, gated, sums and _fake_bias_gradient(gradient, sums))
+def _fake_pointwise_gradient(
+    gradient: Tensor, mask: Tensor, residual: Any, channels_last: bool, sums: Any
+) -> tuple[Tensor, ...]:
+    shape = masked_shape(tuple(gradient.shape), tuple(mask.shape))
+    masked = _empty(gradient, dense(shape, len(shape) - 2, channels_last))
+    return _filled(gradient, masked, sums and _fake_bias_gradient(gradient, sums))
 
 
 def _fake_bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
@@ -184,7 +188,7 @@ _define(
 )
 _define(
     "_gate(Tensor gradient, Tensor mask, Tensor? residual, bool channels_last, ScalarType? sums) -> (Tensor, Tensor)",
-    _real_gate,
-    _fake_gate,
+    _real_pointwise_gradient,
+    _fake_pointwise_gradient,
 )
 _define("_bias_gradient(Tensor gradient, ScalarType dtype) -> Tensor", primitives.bias_gradient, _fake_bias_gradient)

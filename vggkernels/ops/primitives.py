@@ -24,12 +24,12 @@ from vggkernels.planner.arguments import (
 )
 from vggkernels.planner.describe import (
     describe_forward,
-    describe_gate,
-    describe_gated_input_gradient,
     describe_input_gradient,
+    describe_masked_input_gradient,
+    describe_pointwise_gradient,
     describe_weight_gradient,
 )
-from vggkernels.planner.input_mask import gates_while_loading
+from vggkernels.planner.input_mask import masks_while_loading
 from vggkernels.planner.machine import Machine
 from vggkernels.runtime import machine_of, run
 from vggkernels.runtime.operands import read
@@ -74,33 +74,33 @@ def input_gradient(
     alpha: float = DEFAULT_ALPHA,
     beta: float = DEFAULT_BETA,
 ) -> Tensor:
-    """The gradient of the layer's input, passed through `gate` with the mask of the layer that made that input."""
+    """The gradient of the layer's input, behind the mask of the layer that made that input."""
     if mask is not None and layer.rank == 2 and _unpools_to_odd_size(mask.shape, input_shape):
         pooled = input_gradient(layer, gradient, weight, input_shape, channels_last, None, None, scale, alpha)
-        return gate(pooled, channels_last, mask, residual, beta=beta)[0]
+        return pointwise_gradient(pooled, channels_last, mask, residual, beta=beta)[0]
     tensors = (gradient, weight, None, scale, residual, None, mask)
     options = (layer, input_shape, channels_last, alpha != 1)
     result: Tensor = run(describe_input_gradient, options, tensors, (alpha, beta, 0.0))[0]
     return result
 
 
-def gated_input_gradient(
+def masked_input_gradient(
     layer: Layer, gradient: Tensor, mask: Tensor, weight: Tensor, input_shape: Shape, channels_last: bool
 ) -> Tensor | None:
-    """`input_gradient` of `gate(gradient, mask=mask)` in one kernel; None where two are modelled to be faster."""
+    """`input_gradient` that masks its gradient as it loads; None where two are modelled to be faster."""
     machine = machine_of(gradient.device)
     if not (machine and machine.hopper) or layer.rank != 2 or layer.plan or gradient.dtype is not weight.dtype:
         return None
     tensors, options = (gradient, weight, None, None, None, None, mask), (layer, input_shape, channels_last)
-    if not _gates_while_loading(*read(tensors), machine, *options):
+    if not _masks_while_loading(*read(tensors), machine, *options):
         return None
-    result: Tensor = run(describe_gated_input_gradient, options, tensors, DEFAULT_NUMBERS)[0]
+    result: Tensor = run(describe_masked_input_gradient, options, tensors, DEFAULT_NUMBERS)[0]
     return result
 
 
 @lru_cache(maxsize=1024)
-def _gates_while_loading(operands: Operands, extra: ExtraOperands, machine: Machine, *options: Any) -> bool:
-    return gates_while_loading(describe_gated_input_gradient(operands, extra, True, *options).problem, machine)
+def _masks_while_loading(operands: Operands, extra: ExtraOperands, machine: Machine, *options: Any) -> bool:
+    return masks_while_loading(describe_masked_input_gradient(operands, extra, True, *options).problem, machine)
 
 
 def _unpools_to_odd_size(mask: Shape, input: Shape) -> bool:
@@ -116,7 +116,7 @@ def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape:
     return result
 
 
-def gate(
+def pointwise_gradient(
     gradient: Tensor,
     channels_last: bool,
     mask: Tensor | None = None,
@@ -132,11 +132,13 @@ def gate(
     """
     tensors = (gradient, None, None, scale, residual, None, mask)
     options = (channels_last, alpha != 1, True, sums is not None, sums is torch.float32)
-    return run(describe_gate, options, tensors, (alpha, beta, 0.0))[:2]
+    return run(describe_pointwise_gradient, options, tensors, (alpha, beta, 0.0))[:2]
 
 
 def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """The sum for each channel, in the gradient's dtype or float32."""
     options = (channels_innermost(gradient), False, False, True, dtype is torch.float32)
-    sums: Tensor = run(describe_gate, options, (gradient, None, None, None, None, None, None), DEFAULT_NUMBERS)[1]
+    sums: Tensor = run(
+        describe_pointwise_gradient, options, (gradient, None, None, None, None, None, None), DEFAULT_NUMBERS
+    )[1]
     return sums

@@ -103,18 +103,18 @@ def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape:
     return _product(input, gradient, _Wanted(layer, WEIGHT, weight_shape, channels_last))
 
 
-def gate(
+def pointwise_gradient(
     gradient: Tensor, channels_last: bool, mask: Tensor, residual: Tensor | None, sums: torch.dtype | None = None
 ) -> tuple[Tensor, Any]:
-    """`primitives.gate` in PyTorch's own differentiable operations."""
+    """`primitives.pointwise_gradient` in PyTorch's own differentiable operations."""
     shifts = torch.arange(8, dtype=torch.uint8, device=mask.device).view(2, 4)
     bits = ((mask[..., None, None] >> shifts) & 1).bool()
     passes, wins = (half.flatten(-2).movedim(-1, 1)[:, : gradient.shape[1]] for half in bits.unbind(-2))
     if passes.shape != gradient.shape:
         spread = gradient.repeat_interleave(2, dim=2).repeat_interleave(2, dim=3)
         gradient = torch.nn.functional.pad(spread, (0, wins.shape[3] % 2, 0, wins.shape[2] % 2)).where(wins, 0)
-    gated = (gradient if residual is None else gradient + residual).where(passes, 0)
-    return gated, sums and bias_gradient(gated, sums)
+    masked = (gradient if residual is None else gradient + residual).where(passes, 0)
+    return masked, sums and bias_gradient(masked, sums)
 
 
 def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Tensor:

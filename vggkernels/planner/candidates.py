@@ -40,7 +40,7 @@ def candidates(problem: Problem, machine: Machine | None) -> Iterator[Plan]:
     """`machine` is None for the host."""
     if machine:
         yield from chain.from_iterable(families(problem, machine))
-    if not problem.gate:
+    if not problem.input_mask:
         yield DirectPlan()
 
 
@@ -48,7 +48,7 @@ def families(problem: Problem, machine: Machine) -> Iterator[Iterator[Plan]]:
     """Groups of plans that compete by their modelled time. A later group is for what no earlier one can run."""
     if _beyond_all(problem):
         return
-    if problem.gate:
+    if problem.input_mask:
         yield search.tiled_plans(problem, machine) if machine.hopper else iter(())
         return
     general = chain(depthwise_plans(problem, machine), gather_plans(problem, machine))
@@ -98,7 +98,7 @@ def with_stages(plan: Plan, stages: int) -> Plan:
         return search.with_stages(plan, stages)
     if not isinstance(plan, WeightGradientPlan):
         raise ValueError(f"stages cannot be chosen for {plan}")
-    changed = plan._replace(ring=plan.ring._replace(slots=stages))
+    changed = plan._replace(pipeline=plan.pipeline._replace(slots=stages))
     if not 2 <= stages <= MAX_SLOTS or changed.shared_bytes > CAPACITY:
         raise ValueError(f"stages must be between 2 and {MAX_SLOTS} and fit in shared memory, but is {stages}")
     return changed

@@ -1,4 +1,4 @@
-"""Plans as a user sees them, and the search for the candidate that a user's wish means."""
+"""Plans as a user sees them, and the search for the candidate that a user's constraints mean."""
 
 from __future__ import annotations
 
@@ -46,19 +46,25 @@ class Candidate(NamedTuple):
     public: Plan
 
 
-def encode(wishes: Plan | Sequence[Plan] | None) -> str | None:
+def encode(wanted_plans: Plan | Sequence[Plan] | None) -> str | None:
     """As text, which an operator can take."""
-    if wishes is None:
+    if wanted_plans is None:
         return None
-    listed = list(wishes) if isinstance(wishes, (list, tuple)) else [wishes]
+    listed = list(wanted_plans) if isinstance(wanted_plans, (list, tuple)) else [wanted_plans]
     fields = {}
-    for wish in listed:
-        if not isinstance(wish, Plan):
-            raise TypeError(f"plan must be a vk.Plan or a list of them, not {type(wish).__name__}")
-        if wish.direction in fields:
-            raise ValueError(f"plan holds two plans for the direction {wish.direction!r}")
-        tile = None if wish.tile is None else tuple(map(_whole, wish.tile))
-        fields[wish.direction] = (wish.kernel, tile, _whole(wish.split_k), wish.name, _whole(wish.stages))
+    for wanted_plan in listed:
+        if not isinstance(wanted_plan, Plan):
+            raise TypeError(f"plan must be a vk.Plan or a list of them, not {type(wanted_plan).__name__}")
+        if wanted_plan.direction in fields:
+            raise ValueError(f"plan holds two plans for the direction {wanted_plan.direction!r}")
+        tile = None if wanted_plan.tile is None else tuple(map(_whole, wanted_plan.tile))
+        fields[wanted_plan.direction] = (
+            wanted_plan.kernel,
+            tile,
+            _whole(wanted_plan.split_k),
+            wanted_plan.name,
+            _whole(wanted_plan.stages),
+        )
     return repr(tuple(fields.items()))
 
 
@@ -89,20 +95,20 @@ def listed(problem: Problem, sums: Problem | None, machine: Machine | None, dire
     return result
 
 
-def granted(wish: Plan, offered: list[Candidate], problem: Problem, machine: Machine | None) -> Candidate:
-    """The best candidate that has every setting that the wish names."""
+def granted(wanted_plan: Plan, offered: list[Candidate], problem: Problem, machine: Machine | None) -> Candidate:
+    """The best candidate that has every setting that the constraints name."""
     for setting in SETTINGS[:-1]:
-        wanted = getattr(wish, setting)
+        wanted = getattr(wanted_plan, setting)
         matching = [each for each in offered if wanted is None or getattr(each.public, setting) == wanted]
         if not matching:
             choices = list(dict.fromkeys(getattr(each.public, setting) for each in offered))
             reason = candidates.refusals(problem, machine).get(wanted) if setting == "kernel" else None
             reason = reason or f"its candidates have {', '.join(map(repr, choices[:20]))}" + ", …" * (len(choices) > 20)
             raise ValueError(
-                f"plan asks for {setting}={wanted!r}, which cannot run this {wish.direction} call: {reason}"
+                f"plan asks for {setting}={wanted!r}, which cannot run this {wanted_plan.direction} call: {reason}"
             )
         offered = matching
-    return offered[0] if wish.stages is None else _restaged(offered, wish.stages)
+    return offered[0] if wanted_plan.stages is None else _restaged(offered, wanted_plan.stages)
 
 
 def _restaged(offered: list[Candidate], stages: int) -> Candidate:
@@ -135,7 +141,7 @@ def _settings(plan: plans.Plan) -> dict[str, Any]:
         values = plan.tile, BLOCK_SHAPES[plan.shape].stages, 1
     elif isinstance(plan, WeightGradientPlan):
         outputs = 1 if plan.share_outputs else plan.groups
-        values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.ring.slots, plan.splits
+        values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.pipeline.slots, plan.splits
     else:
         values = getattr(plan, "tile", None), getattr(plan, "stages", None), getattr(plan, "split_k", 1)
     return {"tile": values[0] and tuple(values[0]), "stages": values[1], "split_k": values[2]}

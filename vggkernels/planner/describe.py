@@ -30,7 +30,7 @@ class Description(NamedTuple):
     output: Operand | None  # the weight's gradient, if that is the problem
     kept: Operand | None = None
     mask: Shape | None = None  # of a mask to write
-    plan: str | None = None  # the caller's wishes
+    plan: str | None = None  # the caller's constraints
     direction: str = "forward"
     elementwise: bool = False  # the input already holds the sums
     channel_sums: bool = False
@@ -82,19 +82,19 @@ def describe_input_gradient(
     scaled: bool = False,
 ) -> Description:
     """`operands.input` is the output's gradient. A mask of twice the input's height and width un-pools."""
-    output, extras = _gated(tuple(input_shape), extra, channels_last, scaled)
+    output, extras = _masked(tuple(input_shape), extra, channels_last, scaled)
     problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
     return Description(replace(problem, extras=extras), output, plan=layer.plan, direction="input_gradient")
 
 
-def describe_gated_input_gradient(
+def describe_masked_input_gradient(
     operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, input_shape: Shape, channels_last: bool
 ) -> Description:
     """The mask is the 2-D layer's own, which the output's gradient has yet to pass."""
     assert extra.mask
     description = describe_input_gradient(operands, ExtraOperands(), on_gpu, layer, input_shape, channels_last)
-    gate = Pair(*gated_shape(operands.input.shape, extra.mask.shape)[2:])
-    return description._replace(problem=replace(description.problem, gate=gate))
+    input_mask = Pair(*masked_shape(operands.input.shape, extra.mask.shape)[2:])
+    return description._replace(problem=replace(description.problem, input_mask=input_mask))
 
 
 def describe_weight_gradient(
@@ -108,7 +108,7 @@ def describe_weight_gradient(
     )
 
 
-def describe_gate(
+def describe_pointwise_gradient(
     operands: Operands,
     extra: ExtraOperands,
     on_gpu: bool,
@@ -118,7 +118,7 @@ def describe_gate(
     channel_sums: bool,
     float_sums: bool,
 ) -> Description:
-    output, extras = _gated(operands.input.shape, extra, channels_last, scaled)
+    output, extras = _masked(operands.input.shape, extra, channels_last, scaled)
     rank = len(output.shape) - 2
     if float_sums and operands.dtype.bytes == 2:
         extras = extras._replace(float_channels=True)
@@ -194,7 +194,7 @@ def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool)
     )
 
 
-def gated_shape(shape: Shape, mask: Shape | None) -> Shape:
+def masked_shape(shape: Shape, mask: Shape | None) -> Shape:
     """What a gradient becomes behind a mask, which un-pools it if it is the larger."""
     if mask is None or mask == mask_shape(shape):
         return shape
@@ -204,9 +204,9 @@ def gated_shape(shape: Shape, mask: Shape | None) -> Shape:
     return unpooled
 
 
-def _gated(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: bool) -> tuple[Operand, Extras]:
+def _masked(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: bool) -> tuple[Operand, Extras]:
     rank = len(shape) - 2
-    output = dense(gated_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
+    output = dense(masked_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
     if extra.residual and extra.residual.wide:
         raise TypeError("residual must have the gradient's dtype")
     return output, Extras(

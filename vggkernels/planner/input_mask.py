@@ -10,11 +10,11 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.problem import Layout, Problem
 
 
-def gates_while_loading(problem: Problem, machine: Machine) -> bool:
+def masks_while_loading(problem: Problem, machine: Machine) -> bool:
     """Loading warps are slower than TMA, which the saved pass over memory has to pay for."""
-    assert problem.gate
-    passed = dense((*problem.input.size[:2], *problem.gate), 2, channels_last=problem.input.stride.c == 1)
-    apart = replace(problem, input=Layout.of(passed.shape, passed.strides), gate=None)
+    assert problem.input_mask
+    passed = dense((*problem.input.size[:2], *problem.input_mask), 2, channels_last=problem.input.stride.c == 1)
+    apart = replace(problem, input=Layout.of(passed.shape, passed.strides), input_mask=None)
     moved = (problem.input.elements + apart.input.elements) * problem.dtype.bytes
     fused, rest = (nanoseconds(choose(each, machine), each, machine) for each in (problem, apart))
     return fused < rest + machine.launch_ns + moved / machine.dram_gbs

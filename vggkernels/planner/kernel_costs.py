@@ -60,7 +60,7 @@ class KernelCosts:
     element_ns: float  # each of those loads, with its conversion
     splitting_ns: float  # on top of a trip, in full fp32
     fresh_line_ns: float  # each sector of the lines that they touch, from L2, and again if it comes from DRAM
-    slab_ns: float  # a warp's barriers and request for a slab
+    slab_ns: float  # a warp's barriers and request for a raw box
     half_squares_ns: float  # a warp transposing 32 squares
     float_squares_ns: float
     split_squares_ns: float
@@ -73,7 +73,7 @@ class KernelCosts:
     half_batch_ns: float  # on top, where they leave as single 16-bit values
     cluster_batch_ns: float  # on top, for each trip to other blocks
     epilogue_share: float  # that the next job's main loop loses to it
-    teamed_share: float  # two drains at once, against one
+    teamed_share: float  # two stores at once, against one
     handoff_ns: float  # between a warpgroup's jobs
     ragged_piece_ns: float  # a piece of a row in all planes, which ends inside a sector
     rank_ns: float  # for each block of a cluster

@@ -52,23 +52,27 @@ class Loader(Enum):
         return self in (Loader.tma, Loader.im2col)
 
 
-class Teaming(Enum):
-    alternate = 0
-    channels = 1
-    pixels = 2
+class Schedule(Enum):
+    ping_pong = 0
+    cooperative_channels = 1
+    cooperative_pixels = 2
+
+    def __str__(self) -> str:
+        """Its word in a plan's name, which measurements and exported programs hold."""
+        return ("alternate", "channels", "pixels")[self.value]
 
 
-class Drain(Enum):
+class Store(Enum):
     plain = 0
     general = 1
     packed = 2
-    copy_rows = 3
-    copy_planes = 4
+    tma_rows = 3
+    tma_planes = 4
 
     @property
     def copies(self) -> bool:
         """Whether TMA stores the stage as it is."""
-        return self in (Drain.copy_rows, Drain.copy_planes)
+        return self in (Store.tma_rows, Store.tma_planes)
 
 
 class Pixels(NamedTuple):
@@ -107,7 +111,7 @@ class Tiling(NamedTuple):
         return self.style == "dense"
 
 
-class Feed(NamedTuple):
+class Loading(NamedTuple):
     """How the operands reach shared memory."""
 
     loader: Loader
@@ -120,10 +124,10 @@ class Feed(NamedTuple):
     taps: int  # of the whole filter, as the main loop walks it; on average, where there are phases
     packed_input_offset: int
     workspace_bytes: int
-    gate: Pair = Pair(0, 0)
+    input_mask: Pair = Pair(0, 0)
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     offset: int
     slot_bytes: int
     slots: int
@@ -134,11 +138,11 @@ class Ring(NamedTuple):
 
 
 class SharedMemory(NamedTuple):
-    inputs: Ring
-    weights: Ring
-    stages: Ring
-    slabs: Ring
-    slab_width: int
+    inputs: Pipeline
+    weights: Pipeline
+    stages: Pipeline
+    raw_boxes: Pipeline
+    raw_box_width: int
     resident: bool
     barrier_offset: int
     bytes: int
@@ -146,14 +150,14 @@ class SharedMemory(NamedTuple):
 
 class TiledPlan(NamedTuple):
     math: Math
-    feed: Feed
-    teaming: Teaming
+    loading: Loading
+    schedule: Schedule
     tiling: Tiling
     shared: SharedMemory
     jobs: int
     blocks: int
     ranks: int
-    drain: Drain
+    store: Store
     float_stage: bool
 
     @property
@@ -162,21 +166,21 @@ class TiledPlan(NamedTuple):
 
     @property
     def workspace_bytes(self) -> int:
-        return self.feed.workspace_bytes
+        return self.loading.workspace_bytes
 
     def __str__(self) -> str:
-        feed, tiling = self.feed, self.tiling
+        loading, tiling = self.loading, self.tiling
         notes = [
             f"{tiling.style} {'×'.join(map(str, tiling.tile))} n{tiling.columns}",
-            self.teaming.name,
-            feed.loader.name
-            + ("" if feed.loader in (Loader.tma, Loader.transpose, Loader.im2col) else f"×{feed.input_warps}"),
-            *["masked input"] * any(feed.gate),
-            *["packed input"] * feed.pack_input,
-            *["packed weights"] * feed.pack_weight,
-            *["weights across"] * feed.weights_across,
+            str(self.schedule),
+            loading.loader.name
+            + ("" if loading.loader in (Loader.tma, Loader.transpose, Loader.im2col) else f"×{loading.input_warps}"),
+            *["masked input"] * any(loading.input_mask),
+            *["packed input"] * loading.pack_input,
+            *["packed weights"] * loading.pack_weight,
+            *["weights across"] * loading.weights_across,
             *["resident weights"] * self.shared.resident,
-            *["stored by TMA"] * self.drain.copies,
+            *["stored by TMA"] * self.store.copies,
             *[f"split-K {self.ranks}"] * (self.ranks > 1),
         ]
         return f"tiled {self.math.name} ({', '.join(notes)})"
@@ -222,7 +226,7 @@ class BlockShape(NamedTuple):
     warp_channels: int
     pixel_warps: int
     channel_warps: int
-    teams: int
+    warp_sets: int
     stages: int
     registers: int
 
@@ -236,7 +240,7 @@ class BlockShape(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return self.pixel_warps * self.channel_warps * self.teams
+        return self.pixel_warps * self.channel_warps * self.warp_sets
 
 
 # As in csrc/sm80/mma/shapes.cuh.

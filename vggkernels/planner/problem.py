@@ -142,7 +142,7 @@ class Problem:
     extras: Extras = Extras()
     tf32: bool = False  # fp32 operands may be rounded to TF32
     linear: bool = False
-    gate: Pair | None = None  # the size of a mask that the input passes first. Only the tiled kernel has this
+    input_mask: Pair | None = None  # the size of a mask that the input passes first. Only the tiled kernel has this
 
     @property
     def relu(self) -> bool:

@@ -20,7 +20,7 @@ from vggkernels.planner.machine import HOPPER, Machine, resembling
 from vggkernels.planner.plans import DirectPlan, Plan
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem
 from vggkernels.planner.simt.distance import DistanceProblem
-from vggkernels.planner.simt.pointwise import finish_plan
+from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.planner.study.launch import KERNELS, StudyLaunch
 from vggkernels.planner.study.microbench import MicrobenchPlan
 from vggkernels.runtime.operands import operands, read
@@ -57,7 +57,7 @@ class _Settings:
 
 
 class _Thread(threading.local):
-    listener: Callable[[Description, Machine | None], None] | None = None
+    notify: Callable[[Description, Machine | None], None] | None = None
     launch: Callable[[Start, Sequence[Any], Sequence[int]], Any] | None = None
 
 
@@ -75,7 +75,7 @@ def _setting(name: str, value: Any) -> Iterator[Any]:
 
 
 def overlapped_launch(enabled: bool) -> AbstractContextManager[bool]:
-    """Whether a Hopper kernel may start while the kernel before it drains."""
+    """Whether a Hopper kernel may start while the kernel before it ends."""
     return _setting("overlap", enabled)
 
 
@@ -98,13 +98,13 @@ def choosing(chooser: Chooser) -> AbstractContextManager[Chooser]:
 
 
 @contextmanager
-def rehearsing(listener: Callable[[Description, Machine | None], None]) -> Iterator[None]:
-    """This thread's calls tell `listener` what they would compute, and return tensors that nothing has filled."""
-    _thread.listener = listener
+def rehearsing(notify: Callable[[Description, Machine | None], None]) -> Iterator[None]:
+    """This thread's calls tell `notify` what they would compute, and return tensors that nothing has filled."""
+    _thread.notify = notify
     try:
         yield
     finally:
-        _thread.listener = None
+        _thread.notify = None
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def launching_through(launch: Callable[[Start, Sequence[Any], Sequence[int]], An
 
 def plans_anew() -> bool:
     """Whether an earlier call's plan may not be used."""
-    return bool(_settings.chooser or _thread.listener)
+    return bool(_settings.chooser or _thread.notify)
 
 
 @functools.cache
@@ -189,12 +189,12 @@ class _TwoLaunches(NamedTuple):
     """For an epilogue that no fast kernel has: one kernel stores the sums, and another finishes them."""
 
     sums: _Launch
-    finish: _Launch
+    epilogue: _Launch
 
     def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
         sums = like.new_empty(self.sums.problem.output.elements, dtype=torch.float32)
         self.sums.start(like, input, weight, 0, sums.data_ptr())
-        self.finish.start(like, sums.data_ptr(), 0, bias, output, extras)
+        self.epilogue.start(like, sums.data_ptr(), 0, bias, output, extras)
 
 
 class _NoLaunch:
@@ -245,11 +245,11 @@ class Prepared:
 
 def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches | _NoLaunch:
     problem, machine = description.problem, machine_of(device)
-    if _thread.listener:
-        _thread.listener(description, machine)
+    if _thread.notify:
+        _thread.notify(description, machine)
         return _NoLaunch()
     if description.elementwise:
-        plan = finish_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
+        plan = pointwise_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
         return _Launch(plan, problem, device)
     if _settings.chooser:
         return _Launch(_settings.chooser(problem, machine), problem, device)
@@ -257,16 +257,16 @@ def _launches(description: Description, device: torch.device) -> _Launch | _TwoL
     if solved is problem:
         return _Launch(plan, problem, device)
     rest = replace(problem, input=solved.output)
-    finish = finish_plan(rest, machine, float_input=solved.extras.wide, channel_sums=False)
-    return _TwoLaunches(_Launch(plan, solved, device), _Launch(finish, rest, device))
+    epilogue = pointwise_plan(rest, machine, float_input=solved.extras.wide, channel_sums=False)
+    return _TwoLaunches(_Launch(plan, solved, device), _Launch(epilogue, rest, device))
 
 
 def _pick(description: Description, machine: Machine | None) -> tuple[Plan, Problem]:
     """A plan, and what it solves: the whole problem, or only its sums."""
     problem, direction = description.problem, description.direction
-    if wish := constraints.decode(description.plan, direction):
+    if wanted_plan := constraints.decode(description.plan, direction):
         offered = constraints.listed(problem, sums_of(problem), machine, direction)
-        return constraints.granted(wish, offered, problem, machine)[:2]
+        return constraints.granted(wanted_plan, offered, problem, machine)[:2]
     plan = choose(problem, machine)
     if isinstance(plan, DirectPlan) and (sums := sums_of(problem)):
         first = choose(sums, machine)
@@ -305,7 +305,7 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
     except (AttributeError, RuntimeError, TypeError):
         describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser or _thread.listener:
+    if prepared is None or _settings.chooser or _thread.notify:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     output = _empty(input, *prepared.output)
     prepared.start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
@@ -333,7 +333,7 @@ def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], nu
     except (AttributeError, RuntimeError, TypeError):
         describe(*read(tensors), False, *options)  # names the argument at fault
         raise
-    if prepared is None or _settings.chooser or _thread.listener:
+    if prepared is None or _settings.chooser or _thread.notify:
         prepared = _prepare(describe, options, tensors, key)
     if _thread.launch:
         results: Results = _thread.launch(functools.partial(prepared.run, numbers), tensors, addresses)

@@ -17,17 +17,17 @@ from vggkernels import runtime
 from vggkernels.compiler import observer
 from vggkernels.planner.problem import VECTOR_BYTES
 
-MOST_TAPES = 256
+MOST_RECORDINGS = 256
 
 Outcome = tuple[list[Any], Any]  # tensors or None, and a note that holds no tensor
 
 
-class Taped:
+class Replayed:
     """`function(tensors, *options)` may look at its tensors' sizes, strides and alignment, but not at their values."""
 
     def __init__(self, function: Callable[..., Outcome]) -> None:
         self._function = function
-        self._tapes: dict[Hashable, _Tape] = {}
+        self._recordings: dict[Hashable, _Recording] = {}
 
     def __call__(self, tensors: list[Any], layouts: Hashable, *options: Hashable) -> Outcome:
         """`layouts` differs whenever the tensors' do. Each tensor leaves the list when it has been used."""
@@ -35,14 +35,14 @@ class Taped:
             return self._function(tensors, *options)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = (layouts, options, addresses.count(0), *[address % VECTOR_BYTES for address in addresses])
-        if tape := self._tapes.get(key):
-            return tape.play(tensors, addresses)
+        if recording := self._recordings.get(key):
+            return recording.play(tensors, addresses)
         tensors[:] = [None if tensor is None else tensor.detach() for tensor in tensors]  # no two are the same object
         with _Recorder(tensors) as recorder, runtime.launching_through(recorder.launch):
             outcome = self._function(tensors, *options)
-        if len(self._tapes) >= MOST_TAPES:
-            self._tapes.clear()
-        self._tapes[key] = recorder.tape(*outcome)
+        if len(self._recordings) >= MOST_RECORDINGS:
+            self._recordings.clear()
+        self._recordings[key] = recorder.recording(*outcome)
         return outcome
 
 
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
     ours: bool  # then it takes the first tensor, and all their addresses
 
 
-class _Tape:
+class _Recording:
     """Every tensor and constant has a slot. `later` fills those after the inputs."""
 
     def __init__(self, calls: Sequence[_Call], later: list[Any], results: Sequence[int], note: Any) -> None:
@@ -89,9 +89,9 @@ class _Recorder(TorchFunctionMode):
         self._slots: Any = WeakIdKeyDictionary({each: slot for slot, each in enumerate(inputs) if each is not None})
         self._none = self._new_slot(None)
 
-    def tape(self, results: Sequence[Any], note: Any) -> _Tape:
+    def recording(self, results: Sequence[Any], note: Any) -> _Recording:
         slots = list(map(self._slot_of, results))
-        return _Tape(self._calls, self._later, slots, note)
+        return _Recording(self._calls, self._later, slots, note)
 
     def launch(self, start: runtime.Start, tensors: Sequence[Any], addresses: Sequence[int]) -> Any:
         with torch._C.DisableTorchFunction():

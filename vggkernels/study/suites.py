@@ -69,10 +69,15 @@ def _random_layer(rng: random.Random, name: str, linear: bool, scale: int) -> La
 
 
 def _rivals(ranked: Sequence[Plan]) -> list[Plan]:
-    """The next two in the model's order, then the best of each other way to feed, team and split the work."""
+    """The next two in the model's order, then the best of each other way to load, schedule and split the work."""
     kinds: dict[object, Plan] = {}
     for plan in ranked:
-        tiled = isinstance(plan, TiledPlan) and (plan.feed.loader, plan.feed.pack_input, plan.teaming, plan.ranks)
+        tiled = isinstance(plan, TiledPlan) and (
+            plan.loading.loader,
+            plan.loading.pack_input,
+            plan.schedule,
+            plan.ranks,
+        )
         kinds.setdefault(tiled or plan, plan)
     return list(dict.fromkeys([*ranked[:2], *kinds.values()]))[:RIVALS]
 

@@ -60,7 +60,8 @@ class Band {
       multiply(sums, first_pixel, phase);
       stage(sums);
       __syncwarp();
-      a_.target.template drain<kWarp, kBandChannels, kWarp>(own_stage().sums, own_stage().spots, channels(), first_, 0);
+      a_.target.template store_stage<kWarp, kBandChannels, kWarp>(own_stage().sums, own_stage().spots, channels(),
+                                                                  first_, 0);
       __syncwarp();
     }
   }
@@ -92,7 +93,7 @@ class Band {
   __device__ __forceinline__ void fill_weights() const {
     constexpr int kInFlight = kWidth / 4 + 1, kPerUnit = sizeof(uint2) / sizeof(T);
     const Steps& steps = a_.weight.steps;
-    const bool down = a_.weight.feed == Feed::kDown;
+    const bool down = a_.weight.load_mode == LoadMode::kDown;
     const int count = kBandChannels * a_.row_units.value;
 #pragma unroll 1
     for (int first = threadIdx.x; first < count; first += kInFlight * kThreads) {

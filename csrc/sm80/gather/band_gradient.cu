@@ -33,18 +33,19 @@ class BandGradient {
  private:
   using Patch = BandPatch<T>;
   using Walk = GradientWalk<T, Side::kColumns, kBandChannels>;
-  static constexpr int kWarpTaps = 3, kTeams = kThreads / kWarp / 2;  // a team has a warp for each half of the band
+  static constexpr int kWarpTaps = 3,
+                       kWarpSets = kThreads / kWarp / 2;  // a warp set has a warp for each half of the band
   using WarpSums = Sums<kMath, kWarpTaps, kColumns / kSide>;
 
   __device__ __forceinline__ int tap(int i) const {
-    return (walk_.tap_set * kWarpTaps + i) * kTeams + threadIdx.x / kWarp / 2;
+    return (walk_.tap_set * kWarpTaps + i) * kWarpSets + threadIdx.x / kWarp / 2;
   }
   __device__ __forceinline__ static int first_input() { return threadIdx.x / kWarp % 2 * kSide; }
   __device__ __forceinline__ static int first_output() { return kColumns == kSide ? first_input() : 0; }
   __device__ __forceinline__ int zeros() const { return a_.tiling.patch_pixels * Patch::kPitch; }
 
   __device__ __forceinline__ void multiply() {
-    const int used = ceil_div(a_.tiling.filter.volume - tap(0), kTeams);
+    const int used = ceil_div(a_.tiling.filter.volume - tap(0), kWarpSets);
     if (used <= 0) return;
 #pragma unroll 2
     for (int slice = 0; slice < walk_.slices(); ++slice) {

@@ -14,7 +14,7 @@ struct BandPatch {
   // The band starts at channel `first` of `channels`. Vectors are copied asynchronously.
   __device__ __forceinline__ static void fill(char* rows, const Tiling& t, const Point& corner, const Operand& input,
                                               int first, int channels) {
-    if (input.feed == Feed::kVectors) {
+    if (input.load_mode == LoadMode::kVectors) {
       copy_vectors(rows, t, corner, input, first, channels - first);
     } else {
       copy_elements(rows, t, corner, input, first, channels - first);

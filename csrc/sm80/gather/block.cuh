@@ -38,7 +38,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// From sm_90 a kernel may start while the one before it drains. It must call this before it touches global memory.
+// From sm_90 a kernel may start while the one before it ends. It must call this before it touches global memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");

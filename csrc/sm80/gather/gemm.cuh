@@ -91,11 +91,11 @@ class Gemm {
     if (!Role::kHasEpilogue) fetch_channels();  // which reads nothing
     await_earlier_kernels();
     accumulate(first, steps);
-    __syncthreads();  // the stage takes the place of the ring
+    __syncthreads();  // the stage takes the place of the pipeline
     stage();
     __syncthreads();
-    a_.target.template drain<Shape::kRows, Shape::kColumns>(reinterpret_cast<float*>(ring()), tables().spots,
-                                                            tables().channels, job_.column, job_.split);
+    a_.target.template store_stage<Shape::kRows, Shape::kColumns>(reinterpret_cast<float*>(pipeline()), tables().spots,
+                                                                  tables().channels, job_.column, job_.split);
   }
 
  private:
@@ -107,7 +107,7 @@ class Gemm {
   __device__ __forceinline__ static Tables<Shape>& tables() {
     return *reinterpret_cast<Tables<Shape>*>(sm80::shared_memory());
   }
-  __device__ __forceinline__ static char* ring() { return sm80::shared_memory() + sizeof(Tables<Shape>); }
+  __device__ __forceinline__ static char* pipeline() { return sm80::shared_memory() + sizeof(Tables<Shape>); }
 
   __device__ __forceinline__ void locate_tile() const {
     if (threadIdx.x < Shape::kRows) {
@@ -134,7 +134,7 @@ class Gemm {
   __device__ __forceinline__ void accumulate(int first, int steps) {
     int filled = 0, read = 0;  // slots
     const auto next = [&](int& slot) {
-      char* tiles = ring() + slot * kSlotBytes;
+      char* tiles = pipeline() + slot * kSlotBytes;
       slot = slot + 1 == a_.stages ? 0 : slot + 1;
       return tiles;
     };
@@ -186,7 +186,7 @@ class Gemm {
 
   __device__ __forceinline__ void stage() const {
     constexpr int kPitch = Target<T>::template kStagePitch<Shape::kColumns>;
-    float* corner = reinterpret_cast<float*>(ring()) + Shape::first_row() * kPitch + Shape::first_column();
+    float* corner = reinterpret_cast<float*>(pipeline()) + Shape::first_row() * kPitch + Shape::first_column();
     const int lane = threadIdx.x % kWarp;
     WarpSums::for_each([&](int i, int j, int k) {
       const int row = i * kSide + RowTile::index_of(k / 2, lane / 4),
@@ -210,9 +210,10 @@ __global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 2 : Shape::k
 // The operand as the plan wants it, after packing it if need be. `size.c` counts the channels of one group.
 inline Operand operand_of(const void* data, const Steps& steps, const Dims& size, const Source& source, uint32_t guards,
                           const Problem& problem, const Call& call) {
-  if (source.feed != Feed::kPacked) return {data, steps, guards, source.feed};
+  if (source.load_mode != LoadMode::kPacked) return {data, steps, guards, source.load_mode};
   void* packed = static_cast<char*>(call.workspace) + source.offset;
-  return {packed, repack(data, steps, size, problem.groups, element_bytes(problem), packed, call), guards, source.feed};
+  return {packed, repack(data, steps, size, problem.groups, element_bytes(problem), packed, call), guards,
+          source.load_mode};
 }
 
 inline Operand activations_of(const void* data, const Layout& layout, const Source& source, uint32_t guards,

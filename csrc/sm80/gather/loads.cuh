@@ -12,7 +12,7 @@ struct Operand {
   const void* data;
   Steps steps;
   uint32_t guards;
-  Feed feed;
+  LoadMode load_mode;
 };
 
 template <typename T>

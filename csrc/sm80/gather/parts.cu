@@ -7,7 +7,7 @@ namespace vk::gather {
 namespace {
 
 constexpr int kDimensions = 6;
-constexpr int kMostTeams = 32;             // that share the parts of one element. A team reads at least a sector
+constexpr int kMostGroups = 32;            // that share the parts of one element. A group reads at least a sector
 constexpr int kEnoughThreads = 128 << 10;  // to keep a large card's memory busy
 
 struct Dimension {
@@ -35,7 +35,7 @@ struct Arguments {
   Epilogue<T> epilogue;
   const float* parts;
   int elements, splits;
-  Divisor team;  // threads side by side, each with an element of its own
+  Divisor group;  // threads side by side, each with an element of its own
 };
 
 struct Offsets {
@@ -56,17 +56,17 @@ __device__ __forceinline__ Offsets locate(const Dimension (&dimensions)[kDimensi
 template <typename T>
 __global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Arguments<T> a) {
   constexpr int kInFlight = 8;
-  const int team = a.team.quotient(threadIdx.x), teams = a.team.quotient(kThreads);
-  const int element = blockIdx.x * a.team.value + a.team.remainder(threadIdx.x);
+  const int group = a.group.quotient(threadIdx.x), groups = a.group.quotient(kThreads);
+  const int element = blockIdx.x * a.group.value + a.group.remainder(threadIdx.x);
   const Offsets at = locate(a.dimensions, element);
   float sum = 0;
   await_earlier_kernels();
 #pragma unroll 1
-  for (int first = team; first < a.splits && element < a.elements; first += kInFlight * teams) {
+  for (int first = group; first < a.splits && element < a.elements; first += kInFlight * groups) {
     float run = 0;
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int64_t split = first + i * teams;
+      const int64_t split = first + i * groups;
       run += split < a.splits ? a.parts[split * a.elements + at.part] : 0;
     }
     sum += run;
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Ar
   float* sums = reinterpret_cast<float*>(sm80::shared_memory());
   sums[threadIdx.x] = sum;
   __syncthreads();
-  if (team != 0 || element >= a.elements) return;
-  for (int other = 1; other < teams; ++other) sum += sums[other * a.team.value + threadIdx.x];
+  if (group != 0 || element >= a.elements) return;
+  for (int other = 1; other < groups; ++other) sum += sums[other * a.group.value + threadIdx.x];
   a.epilogue.store(at.output, a.epilogue.finish(sum, a.epilogue.channel(at.channel), a.epilogue.residual(at.residual)));
 }
 
@@ -98,12 +98,12 @@ Matrix part_of(const Matrix& result, Innermost innermost) {
 template <typename T>
 void add_parts(const Matrix& result, const Matrix& part, const Epilogue<T>& epilogue, int splits, const Call& call) {
   const int64_t elements = result.elements();
-  int teams = 1;
-  while (teams < kMostTeams && 8 * teams < splits && teams * elements < kEnoughThreads) teams *= 2;
+  int groups = 1;
+  while (groups < kMostGroups && 8 * groups < splits && groups * elements < kEnoughThreads) groups *= 2;
   Arguments<T> a = {
-      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor::of(kThreads / teams)};
+      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor::of(kThreads / groups)};
   std::ranges::copy(dimensions_of(result, part.steps), a.dimensions);
-  launch<sum_parts<T>>(ceil_div<int64_t>(elements, a.team.value), kThreads, kThreads * sizeof(float), call, a);
+  launch<sum_parts<T>>(ceil_div<int64_t>(elements, a.group.value), kThreads, kThreads * sizeof(float), call, a);
 }
 
 template void add_parts(const Matrix&, const Matrix&, const Epilogue<__half>&, int, const Call&);

@@ -6,7 +6,7 @@
 namespace vk::gather {
 
 // How an operand reaches shared memory.
-enum class Feed {
+enum class LoadMode {
   kVectors,  // 16 bytes at a time, from where it lies
   kPacked,   // likewise, from a copy in the workspace that has its channels innermost and padded to whole vectors
   kAcross,   // element by element, with a warp's lanes side by side along a line of the tile
@@ -14,7 +14,7 @@ enum class Feed {
 };
 
 struct Source {
-  Feed feed;
+  LoadMode load_mode;
   int64_t offset;  // of a packed copy in the workspace, in bytes
 };
 
@@ -22,7 +22,7 @@ struct GemmPlan {
   Math math;
   int shape;      // an index into BlockShapes
   bool planar;    // activations' tiles have their pixels side by side. A vector is then four pixels of one channel
-  int stages;     // slots in the ring of tiles
+  int stages;     // slots in the pipeline of tiles
   int split_k;    // blocks that share one sum. Their parts lie at the start of the workspace
   bool parts;     // sums go through the workspace. Without a split, that spares the kernel scattered stores
   int channels;   // of one group of the input, with padding if an operand is packed
@@ -53,7 +53,7 @@ struct BandPlan {
   Math math;
   Triple tile;  // of output pixels, divided by the stride if the layer is transposed
   int images;   // in a tile
-  Feed input, other;
+  LoadMode input, other;
   int shared_bytes;
 };
 
@@ -65,7 +65,7 @@ struct PatchGradientPlan {
   int images;
   int tap_sets;  // blocks among which the taps are dealt out
   int split_k;   // likewise for the tiles
-  Feed input, other;
+  LoadMode input, other;
   int shared_bytes;
 };
 

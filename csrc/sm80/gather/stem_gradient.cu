@@ -1,7 +1,7 @@
 // The weight gradient of a layer whose input has up to four channels.
 //
 // A warp multiplies the gradient's channels with a sheaf of 32 terms, which it picks out of the patch. In 16 bits a
-// sheaf is eight taps of each channel. Where a block has fewer sheaves than warps, teams of warps share out the pixels,
+// sheaf is eight taps of each channel. Where a block has fewer sheaves than warps, sets of warps share out the pixels,
 // and add up their sums in shared memory at the end.
 #include "sm80/gather/gradient_walk.cuh"
 
@@ -18,14 +18,14 @@ class StemGradient {
         walk_(a),
         sheaves_(a.tap_sets.quotient(ceil_div(Patch::planes(a.inputs) * a.tiling.filter.volume, kSheafUnits) +
                                      a.tap_sets.value - 1)),
-        teams_(kThreads / kWarp / sheaves_),
-        team_(threadIdx.x / kWarp / sheaves_) {}
+        warp_sets_(kThreads / kWarp / sheaves_),
+        warp_set_(threadIdx.x / kWarp / sheaves_) {}
 
   __device__ __forceinline__ void run() {
     const Tiling& t = a_.tiling;
 #pragma unroll
     for (int j = 0; j < kSheafUnits / 8; ++j) {
-      const Point unit = unit_of(threadIdx.x / kWarp - team_ * sheaves_, j * 8 + threadIdx.x % kWarp / 4);
+      const Point unit = unit_of(threadIdx.x / kWarp - warp_set_ * sheaves_, j * 8 + threadIdx.x % kWarp / 4);
       units_[j] = lesser<int>((unit.lead * t.patch_pixels + t.tap_place(unit)) * sizeof(Unit), zeros());
     }
     if (threadIdx.x == 0) *reinterpret_cast<Unit*>(Walk::patch() + zeros()) = {};
@@ -79,10 +79,10 @@ class StemGradient {
   }
 
   __device__ __forceinline__ void multiply() {
-    if (team_ >= teams_) return;
+    if (warp_set_ >= warp_sets_) return;
     const int lane = thread_here() % kWarp;
 #pragma unroll 1
-    for (int slice = team_; slice < walk_.slices(); slice += teams_) {
+    for (int slice = warp_set_; slice < walk_.slices(); slice += warp_sets_) {
       uint4 sheaf[2];
       load_sheaf(sheaf, Walk::shared().places + slice * Walk::kSlicePixels, lane);
       sums_.add_slice(
@@ -117,8 +117,8 @@ class StemGradient {
       for (int channel = threadIdx.x / kWarp; channel < channels; channel += kThreads / kWarp) {
         float sum = 0;
 #pragma unroll
-        for (int team = 0; team < kThreads / kWarp; ++team) {
-          sum += team < teams_ ? stage_of(team * sheaves_ + sheaf)[channel * kStagePitch + column] : 0;
+        for (int warp_set = 0; warp_set < kThreads / kWarp; ++warp_set) {
+          sum += warp_set < warp_sets_ ? stage_of(warp_set * sheaves_ + sheaf)[channel * kStagePitch + column] : 0;
         }
         walk_.store(term, 0, walk_.first_channel + channel, sum);
       }
@@ -127,7 +127,7 @@ class StemGradient {
 
   const GradientArguments<T>& a_;
   const Walk walk_;
-  const int sheaves_, teams_, team_;
+  const int sheaves_, warp_sets_, warp_set_;
   int units_[kSheafUnits / 8];  // their places in the patch, in bytes
   WarpSums sums_;
 };

@@ -75,14 +75,14 @@ struct Target {
     channels.scale[index] = scale, channels.bias[index] = bias, channels.slope[index] = slope;
   }
 
-  // Finishes and stores a stage of kRows x kColumns sums, whose first column is `first`, with kTeam threads.
-  template <int kRows, int kColumns, int kTeam = kThreads>
-  __device__ __forceinline__ void drain(const float* stage, const Spot* spots, const Channels<kColumns>& channels,
-                                        int first, int split) const {
+  // Finishes and stores a stage of kRows x kColumns sums, whose first column is `first`, with kStoringThreads threads.
+  template <int kRows, int kColumns, int kStoringThreads = kThreads>
+  __device__ __forceinline__ void store_stage(const float* stage, const Spot* spots, const Channels<kColumns>& channels,
+                                              int first, int split) const {
     constexpr int kQuads = kColumns / kQuad;
-    if (simple) return drain_simply<kRows, kColumns, kTeam>(stage, spots, channels, first);
-    const int quad_step = down ? kTeam / kWarp : kQuads, row_step = down ? kWarp : kTeam / kQuads;
-    const int thread = threadIdx.x % kTeam, first_row = down ? thread % kWarp : thread / kQuads;
+    if (simple) return store_simply<kRows, kColumns, kStoringThreads>(stage, spots, channels, first);
+    const int quad_step = down ? kStoringThreads / kWarp : kQuads, row_step = down ? kWarp : kStoringThreads / kQuads;
+    const int thread = threadIdx.x % kStoringThreads, first_row = down ? thread % kWarp : thread / kQuads;
 #pragma unroll 1
     for (int quad = down ? thread / kWarp : thread % kQuads; quad < kQuads; quad += quad_step) {
       const int column = first + quad * kQuad;
@@ -119,11 +119,12 @@ struct Target {
   }
 
   // The usual case, with no branch in its loop.
-  template <int kRows, int kColumns, int kTeam>
-  __device__ __forceinline__ void drain_simply(const float* stage, const Spot* spots,
+  template <int kRows, int kColumns, int kStoringThreads>
+  __device__ __forceinline__ void store_simply(const float* stage, const Spot* spots,
                                                const Channels<kColumns>& channels, int first) const {
-    constexpr int kQuads = kColumns / kQuad, kRowStep = kTeam / kQuads, kTogether = lesser(kRows / kRowStep, 4);
-    const int thread = threadIdx.x % kTeam, quad = thread % kQuads, column = first + quad * kQuad;
+    constexpr int kQuads = kColumns / kQuad, kRowStep = kStoringThreads / kQuads,
+                  kTogether = lesser(kRows / kRowStep, 4);
+    const int thread = threadIdx.x % kStoringThreads, quad = thread % kQuads, column = first + quad * kQuad;
     if (column >= columns) return;
     const Four scale = four(channels.scale, quad), bias = four(channels.bias, quad);
     const bool relu = epilogue.activation == Activation::kRelu;

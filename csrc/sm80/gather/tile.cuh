@@ -18,14 +18,14 @@ struct Lines {
   __device__ __forceinline__ static void fill(char* tile, const Operand& operand, const Site* lines,
                                               const Site* places) {
     if constexpr (sizeof(T) == 4) {
-      if (operand.feed == Feed::kAcross) return copy_words(tile, operand, lines, places);
+      if (operand.load_mode == LoadMode::kAcross) return copy_words(tile, operand, lines, places);
     }
-    const bool down = operand.feed == Feed::kDown;
+    const bool down = operand.load_mode == LoadMode::kDown;
     const int thread = kLines == kThreads ? thread_here() : threadIdx.x;
     const int vector = down ? thread / kAtOnce : thread % kVectors, line = down ? thread % kAtOnce : thread / kVectors;
     if (kLines < kAtOnce && line >= kLines) return;
     char* to = tile + line * kPitch + vector * kVectorBytes;
-    if (operand.feed <= Feed::kPacked) {
+    if (operand.load_mode <= LoadMode::kPacked) {
       copy_vectors(to, operand, lines + line, places[vector * kPerVector<T>]);
     } else {
       copy_elements(to, operand, lines + line, places + vector * kPerVector<T>);

@@ -16,7 +16,7 @@ namespace {
 constexpr int kSliceBytes = 32;  // the depth of one mma
 
 template <typename Shape>
-constexpr int kSlices = kChunkBytes / kSliceBytes / Shape::kTeams;  // of one warp in each step
+constexpr int kSlices = kChunkBytes / kSliceBytes / Shape::kWarpSets;  // of one warp in each step
 
 // Tensor cores truncate fp32 to TF32, so adding half of TF32's last place rounds it. A NaN comes out quiet, and
 // so survives the truncation.
@@ -53,22 +53,23 @@ template <Math kMath, typename Shape>
 class Reader {
  public:
   __device__ __forceinline__ explicit Reader(const MmaArguments& a) : a_(a) {
-    const int lane = threadIdx.x % kWarp, start = Shape::team() * kSlices<Shape> * kSliceBytes;
+    const int lane = threadIdx.x % kWarp, start = Shape::warp_set() * kSlices<Shape> * kSliceBytes;
     weight_ = start + (Shape::first_channel() + lane % 8 + lane / 16 * 8) * kPitch + lane / 8 % 2 * kVectorBytes;
 #pragma unroll
     for (int i = 0; i < Shape::kWarpPixels / kSide; ++i) {
       const int pixel = lesser(Shape::first_pixel() + i * kSide + lane % kSide, a.tile.count - 1);
-      pixels_[i] = shared_memory() + kWeightRingBytes<Shape> + start + dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch +
-                   lane / kSide * kVectorBytes;
+      pixels_[i] = shared_memory() + kWeightPipelineBytes<Shape> + start +
+                   dot(a.tile.pixel(pixel), a.pixel_rows) * kPitch + lane / kSide * kVectorBytes;
     }
   }
 
   __device__ __forceinline__ void begin_chunk() {
-    next_patch_ = a_.patch_steps.chunk - cycle(patch_slot_, a_.patch_bytes, a_.patch_ring_bytes) * a_.patch_ring_bytes;
+    next_patch_ =
+        a_.patch_steps.chunk - cycle(patch_slot_, a_.patch_bytes, a_.patch_pipeline_bytes) * a_.patch_pipeline_bytes;
   }
 
   __device__ __forceinline__ void advance(bool next_chunk) {
-    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightRingBytes<Shape>);
+    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightPipelineBytes<Shape>);
     const int step = cycle(tap_x_, 1, a_.filter.x) ? a_.patch_steps.line : a_.patch_steps.tap;
     const int move = next_chunk ? next_patch_ : step;
 #pragma unroll
@@ -146,11 +147,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     Sums<Shape> sums = {};
     accumulate<kMath, Shape>(a, job, sums);
     const Epilogue<Element<kMath>, Shape> epilogue(a, job);
-    __syncthreads();  // the stage takes the place of the rings
-    if constexpr (Shape::kTeams > 1) epilogue.unite(sums);
-    if (Shape::team() == 0) epilogue.stage(sums);
+    __syncthreads();  // the stage takes the place of the pipelines
+    if constexpr (Shape::kWarpSets > 1) epilogue.unite(sums);
+    if (Shape::warp_set() == 0) epilogue.stage(sums);
     __syncthreads();
-    epilogue.drain();
+    epilogue.store_stage();
   } else {
     __trap();
   }
@@ -198,7 +199,7 @@ MmaArguments arguments_of(const MmaPlan& plan, const Problem& problem, const Cal
   a.pixel_rows = rows(problem.stride);
   a.filter = {1, int(problem.weight.size.y), int(problem.weight.size.x)};
   a.patch_bytes = a.patch.count * kPitch;
-  a.patch_ring_bytes = plan.patch_slots * a.patch_bytes;
+  a.patch_pipeline_bytes = plan.patch_slots * a.patch_bytes;
   const Pixels taps = rows(problem.dilation);
   a.patch_steps = Steps<int>::of(a.filter, taps.x * kPitch, taps.y * kPitch, a.patch_bytes);
   return a;

@@ -1,4 +1,4 @@
-// Fills the mma.sync kernel's shared memory: a ring of weights, then a ring of input patches.
+// Fills the mma.sync kernel's shared memory: a pipeline of weights, then a pipeline of input patches.
 //
 // A step of the main loop is one tap of one chunk of channels. It needs new weights, but all taps of a chunk
 // read the same patch.
@@ -13,7 +13,7 @@ template <typename Shape>
 constexpr int kWeightSlotBytes = Shape::kChannels * kPitch;
 
 template <typename Shape>
-constexpr int kWeightRingBytes = Shape::kStages * kWeightSlotBytes<Shape>;
+constexpr int kWeightPipelineBytes = Shape::kStages * kWeightSlotBytes<Shape>;
 
 // Adds `step`, and tells whether that reached `end`, where the value starts over. Every instruction of the main loop
 // takes time from the tensor cores, so its positions are all advanced in this way, and none is computed afresh.
@@ -53,9 +53,9 @@ class Loader {
   // Fetches the next chunk's patch, if there is one.
   __device__ __forceinline__ void fetch_patch() {
     if (patch_channel_ >= inputs_) return;
-    char* patch = shared_memory() + kWeightRingBytes<Shape> + patch_slot_;
+    char* patch = shared_memory() + kWeightPipelineBytes<Shape> + patch_slot_;
     a_.plan.gather ? gather_patch(patch) : copy_patch(patch);
-    cycle(patch_slot_, a_.patch_bytes, a_.patch_ring_bytes);
+    cycle(patch_slot_, a_.patch_bytes, a_.patch_pipeline_bytes);
     patch_channel_ += kChunkChannels;
   }
 
@@ -71,7 +71,7 @@ class Loader {
       weights_[i] += step;
     }
     commit_copies();
-    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightRingBytes<Shape>);
+    cycle(weight_slot_, kWeightSlotBytes<Shape>, kWeightPipelineBytes<Shape>);
     if (next_chunk) weight_channels_ -= kChunkChannels;
   }
 

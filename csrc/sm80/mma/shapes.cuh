@@ -14,19 +14,19 @@ constexpr int kChunkVectors = kChunkBytes / kVectorBytes;
 constexpr int kPitch = kChunkBytes + kVectorBytes;  // so that eight adjacent rows lie in different banks
 constexpr int kSide = 16;                           // pixels or output channels in one load of fragments
 
-// A team of warps covers the block's outputs. Two teams divide each chunk between them: a block that has a
+// A set of warps covers the block's outputs. Two sets divide each chunk between them: a block that has a
 // multiprocessor to itself then gives each scheduler a second warp to turn to, and reads no more shared memory.
-template <int kWarpPixels_, int kWarpChannels_, int kPixelWarps_, int kChannelWarps, int kTeams_, int kStages_,
+template <int kWarpPixels_, int kWarpChannels_, int kPixelWarps_, int kChannelWarps, int kWarpSets_, int kStages_,
           int kResidentBlocks_>
 struct BlockShape {
   static constexpr int kWarpPixels = kWarpPixels_, kWarpChannels = kWarpChannels_, kPixelWarps = kPixelWarps_;
-  static constexpr int kStages = kStages_;                  // slots in the ring of weights
+  static constexpr int kStages = kStages_;                  // slots in the pipeline of weights
   static constexpr int kResidentBlocks = kResidentBlocks_;  // that registers must leave room for
   static constexpr int kChannels = kWarpChannels * kChannelWarps;
-  static constexpr int kTeams = kTeams_, kTeamThreads = kPixelWarps * kChannelWarps * kWarp;
-  static constexpr int kThreads = kTeams * kTeamThreads;
+  static constexpr int kWarpSets = kWarpSets_, kWarpSetThreads = kPixelWarps * kChannelWarps * kWarp;
+  static constexpr int kThreads = kWarpSets * kWarpSetThreads;
 
-  __device__ static int team() { return kTeams == 1 ? 0 : threadIdx.x / kTeamThreads; }
+  __device__ static int warp_set() { return kWarpSets == 1 ? 0 : threadIdx.x / kWarpSetThreads; }
   __device__ static int first_pixel() { return threadIdx.x / kWarp % kPixelWarps * kWarpPixels; }
   __device__ static int first_channel() { return threadIdx.x / kWarp / kPixelWarps % kChannelWarps * kWarpChannels; }
 };
@@ -59,7 +59,7 @@ struct MmaArguments {
   Pixels filter;
   Pixels pixel_rows;  // rows of the patch between neighbouring output pixels
   int chunks, lead;   // the copies of patches run `lead` chunks ahead
-  int patch_bytes, patch_ring_bytes;
+  int patch_bytes, patch_pipeline_bytes;
   Steps<int> patch_steps;
   Steps<int64_t> weight_steps;
 };

@@ -11,25 +11,25 @@ class Epilogue {
  public:
   __device__ __forceinline__ Epilogue(const MmaArguments& a, const Job& job) : a_(a), job_(job) {}
 
-  // Adds the second team's sums to the first's. They pass through the memory behind the stage.
+  // Adds the second warp set's sums to the first's. They pass through the memory behind the stage.
   __device__ __forceinline__ void unite(Sums<Shape>& sums) const {
-    static_assert(Shape::kTeams == 2);
+    static_assert(Shape::kWarpSets == 2);
     constexpr int kAcross = Shape::kWarpChannels / 8, kTiles = Shape::kWarpPixels / kSide * kAcross;
     float4* passed = reinterpret_cast<float4*>(staged(Shape::kWarpPixels * Shape::kPixelWarps, 0)) +
-                     threadIdx.x % Shape::kTeamThreads;
-    if (Shape::team() == 1) {
+                     threadIdx.x % Shape::kWarpSetThreads;
+    if (Shape::warp_set() == 1) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
         const float* own = sums[tile / kAcross][tile % kAcross];
-        passed[tile * Shape::kTeamThreads] = {own[0], own[1], own[2], own[3]};
+        passed[tile * Shape::kWarpSetThreads] = {own[0], own[1], own[2], own[3]};
       }
     }
     __syncthreads();
-    if (Shape::team() == 1) return;
+    if (Shape::warp_set() == 1) return;
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       float* own = sums[tile / kAcross][tile % kAcross];
-      const float4 other = passed[tile * Shape::kTeamThreads];
+      const float4 other = passed[tile * Shape::kWarpSetThreads];
       own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
     }
   }
@@ -51,7 +51,7 @@ class Epilogue {
   }
 
   // Threads run along channels where those are stored in vectors, and otherwise along pixels.
-  __device__ __forceinline__ void drain() const {
+  __device__ __forceinline__ void store_stage() const {
     const int pixels = a_.pooled_tile.count;
     if (a_.plan.vector_output) {
       for (int pixel = threadIdx.x / kVectors; pixel < pixels; pixel += Shape::kThreads / kVectors) {

@@ -10,9 +10,9 @@ from vggkernels.bench.layers import Case
 from vggkernels.bench.probes.pairs import case_of, trial_of
 from vggkernels.bench.trials import Trial
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Pixels, Teaming
-from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, feeds
-from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, plans_of_feed, with_stages
+from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Pixels, Schedule
+from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, loadings
+from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, plans_of_loading, with_stages
 from vggkernels.planner.sm90.tiled.tiles import OCTET
 
 
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
     jobs: int  # of each block
     chunks: int  # likewise
     columns: int
-    teaming: Teaming
+    schedule: Schedule
     precision: str
     style: str
     width: int  # of a flat tile
@@ -46,7 +46,7 @@ def background(chance: random.Random) -> Settings:
         jobs=jobs,
         chunks=chance.randint(2, 6),
         columns=chance.choice(COLUMNS[FEW_WARPS] if jobs == 1 else COLUMNS[FEW_WARPS][3:]),
-        teaming=chance.choice((Teaming.alternate, *Teaming)),
+        schedule=chance.choice((Schedule.ping_pong, *Schedule)),
         precision=chance.choice(("fp16", "bf16", "tf32", "fp32")),
         style=chance.choice(("wide", "tall", "flat", "flat")),
         width=chance.randint(6, 40),
@@ -62,13 +62,13 @@ def background(chance: random.Random) -> Settings:
 def trial_with(settings: Settings, card: Machine) -> Trial | None:
     """None where the kernel cannot run with these settings."""
     case = _case(settings, card)
-    wanted = (settings.columns, settings.teaming, settings.ranks, "flat" if settings.linear else settings.style)
+    wanted = (settings.columns, settings.schedule, settings.ranks, "flat" if settings.linear else settings.style)
     fitting = [
         plan
-        for feed in feeds(case.problem)
-        if (feed.loader, feed.input_warps) == (settings.loader, settings.warps)
-        for plan in plans_of_feed(case.problem, card, feed)
-        if (plan.tiling.columns, plan.teaming, plan.ranks, plan.tiling.style) == wanted
+        for loading in loadings(case.problem)
+        if (loading.loader, loading.input_warps) == (settings.loader, settings.warps)
+        for plan in plans_of_loading(case.problem, card, loading)
+        if (plan.tiling.columns, plan.schedule, plan.ranks, plan.tiling.style) == wanted
         and plan.shared.weights.slots >= settings.stages
     ]
     if not fitting:
@@ -84,7 +84,10 @@ def _case(settings: Settings, card: Machine) -> Case:
     inputs -= settings.lacking_bytes * math.chunk_channels // ROW_BYTES
     blocks = int(min(settings.busy * card.multiprocessors, card.concurrent_blocks(settings.ranks))) // settings.ranks
     groups = max(1, blocks if settings.linear else min(settings.groups, blocks))
-    outputs = groups * GROUP_CHANNELS * (2 if settings.teaming is Teaming.channels else 1) - settings.lacking_outputs
+    outputs = (
+        groups * GROUP_CHANNELS * (2 if settings.schedule is Schedule.cooperative_channels else 1)
+        - settings.lacking_outputs
+    )
     if settings.linear:
         return case_of(settings.columns, inputs, outputs, precision=settings.precision)
     images, height, width = _images(settings, max(1, blocks // groups))
@@ -94,7 +97,7 @@ def _case(settings: Settings, card: Machine) -> Case:
 
 def _images(settings: Settings, tiles: int) -> Pixels:
     """Flat tiles are a small image each. Any others make up one large image."""
-    halves = 2 if settings.teaming is Teaming.pixels else 1
+    halves = 2 if settings.schedule is Schedule.cooperative_pixels else 1
     if settings.style == "flat":
         width = min(settings.width, settings.columns)
         return Pixels(tiles, halves * ((settings.columns - width) // (width + 2) + 1), width)

@@ -19,7 +19,7 @@ from vggkernels.planner.simt.thread_group import (
     QUAD,
     SHARED_BYTES,
     TILE_PIXELS,
-    Crew,
+    ThreadGroup,
     evened,
     has_quads,
     image_span,
@@ -34,7 +34,7 @@ MOST_GRADIENT_ROUNDS = {2: 1024, 4: 32}  # by element size: they bound the lengt
 @dataclass(frozen=True)
 class DepthwisePlan:
     kernel: str
-    crew: Crew
+    threads: ThreadGroup
     vectors: bool
     width: int
     segment_taps: int
@@ -46,12 +46,12 @@ class DepthwisePlan:
     @property
     def tile(self) -> tuple[int, int]:
         """A block's pixels and channels."""
-        return self.crew.lanes * self.crew.rounds * TILE_PIXELS, self.crew.columns // self.parts * QUAD
+        return self.threads.lanes * self.threads.rounds * TILE_PIXELS, self.threads.columns // self.parts * QUAD
 
     def __str__(self) -> str:
-        crew = self.crew
+        threads = self.threads
         notes = [
-            f"{self.tile[1]} channels by {crew.lanes}×{crew.rounds} runs along {'xy'[self.along_y]}",
+            f"{self.tile[1]} channels by {threads.lanes}×{threads.rounds} runs along {'xy'[self.along_y]}",
             f"{self.segment_taps} taps at a time",
             *[f"{self.parts} parts"] * (self.parts > 1),
             *[f"spread {self.spread}"] * (self.spread > 1),
@@ -62,7 +62,7 @@ class DepthwisePlan:
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         walk = Walk(problem, self.vectors, self.width, self.segment_taps, self.along_y, self.spread)
-        return estimate_depthwise(walk, self.crew, self.parts, machine)
+        return estimate_depthwise(walk, self.threads, self.parts, machine)
 
 
 def depthwise_plans(problem: Problem, machine: Machine) -> Iterator[Plan]:
@@ -74,13 +74,16 @@ def depthwise_plans(problem: Problem, machine: Machine) -> Iterator[Plan]:
             continue
         settings = (walk.vectors, walk.width, walk.segment_taps, walk.along_y, walk.spread)
         if not gradient:
-            yield from (DepthwisePlan("depthwise", crew, *settings) for crew in dict.fromkeys(_crews(walk, machine)))
+            yield from (
+                DepthwisePlan("depthwise", threads, *settings)
+                for threads in dict.fromkeys(_thread_groups(walk, machine))
+            )
             continue
-        for crew, parts in dict.fromkeys(_gradient_crews(walk, machine)):
-            shares = crew.shares(walk.runs)
+        for threads, parts in dict.fromkeys(_gradient_thread_groups(walk, machine)):
+            shares = threads.shares(walk.runs)
             workspace_bytes = shares * problem.weight.elements * FLOAT_BYTES * (shares > 1)
-            if walk.slabs(crew, parts) * shares < MOST_INDEX:
-                yield DepthwisePlan("depthwise_gradient", crew, *settings, parts, workspace_bytes)
+            if walk.column_blocks(threads, parts) * shares < MOST_INDEX:
+                yield DepthwisePlan("depthwise_gradient", threads, *settings, parts, workspace_bytes)
 
 
 def _suits(problem: Problem) -> bool:
@@ -123,7 +126,7 @@ def _walks(problem: Problem) -> Iterator[Walk]:
                 yield walk
 
 
-def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
+def _thread_groups(walk: Walk, machine: Machine) -> Iterator[ThreadGroup]:
     problem = walk.problem
     quad_bytes = ((problem.weight.elements // problem.weight.size.n | 1) + FACTORS) * QUAD * FLOAT_BYTES
     if quad_bytes > SHARED_BYTES:
@@ -135,24 +138,24 @@ def _crews(walk: Walk, machine: Machine) -> Iterator[Crew]:
         quads = evened(walk.quads, min(most, SHARED_BYTES // quad_bytes), QUAD)
         lanes = evened(walk.runs, threads // quads, 1 if walk.channels_adjacent else WARP)
         rounds = evened(ceil_div(walk.runs, lanes), rounds)
-        yield Crew(quads, lanes, 1 if walk.channels_adjacent else lanes, rounds, machine.capability >= HOPPER)
+        yield ThreadGroup(quads, lanes, 1 if walk.channels_adjacent else lanes, rounds, machine.capability >= HOPPER)
 
 
-def _gradient_crews(walk: Walk, machine: Machine) -> Iterator[tuple[Crew, int]]:
+def _gradient_thread_groups(walk: Walk, machine: Machine) -> Iterator[tuple[ThreadGroup, int]]:
     thread_bytes = QUAD * walk.width * walk.segment_taps * FLOAT_BYTES
     most_threads = min(MOST_THREADS, SHARED_BYTES // thread_bytes - 1)
-    for threads, side in product((128, most_threads), (4, 8) if walk.channels_adjacent else (8, 16, WARP)):
+    for size, side in product((128, most_threads), (4, 8) if walk.channels_adjacent else (8, 16, WARP)):
         if walk.channels_adjacent:
             quads, adjacent = evened(walk.quads, side, QUAD), 1
         else:
             quads, adjacent = 1, min(side, walk.runs)
-        parts = evened(walk.parts, threads // (quads * adjacent))
-        lanes = min(threads // (quads * parts * adjacent), ceil_div(walk.runs, adjacent)) * adjacent
-        crew = Crew(quads * parts, lanes, adjacent, 1, machine.capability >= HOPPER)
+        parts = evened(walk.parts, size // (quads * adjacent))
+        lanes = min(size // (quads * parts * adjacent), ceil_div(walk.runs, adjacent)) * adjacent
+        threads = ThreadGroup(quads * parts, lanes, adjacent, 1, machine.capability >= HOPPER)
         resident = (
-            machine.resident_blocks(ceil_div(crew.threads, WARP) * WARP, walk.registers) * machine.multiprocessors
+            machine.resident_blocks(ceil_div(threads.size, WARP) * WARP, walk.registers) * machine.multiprocessors
         )
         for blocks in (0, resident // 2, resident, 2 * resident):
-            shares = max(blocks // walk.slabs(crew, parts), 1)
+            shares = max(blocks // walk.column_blocks(threads, parts), 1)
             rounds = min(ceil_div(walk.runs, lanes * shares), MOST_GRADIENT_ROUNDS[walk.problem.dtype.bytes])
-            yield crew._replace(rounds=rounds), parts
+            yield threads._replace(rounds=rounds), parts

@@ -20,7 +20,7 @@ from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planner.plans import WARP, ceil_div
 from vggkernels.planner.problem import Dtype, Form
 from vggkernels.planner.simt.segments import Walk
-from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, Crew
+from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, ThreadGroup
 
 
 class Fit(NamedTuple):
@@ -59,15 +59,15 @@ class Work(NamedTuple):
     lines: float  # of its whole warp
 
 
-def estimate_depthwise(walk: Walk, crew: Crew, parts: int, machine: Machine) -> Estimate:
+def estimate_depthwise(walk: Walk, threads: ThreadGroup, parts: int, machine: Machine) -> Estimate:
     problem = walk.problem
     gradient = problem.form is Form.weight_gradient
     fit = FITS[gradient]
-    shares, warps = crew.shares(walk.runs), ceil_div(crew.threads, WARP)
-    blocks = walk.slabs(crew, parts) * shares
+    shares, warps = threads.shares(walk.runs), ceil_div(threads.size, WARP)
+    blocks = walk.column_blocks(threads, parts) * shares
     per_sm = ceil_div(blocks, machine.multiprocessors)
     waves = ceil_div(per_sm, machine.resident_blocks(warps * WARP, walk.registers))
-    work = _work(walk, crew, parts, fit)
+    work = _work(walk, threads, parts, fit)
 
     inputs, weights, outputs = operand_bytes(problem)
     outputs *= (1 + problem.extras.wide) * (1 + bool(problem.extras.residual))
@@ -81,10 +81,10 @@ def estimate_depthwise(walk: Walk, crew: Crew, parts: int, machine: Machine) -> 
         DRAM: moved * fit.dram / machine.dram_gbs,
     }
     busy = sum(time**fit.sharpness for time in bounds.values()) ** (1 / fit.sharpness)
-    totals = crew.columns * QUAD * walk.width * walk.axes[2].taps / walk.segments * gradient
+    totals = threads.columns * QUAD * walk.width * walk.axes[2].taps / walk.segments * gradient
     scatter = per_sm * totals * fit.scatter * machine.line_ns
     launches = fit.start_ns + fit.second_pass_ns * bool(partials)
-    l1 = Level(crew.threads * TILE_PIXELS * QUAD * problem.dtype.bytes, blocks * warps * work.lines * LINE_BYTES)
+    l1 = Level(threads.size * TILE_PIXELS * QUAD * problem.dtype.bytes, blocks * warps * work.lines * LINE_BYTES)
     return Estimate(
         busy + launches + scatter + 2 * partials / machine.l2_gbs,
         bounds | {LAUNCH: launches},
@@ -96,43 +96,43 @@ def estimate_depthwise(walk: Walk, crew: Crew, parts: int, machine: Machine) -> 
     )
 
 
-def _work(walk: Walk, crew: Crew, parts: int, fit: Fit) -> Work:
+def _work(walk: Walk, threads: ThreadGroup, parts: int, fit: Fit) -> Work:
     problem, (depth, across, along) = walk.problem, walk.axes
     loads_per_pixel = 1 if walk.vectors else QUAD
     widening = QUAD * (problem.dtype.bytes == 2)
     taps: float = along.taps / walk.segments
-    lines = _lines(walk, crew, parts) * loads_per_pixel
+    lines = _lines(walk, threads, parts) * loads_per_pixel
     slots = TILE_PIXELS + walk.segment_taps - 1
     if problem.form is Form.weight_gradient:
         segments, taps, slots = 1.0, float(walk.segment_taps), slots + TILE_PIXELS
         pixels, stores = 2 * TILE_PIXELS + taps - 1, 0
-        shared = ceil_div(crew.columns * QUAD * walk.width, crew.threads) * (1 + crew.lanes * taps * fit.lane)
+        shared = ceil_div(threads.columns * QUAD * walk.width, threads.size) * (1 + threads.lanes * taps * fit.lane)
     else:
         segments = float(walk.parts)
         if problem.form is Form.transposed:  # the lanes of a warp wait for those that meet the most taps
             segments *= math.prod(ceil_div(axis.taps, axis.stride) / axis.taps for axis in (depth, across))
             segments /= min(along.stride, along.taps)
         pixels, stores = TILE_PIXELS + taps - 1, TILE_PIXELS
-        shared = math.ceil(crew.columns * problem.weight.elements / problem.weight.size.n / crew.threads)
+        shared = math.ceil(threads.columns * problem.weight.elements / problem.weight.size.n / threads.size)
     segment = (
         fit.segment + slots * loads_per_pixel * fit.load + pixels * widening + taps * walk.width * TILE_PIXELS * QUAD
     )
     run = fit.run + stores * loads_per_pixel * fit.load + segments * segment
     return Work(
-        fit.block + shared * fit.shared + crew.rounds * run,
-        fit.block_waits + crew.rounds * (fit.run_waits + segments * fit.segment_waits),
-        crew.rounds * (segments * pixels + stores) * lines,
+        fit.block + shared * fit.shared + threads.rounds * run,
+        fit.block_waits + threads.rounds * (fit.run_waits + segments * fit.segment_waits),
+        threads.rounds * (segments * pixels + stores) * lines,
     )
 
 
-def _lines(walk: Walk, crew: Crew, parts: int) -> float:
+def _lines(walk: Walk, threads: ThreadGroup, parts: int) -> float:
     """How many of L1's lines one load of a warp touches. Its lanes form pieces that are adjacent in memory."""
     size, across = walk.problem.dtype.bytes, walk.axes[1]
     if walk.channels_adjacent:
-        quads = crew.columns // parts
+        quads = threads.columns // parts
         return WARP / quads * math.ceil(quads * QUAD * size / LINE_BYTES)
     if not walk.along_y:
-        piece, step = min(WARP, crew.adjacent_lanes), 1 if walk.output_step >= WARP else TILE_PIXELS
+        piece, step = min(WARP, threads.adjacent_lanes), 1 if walk.output_step >= WARP else TILE_PIXELS
     else:
-        piece, step = min(WARP, crew.adjacent_lanes, across.outputs), across.stride
+        piece, step = min(WARP, threads.adjacent_lanes, across.outputs), across.stride
     return WARP / piece * (1 + (piece - 1) * step * size / LINE_BYTES)

@@ -15,7 +15,7 @@ from vggkernels.planner.simt.thread_group import (
     MOST_THREADS,
     QUAD,
     TILE_PIXELS,
-    Crew,
+    ThreadGroup,
     evened,
     has_quads,
     image_span,
@@ -41,7 +41,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FinishPlan:
+class DirectPointwisePlan:
     """Element by element: for float64, and for what the tiles' indices cannot count."""
 
     float_input: bool
@@ -49,7 +49,7 @@ class FinishPlan:
 
     @property
     def kernel(self) -> str:
-        return "finish"
+        return "direct_pointwise"
 
     @property
     def workspace_bytes(self) -> int:
@@ -60,8 +60,8 @@ class FinishPlan:
 
 
 @dataclass(frozen=True)
-class TiledFinishPlan(FinishPlan):
-    crew: Crew
+class PointwisePlan(DirectPointwisePlan):
+    threads: ThreadGroup
     items: int
     size: Dims
     input: View
@@ -72,14 +72,14 @@ class TiledFinishPlan(FinishPlan):
 
     @property
     def kernel(self) -> str:
-        return "tiled_finish"
+        return "pointwise"
 
     @property
     def workspace_bytes(self) -> int:
-        return self.crew.shares(self.items) * self.size.c * Dtype.float32.bytes * self.channel_sums
+        return self.threads.shares(self.items) * self.size.c * Dtype.float32.bytes * self.channel_sums
 
 
-def finish_plan(problem: Problem, machine: Machine | None, *, float_input: bool, channel_sums: bool) -> Plan:
+def pointwise_plan(problem: Problem, machine: Machine | None, *, float_input: bool, channel_sums: bool) -> Plan:
     """`problem.input` holds the sums. With `channel_sums`, the call's bias receives each output channel's sum."""
     extras = problem.extras
     named = {"input": problem.input, "output": problem.output, "residual": extras.residual, "kept": extras.kept}
@@ -92,7 +92,7 @@ def finish_plan(problem: Problem, machine: Machine | None, *, float_input: bool,
         tensors["mask"] = _mask_layout(tensors["output" if pooled == "input" else "input"].size)
     countable = all(tensor.elements and image_span(tensor, 2 * STRIP) < MOST_INDEX for tensor in tensors.values())
     if problem.dtype is Dtype.float64 or problem.pool > 2 or not countable:
-        return FinishPlan(float_input, channel_sums)
+        return DirectPointwisePlan(float_input, channel_sums)
     if not pooled:
         size, tensors = _merged(size, tensors)
 
@@ -105,12 +105,12 @@ def finish_plan(problem: Problem, machine: Machine | None, *, float_input: bool,
     row_items = ceil_div(size.x, STRIP) if pooled else ceil_div(size.x, TILE_PIXELS * adjacent) * adjacent
     items = size.n * size.z * ceil_div(size.y, 2 if pooled else 1) * row_items
     if items * size.c >= MOST_INDEX * QUAD:
-        return FinishPlan(float_input, channel_sums)
+        return DirectPointwisePlan(float_input, channel_sums)
     views = [_view(tensors[name], size.x, name == pooled) if name in tensors else View() for name in named]
-    crew = _crew(size.c, items, adjacent, machine, windows=bool(pooled), sums=channel_sums)
+    threads = _thread_group(size.c, items, adjacent, machine, windows=bool(pooled), sums=channel_sums)
     input, output, residual, kept = views
     mask_stride = mask.stride if mask else View().stride
-    return TiledFinishPlan(float_input, channel_sums, crew, items, size, input, output, residual, kept, mask_stride)
+    return PointwisePlan(float_input, channel_sums, threads, items, size, input, output, residual, kept, mask_stride)
 
 
 def _mask_layout(unpooled: Dims) -> Layout:
@@ -143,7 +143,9 @@ def _view(tensor: Layout, width: int, pooled: bool) -> View:
     return View(tensor.stride, Access.pixels if strips else Access.elements)
 
 
-def _crew(channels: int, items: int, adjacent: int, machine: Machine | None, *, windows: bool, sums: bool) -> Crew:
+def _thread_group(
+    channels: int, items: int, adjacent: int, machine: Machine | None, *, windows: bool, sums: bool
+) -> ThreadGroup:
     quads = ceil_div(channels, QUAD)
     planar_windows = windows and adjacent > 1
     most = 2 if adjacent == WARP else PLANAR_WINDOW_QUADS if planar_windows else min(WARP, MOST_THREADS // adjacent)
@@ -152,4 +154,4 @@ def _crew(channels: int, items: int, adjacent: int, machine: Machine | None, *, 
     blocks = ceil_div(quads, columns) * ceil_div(items, lanes)
     most_rounds = ROUNDS_WITH_SUMS if sums else 1 if planar_windows else ROUNDS
     rounds = evened(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), most_rounds)
-    return Crew(columns, lanes, adjacent, rounds, bool(machine and machine.capability >= HOPPER))
+    return ThreadGroup(columns, lanes, adjacent, rounds, bool(machine and machine.capability >= HOPPER))

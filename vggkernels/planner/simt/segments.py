@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vggkernels.planner.plans import ceil_div
 from vggkernels.planner.problem import Form, Problem
-from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, Crew
+from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, ThreadGroup
 
 SHORT_SEGMENT, MEDIUM_SEGMENT, LONG_SEGMENT = 3, 5, 7
 
@@ -88,7 +88,7 @@ class Walk:
             return 128
         return 208 if gradient and not self.vectors and products > MEDIUM_SEGMENT else 168
 
-    def slabs(self, crew: Crew, parts: int) -> int:
+    def column_blocks(self, threads: ThreadGroup, parts: int) -> int:
         """How many blocks it takes to cover all columns."""
         others = ceil_div(self.parts, parts) if self.problem.form is Form.weight_gradient else 1
-        return ceil_div(self.quads, crew.columns // parts) * others
+        return ceil_div(self.quads, threads.columns // parts) * others

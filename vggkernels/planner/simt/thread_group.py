@@ -1,4 +1,4 @@
-"""How the threads of the depthwise and finishing kernels share their work. csrc/simt/plans.h has the same fields."""
+"""How the threads of the depthwise and pointwise kernels share their work. csrc/simt/plans.h has the same fields."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ SHARED_BYTES = 48 * 1024  # what every GPU gives a block unasked
 MOST_INDEX = 2**30  # items, blocks and offsets within one image are ints, with room for sums of two
 
 
-class Crew(NamedTuple):
+class ThreadGroup(NamedTuple):
     columns: int
     lanes: int
     adjacent_lanes: int
@@ -21,7 +21,7 @@ class Crew(NamedTuple):
     overlap: bool
 
     @property
-    def threads(self) -> int:
+    def size(self) -> int:
         return self.columns * self.lanes
 
     def shares(self, items: int) -> int:

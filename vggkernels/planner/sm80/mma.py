@@ -78,9 +78,9 @@ def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int
     chunks = ceil_div(problem.input.size.c, math.chunk_channels)
     # The chunk in use, and those that the copies have reached.
     slots = min(chunks, 1 + ceil_div(shape.stages - 1, problem.filter.y * problem.filter.x))
-    rings = (shape.stages * shape.channels + slots * patch.volume) * PITCH
+    pipelines = (shape.stages * shape.channels + slots * patch.volume) * PITCH
     stage = shape.pixels * (shape.channels * problem.dtype.bytes + VECTOR_BYTES)
-    stage += (shape.teams - 1) * shape.pixels * shape.channels * SUM_BYTES
+    stage += (shape.warp_sets - 1) * shape.pixels * shape.channels * SUM_BYTES
     return MmaPlan(
         math,
         index,
@@ -91,8 +91,8 @@ def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int
         slots,
         gather=not problem.input.has_vectors(problem.dtype),
         vector_output=problem.output.has_vectors(problem.dtype),
-        table_offset=rings,
-        shared_bytes=max(rings + (patch.volume + TABLE_SLACK) * TABLE_ENTRY_BYTES, stage),
+        table_offset=pipelines,
+        shared_bytes=max(pipelines + (patch.volume + TABLE_SLACK) * TABLE_ENTRY_BYTES, stage),
         blocks=tiles.volume * ceil_div(size.c, shape.channels),
         workspace_bytes=workspace,
     )

@@ -111,7 +111,7 @@ def estimate_mma(plan: MmaPlan, problem: Problem, machine: Machine) -> Estimate:
     steps, share = problem.filter.volume * chunks, shape.warps / WARP_SCHEDULERS
     loading, waiting, patch_read = _mma_loading(plan, problem, costs)
 
-    fragments = SLICES / shape.teams * (shape.warp_pixels + shape.warp_channels) / SIDE
+    fragments = SLICES / shape.warp_sets * (shape.warp_pixels + shape.warp_channels) / SIDE
     step = MMA_STEP + shape.warp_pixels / SIDE + WEIGHT_COPY * shape.channels * ROW_VECTORS / threads
     step += fragments * (1 + ROUNDING * (plan.math is Math.tf32))
     stores = ceil_div(plan.tile.volume // problem.pool**2 * shape.channels * size, VECTOR_BYTES * threads)
@@ -121,12 +121,12 @@ def estimate_mma(plan: MmaPlan, problem: Problem, machine: Machine) -> Estimate:
     issue = (steps * step + chunks * loading + ends) * share * costs.mma_issue_cycles / machine.clock_ghz
     # TF32 has half the channels in a step, at half the rate.
     tensor = steps * shape.pixels * shape.channels * ROW_BYTES / (machine.mma_tflops * 1e3 / machine.multiprocessors)
-    read = shape.warps / shape.teams * (shape.warp_pixels * bank_conflicts(plan, problem) + shape.warp_channels)
+    read = shape.warps / shape.warp_sets * (shape.warp_pixels * bank_conflicts(plan, problem) + shape.warp_channels)
     l1_bytes = (steps * (read + shape.channels) + chunks * plan.patch.volume) * ROW_BYTES
     l1_bytes += 2 * shape.pixels * shape.channels * size
     busy = {TENSOR_CORES if tensor > issue else ISSUE: tensor + issue, SHARED: l1_bytes / LINE_BYTES * machine.line_ns}
 
-    waits = (steps * costs.barrier_cycles + chunks * waiting) / shape.teams / machine.clock_ghz
+    waits = (steps * costs.barrier_cycles + chunks * waiting) / shape.warp_sets / machine.clock_ghz
     latency = machine.l2_latency_ns + (machine.dram_latency_ns - machine.l2_latency_ns) / plan.tiles.volume
     alone = slowest((tensor + issue) / min(share, 1) + waits, steps * latency / (shape.stages - 2), busy[SHARED])
     real = min(shape.channels, problem.output.size.c) * problem.input.size.c * problem.filter.volume * size

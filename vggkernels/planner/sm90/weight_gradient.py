@@ -18,7 +18,7 @@ from vggkernels.planner.estimate import (
 )
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ROW_BYTES, WARP, Ring, ceil_div, round_up
+from vggkernels.planner.plans import ROW_BYTES, WARP, Pipeline, ceil_div, round_up
 from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.sm90.tiled.loading import folds, tma_reads
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES
@@ -31,7 +31,7 @@ MOST_SLOTS = 8
 WORKSPACE_SLACK = 32 * 2**20
 REGISTERS = (64, 96, 128, 160)  # by units
 # (warpgroups, units of each, whether they have the same output channels)
-TEAMS = [(1, 1, True), (1, 2, True)] + [
+WARPGROUP_SHAPES = [(1, 1, True), (1, 2, True)] + [
     (groups, units, shared) for groups in (2, 3) for units in (1, 2, 3, 4)[: 6 - groups] for shared in (False, True)
 ]
 
@@ -51,7 +51,7 @@ class WeightGradientPlan(NamedTuple):
     tile_rows: int
     overhangs: bool
     splits: int
-    ring: Ring
+    pipeline: Pipeline
     jobs: int
     loads: int
     load_bytes: int
@@ -67,17 +67,17 @@ class WeightGradientPlan(NamedTuple):
 
     @property
     def barrier_offset(self) -> int:
-        return self.ring.end
+        return self.pipeline.end
 
     @property
     def shared_bytes(self) -> int:
-        return self.ring.end + BARRIER_BYTES
+        return self.pipeline.end + BARRIER_BYTES
 
     def __str__(self) -> str:
         outputs = 1 if self.share_outputs else self.groups
-        feed = f"tiles of {self.tile_rows}×{TILE_WIDTH}" if self.tile_rows else "im2col"
+        loading = f"tiles of {self.tile_rows}×{TILE_WIDTH}" if self.tile_rows else "im2col"
         block = f"{outputs * UNIT}×{self.groups // outputs * self.units * UNIT} in {self.groups} warpgroups"
-        return f"wgmma weight gradient ({feed}, {block}, split-K {self.splits})"
+        return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         blocks, loads = self.jobs * self.splits, ceil_div(self.loads, self.splits)
@@ -97,7 +97,7 @@ class WeightGradientPlan(NamedTuple):
             L2: turns * loads * self.load_bytes / rate,
             "TMA": turns * loads * (LOAD_CYCLES + unfolded_rows * row_cycles) / machine.clock_ghz,
             DRAM: (read + weights) / machine.dram_gbs,
-            LATENCY: waves * loads * 2 * machine.dram_latency_ns / max(self.ring.slots - 1, 1),
+            LATENCY: waves * loads * 2 * machine.dram_latency_ns / max(self.pipeline.slots - 1, 1),
         }
         # A block's first load and its stores overlap with nothing. The second kernel finds half its input in L2.
         ends = (waves + 1) * 3 * machine.dram_latency_ns + written / (rate * active) * 2
@@ -134,8 +134,8 @@ def weight_gradient_plans(problem: Problem, machine: Machine) -> Iterator[Weight
             problem, machine, 3, 3, True, round_up(ceil_div(height, ceil_div(height, MOST_TILE_ROWS)), TILE_GRAIN)
         )
     if folds(problem.output, "nzyx"):
-        for team in TEAMS:
-            yield from _plans(problem, machine, *team, tile_rows=0)
+        for warpgroups in WARPGROUP_SHAPES:
+            yield from _plans(problem, machine, *warpgroups, tile_rows=0)
 
 
 def _plans(
@@ -156,11 +156,13 @@ def _plans(
     in_place = weight.has_vectors(problem.dtype) and folds(weight, "zyx") and not overhangs
     slot_bytes = round_up(rows * ROW_BYTES, SWIZZLE_BYTES)
     for splits in _split_counts(jobs, loads, ceil_div(_steps(problem, tile_rows), MAX_STEPS), machine):
-        ring = Ring(0, slot_bytes, min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits)))
+        pipeline = Pipeline(
+            0, slot_bytes, min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
+        )
         workspace = 0 if in_place and splits == 1 else splits * weight.elements * 4
         if workspace <= WORKSPACE_SLACK + 2 * sum(operand_bytes(problem)) and jobs * splits <= MAX_COUNT:
-            team = (groups, units, share_outputs, tile_rows, overhangs)
-            yield WeightGradientPlan(*team, splits, ring, jobs, loads, rows * ROW_BYTES, workspace)
+            warpgroups = (groups, units, share_outputs, tile_rows, overhangs)
+            yield WeightGradientPlan(*warpgroups, splits, pipeline, jobs, loads, rows * ROW_BYTES, workspace)
 
 
 def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[int]:

@@ -1,7 +1,7 @@
 """The study's kernels. Their innermost loop is two dependent scalar loads and one multiply-add.
 
-The threads of a warp, of a multiprocessor or of the whole card form a team that spans some output channels and
-some pixel tiles (or rows of the batch). A cache serves its team once for all the loops whose data it can hold.
+The threads of a warp, of a multiprocessor or of the whole card form a thread group that spans some output channels and
+some pixel tiles (or rows of the batch). A cache serves its thread group once for all the loops whose data it can hold.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _Code(NamedTuple):
 PIXEL_CODE, CHANNEL_CODE, CLASSIFIER_CODE = _Code(16, 51, 40), _Code(15, 53, 60), _Code(12, 34, 66)
 
 
-class Team(NamedTuple):
+class ThreadGroup(NamedTuple):
     """Neighbouring threads, each doing one work item."""
 
     rows: float  # separate rows of inputs or weights that they read in one trip of the innermost loop
@@ -136,22 +136,26 @@ class _Walk:
         fresh = (self.tx + 2) * (self.ty + 2) / (self.tx * self.ty * TAPS) + 1 / self.tx / self.ty
         return Warp(count, columns * rows * self.inputs, longest, ways, channels + tiles, min(fresh, 1))
 
-    def team(self, threads: float) -> Team:
-        return self._pixel_team(threads * self.live_share) if self.by_pixel else self._channel_team(threads)
+    def thread_group(self, threads: float) -> ThreadGroup:
+        return (
+            self._pixel_thread_group(threads * self.live_share)
+            if self.by_pixel
+            else self._channel_thread_group(threads)
+        )
 
     def _run_bytes(self) -> int:
         return round_up(self.ti * FLOAT, SECTOR_BYTES)
 
-    def _pixel_team(self, pixels: float) -> Team:
+    def _pixel_thread_group(self, pixels: float) -> ThreadGroup:
         """Loops, outermost first: tiles of Tn outputs, taps, runs of Ti inputs, the Tn outputs."""
         across = min(self.width, max(self.tx, pixels / self.ty))
         halo = (1 + 2 / across * (across < self.width)) * (1 + 2 * across / pixels * (pixels < self.height * across))
         patch = pixels * halo * self.inputs * FLOAT
         weights, passes = self.trips * FLOAT, ceil_div(self.outputs, self.tn)
         tile = Reuse((pixels + self.tn) * self._run_bytes(), pixels * weights / self.outputs * passes + weights)
-        return Team(pixels + 1, tile, Reuse(patch + self.tn * self._run_bytes(), patch + weights))
+        return ThreadGroup(pixels + 1, tile, Reuse(patch + self.tn * self._run_bytes(), patch + weights))
 
-    def _channel_team(self, threads: float) -> Team:
+    def _channel_thread_group(self, threads: float) -> ThreadGroup:
         """Loops, outermost first: the tile's rows, taps, runs of Ti inputs, the Tx pixels of a row."""
         groups = max(threads / self.launch.tn, 1)
         tiles = min(groups, self.tiles)
@@ -160,16 +164,16 @@ class _Walk:
         tile = Reuse((channels + tiles) * self._run_bytes(), stream * (channels / min(self.tx, 16) + tiles))
         patch = (self.tx + 2) * (self.ty + 2) if self.taps > 1 else 1
         whole = channels * self.taps * row + min(tiles * patch, self.pixels) * row
-        return Team(channels + tiles, tile, Reuse(whole, whole))
+        return ThreadGroup(channels + tiles, tile, Reuse(whole, whole))
 
     def fetched(self, threads: float, capacity: float) -> float:
-        """The bytes that all teams of this size draw through a cache."""
-        team = self.team(threads)
+        """The bytes that all thread groups of this size draw through a cache."""
+        thread_group = self.thread_group(threads)
         rungs = [
-            Reuse(0, team.rows * self.trips * SECTOR_BYTES),
-            Reuse(team.rows * SECTOR_BYTES, team.rows * self.trips * FLOAT),
-            team.tile,
-            team.whole,
+            Reuse(0, thread_group.rows * self.trips * SECTOR_BYTES),
+            Reuse(thread_group.rows * SECTOR_BYTES, thread_group.rows * self.trips * FLOAT),
+            thread_group.tile,
+            thread_group.whole,
         ]
         return fetched(capacity, rungs) * self.items / threads
 
@@ -232,8 +236,8 @@ def estimate_study(kernel: str, launch: StudyLaunch, problem: Problem, machine: 
         machine.launch_ns + slowest(*bounds.values(), power=QUEUEING),
         bounds,
         busy / machine.multiprocessors,
-        Level(resident * walk.team(block_threads).tile.working_set, requested + outputs),
-        Level(walk.team(card_threads).tile.working_set, l2_read + outputs),
+        Level(resident * walk.thread_group(block_threads).tile.working_set, requested + outputs),
+        Level(walk.thread_group(card_threads).tile.working_set, l2_read + outputs),
         Level(inputs + weights + outputs, dram_read + outputs),
         dram_read,
     )

@@ -10,7 +10,7 @@ from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Layout, Problem, Triple
-from vggkernels.planner.sm80.gather.product import Feed
+from vggkernels.planner.sm80.gather.product import LoadMode
 from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.tiling import Tile, patch_of, tiles_of
 from vggkernels.planner.sm80.gather.timing import Work, launch_estimate, memory_ns, run_waste
@@ -28,8 +28,8 @@ class BandPlan:
     math: Math
     tile: Triple
     images: int
-    input: Feed
-    other: Feed
+    input: LoadMode
+    other: LoadMode
     shared_bytes: int
     kernel = "gather_band"
     workspace_bytes = 0
@@ -71,20 +71,26 @@ def has_bands(problem: Problem) -> bool:
     return square and problem.groups > 1 and Math.of(problem) is not Math.fp32
 
 
-def band_feed(layout: Layout, problem: Problem) -> Feed:
-    return Feed.vectors if layout.has_vectors(problem.dtype) else Feed.across if layout.stride.c == 1 else Feed.down
+def band_load_mode(layout: Layout, problem: Problem) -> LoadMode:
+    return (
+        LoadMode.vectors
+        if layout.has_vectors(problem.dtype)
+        else LoadMode.across
+        if layout.stride.c == 1
+        else LoadMode.down
+    )
 
 
 def band_pitch(problem: Problem) -> int:
     return BAND_CHANNELS * problem.dtype.bytes + VECTOR_BYTES
 
 
-def band_fill(pixels: int, feed: Feed, size: int, machine: Machine) -> Work:
+def band_fill(pixels: int, load_mode: LoadMode, size: int, machine: Machine) -> Work:
     """Of a patch."""
     loads, moved = pixels / WARP, pixels * BAND_CHANNELS * size
-    if feed is Feed.vectors:
+    if load_mode is LoadMode.vectors:
         return Work(loads * size * PIXEL_INSTRUCTIONS, 0, 6 * moved / LINE_BYTES, moved, memory_ns(machine))
-    lines = WARP if feed is Feed.across else 4
+    lines = WARP if load_mode is LoadMode.across else 4
     waiting = ceil_div(pixels, THREADS) * memory_ns(machine)
     return Work(
         loads * (PIXEL_INSTRUCTIONS + 5 * BAND_CHANNELS), 0, loads * BAND_CHANNELS * lines, 1.3 * moved, waiting
@@ -97,12 +103,15 @@ def band_plans(problem: Problem, machine: Machine) -> Iterator[BandPlan]:
         return
     group_bytes, weight = problem.weight.size.c * problem.dtype.bytes, problem.weight.stride
     weights = problem.filter.volume * BAND_CHANNELS * (group_bytes + VECTOR_BYTES * (group_bytes > VECTOR_BYTES))
-    feeds = band_feed(problem.input, problem), Feed.down if abs(weight.n) < abs(weight.c) else Feed.across
+    load_modes = (
+        band_load_mode(problem.input, problem),
+        LoadMode.down if abs(weight.n) < abs(weight.c) else LoadMode.across,
+    )
     for tile in tiles_of(problem.output.size.n, _image(problem), (2 * THREADS, THREADS, THREADS // 2, THREADS // 4)):
         stages = min(WARPS, ceil_div(tile.pixels, WARP) * _phases(problem).volume) * STAGE_BYTES
         shared_bytes = BAND_CHANNELS * CHANNEL_BYTES + weights + _patch(tile, problem) * band_pitch(problem) + stages
         if shared_bytes <= machine.shared_bytes and _blocks(tile, problem) <= MAX_COUNT:
-            yield BandPlan(Math.of(problem), tile.box, tile.images, *feeds, shared_bytes)
+            yield BandPlan(Math.of(problem), tile.box, tile.images, *load_modes, shared_bytes)
 
 
 def _phases(problem: Problem) -> Triple:

@@ -1,4 +1,4 @@
-"""The plans of the gathered product: block shapes, feeds and splits."""
+"""The plans of the gathered product: block shapes, load modes and splits."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
 from vggkernels.planner.sm80.gather.gemm_model import estimate_gemm
 from vggkernels.planner.sm80.gather.limits import workspace_limit
 from vggkernels.planner.sm80.gather.product import (
-    Feed,
-    Feeding,
+    LoadMode,
+    Loads,
     Operand,
     Product,
-    feedings_of,
+    load_choices_of,
     operands_of,
     product_of,
     strides_of,
@@ -33,7 +33,7 @@ WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tight
 
 
 class Source(NamedTuple):
-    feed: Feed
+    load_mode: LoadMode
     offset: int
 
 
@@ -67,8 +67,8 @@ class GemmPlan:
             f"{shape.rows}×{shape.columns}",
             f"{self.stages} stages",
             *["planar"] * self.planar,
-            f"input {self.input.feed.name}",
-            f"{other} {self.other.feed.name}",
+            f"input {self.input.load_mode.name}",
+            f"{other} {self.other.load_mode.name}",
             *[f"{self.product.matrices} matrices"] * (self.product.matrices > 1),
             *[f"split-K {self.split_k}"] * (self.split_k > 1),
         ]
@@ -78,26 +78,28 @@ class GemmPlan:
 def gemm_plans(problem: Problem, machine: Machine) -> Iterator[GemmPlan]:
     operands, limit = operands_of(problem), workspace_limit(problem)
     for stride in sorted(strides_of(problem)):
-        for feeds in feedings_of(problem):
-            product = product_of(problem, stride, _channels(problem, operands, feeds))
+        for load_modes in load_choices_of(problem):
+            product = product_of(problem, stride, _channels(problem, operands, load_modes))
             if product.bounds_bits > BOUNDS_BITS or max(product.rows, product.length) > MAX_COUNT:
                 continue
-            for shape in _shapes(product, Math.of(problem), feeds.planar):
+            for shape in _shapes(product, Math.of(problem), load_modes.planar):
                 for splits in _splits(problem, product, SHAPES[shape], machine):
-                    plan = gemm_plan(problem, machine, shape, feeds, splits, stride)
+                    plan = gemm_plan(problem, machine, shape, load_modes, splits, stride)
                     blocks = SHAPES[shape].tiles(product) * splits
                     if plan.shared_bytes <= machine.shared_bytes and plan.workspace_bytes <= limit:
                         yield from [plan] * (blocks <= MAX_COUNT)
 
 
-def gemm_plan(problem: Problem, machine: Machine, index: int, feeds: Feeding, splits: int, stride: Triple) -> GemmPlan:
+def gemm_plan(
+    problem: Problem, machine: Machine, index: int, load_modes: Loads, splits: int, stride: Triple
+) -> GemmPlan:
     shape, math, operands = SHAPES[index], Math.of(problem), operands_of(problem)
-    gradient, channels = problem.form is Form.weight_gradient, _channels(problem, operands, feeds)
+    gradient, channels = problem.form is Form.weight_gradient, _channels(problem, operands, load_modes)
     product = product_of(problem, stride, channels)
     steps = ceil_div(shape.steps(product.length, problem.dtype.bytes), splits)
 
     def shared_bytes(stages: int) -> int:
-        return shape.shared_bytes(min(stages, steps), feeds.across_sum(problem.form))
+        return shape.shared_bytes(min(stages, steps), load_modes.across_sum(problem.form))
 
     def resident(stages: int) -> int:
         return machine.resident_blocks(THREADS, shape.registers(math), shared_bytes(stages))
@@ -110,16 +112,16 @@ def gemm_plan(problem: Problem, machine: Machine, index: int, feeds: Feeding, sp
     results = (problem.weight if gradient else problem.output).elements
     parts = splits > 1 or (_scatters(problem, stride) and results >= MANY_RESULTS)
     end, sources = round_up(4 * results * splits, VECTOR_BYTES) * parts, []
-    for operand, feed in zip(operands, feeds[:2], strict=True):
-        sources.append(Source(feed, end))
-        end += operand.packed_bytes * (feed is Feed.packed)
+    for operand, load_mode in zip(operands, load_modes[:2], strict=True):
+        sources.append(Source(load_mode, end))
+        end += operand.packed_bytes * (load_mode is LoadMode.packed)
     kernel = "gather_weight_gradient" if gradient else "gather_convolution"
     input, other = sources
     return GemmPlan(
         kernel,
         math,
         index,
-        feeds.planar,
+        load_modes.planar,
         stages,
         splits,
         parts,
@@ -140,9 +142,9 @@ def _scatters(problem: Problem, stride: Triple) -> bool:
     return problem.form is Form.transposed and stride.x > 2 and problem.output.stride.c > 1
 
 
-def _channels(problem: Problem, operands: tuple[Operand, Operand], feeds: Feeding) -> int:
-    with_terms = feeds[: 1 if problem.form is Form.weight_gradient else 2]
-    return operands[0].padded_channels if Feed.packed in with_terms else operands[0].channels
+def _channels(problem: Problem, operands: tuple[Operand, Operand], load_modes: Loads) -> int:
+    with_terms = load_modes[: 1 if problem.form is Form.weight_gradient else 2]
+    return operands[0].padded_channels if LoadMode.packed in with_terms else operands[0].channels
 
 
 def _shapes(product: Product, math: Math, planar: bool) -> list[int]:

@@ -8,7 +8,7 @@ from vggkernels.planner.estimate import LINE_BYTES, SECTOR_BYTES, Estimate
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem
-from vggkernels.planner.sm80.gather.product import Feed, Operand, operands_of
+from vggkernels.planner.sm80.gather.product import LoadMode, Operand, operands_of
 from vggkernels.planner.sm80.gather.shapes import SHAPES, SIDE, SLICE_BYTES, SLICES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.timing import (
     PASS_NS,
@@ -32,12 +32,12 @@ BLOCK_NS, STEP_NS = 550, 200  # of chains of dependent instructions and barriers
 def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimate:
     shape, product, size = SHAPES[plan.shape], plan.product, problem.dtype.bytes
     steps = ceil_div(shape.steps(round(product.mean_length), size), plan.split_k)
-    operands, feeds = operands_of(problem), (plan.input.feed, plan.other.feed)
+    operands, load_modes = operands_of(problem), (plan.input.load_mode, plan.other.load_mode)
     used = (min(shape.rows, product.rows), min(shape.columns, product.columns))
     planars = plan.planar, plan.planar and problem.form is Form.weight_gradient
     fills = [
-        _fill(operand, feed, planar, lines * SLICES * SLICE_BYTES, real / lines, machine)
-        for operand, feed, planar, lines, real in zip(operands, feeds, planars, shape[:2], used, strict=True)
+        _fill(operand, load_mode, planar, lines * SLICES * SLICE_BYTES, real / lines, machine)
+        for operand, load_mode, planar, lines, real in zip(operands, load_modes, planars, shape[:2], used, strict=True)
     ]
     fill = fills[0].and_then(fills[1])
     fragments = SLICES * (shape.rows * WARPS // shape.row_warps + shape.columns * shape.row_warps) / SIDE
@@ -55,7 +55,11 @@ def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimat
         + (1 + residuals) * latency
         + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (plan.stages - 1))),
     )
-    moved = [2 * operand.packed_bytes for operand, feed in zip(operands, feeds, strict=True) if feed is Feed.packed]
+    moved = [
+        2 * operand.packed_bytes
+        for operand, load_mode in zip(operands, load_modes, strict=True)
+        if load_mode is LoadMode.packed
+    ]
     passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)
     results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
     passes += parts_ns(results, plan.split_k, machine) * plan.parts
@@ -64,19 +68,26 @@ def estimate_gemm(plan: GemmPlan, problem: Problem, machine: Machine) -> Estimat
     return launch_estimate(work, blocks, resident, plan.shared_bytes, passes, problem, machine)
 
 
-def _fill(operand: Operand, feed: Feed, planar: bool, tile_bytes: int, real_share: float, machine: Machine) -> Work:
+def _fill(
+    operand: Operand, load_mode: LoadMode, planar: bool, tile_bytes: int, real_share: float, machine: Machine
+) -> Work:
     """Of one operand's tile."""
     size, real_bytes = operand.element_bytes, tile_bytes * real_share
     vectors = tile_bytes / VECTOR_BYTES / WARP
-    if not feed.by_element:
+    if not load_mode.by_element:
         run = LINE_BYTES if planar else min(LINE_BYTES, operand.padded_channels * size)
         lines = real_bytes / run + tile_bytes / LINE_BYTES
         return Work(vectors * VECTOR_INSTRUCTIONS, 0, lines, real_bytes * max(1, SECTOR_BYTES / run), 0)
     loads = tile_bytes / size / WARP
-    step = operand.line_step if planar or feed is Feed.down else abs(operand.layout.stride.c) * (8 if size == 2 else 1)
+    step = (
+        operand.line_step
+        if planar or load_mode is LoadMode.down
+        else abs(operand.layout.stride.c) * (8 if size == 2 else 1)
+    )
     lines_per_load = min(2 + WARP * step * size / LINE_BYTES, 8 if step * size <= LINE_BYTES and not planar else WARP)
     waits = ceil_div(tile_bytes, 2 * THREADS * VECTOR_BYTES) * (size == 2)
     wavefronts = (
-        loads * (real_share * lines_per_load + 12 * (size == 4 and feed is Feed.down)) + tile_bytes / LINE_BYTES
+        loads * (real_share * lines_per_load + 12 * (size == 4 and load_mode is LoadMode.down))
+        + tile_bytes / LINE_BYTES
     )
     return Work(loads * ELEMENT_INSTRUCTIONS, 0, wavefronts, real_bytes, waits * machine.dram_latency_ns)

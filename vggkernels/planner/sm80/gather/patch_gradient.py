@@ -11,9 +11,9 @@ from vggkernels.planner.limits import MAX_STEPS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
-from vggkernels.planner.sm80.gather.band import BAND_CHANNELS, band_feed, band_fill, band_pitch, has_bands
+from vggkernels.planner.sm80.gather.band import BAND_CHANNELS, band_fill, band_load_mode, band_pitch, has_bands
 from vggkernels.planner.sm80.gather.limits import workspace_limit
-from vggkernels.planner.sm80.gather.product import Feed
+from vggkernels.planner.sm80.gather.product import LoadMode
 from vggkernels.planner.sm80.gather.shapes import SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.stem import thin_bytes, thin_fill, thin_units
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
@@ -34,8 +34,8 @@ class PatchGradientPlan:
     images: int
     tap_sets: int
     split_k: int
-    input: Feed
-    other: Feed
+    input: LoadMode
+    other: LoadMode
     shared_bytes: int
     workspace_bytes: int
 
@@ -112,10 +112,19 @@ def _plan(
     count = tile.count_in(output.n, output.pixels)
     least = ceil_div(count, MAX_STEPS * SLICE_BYTES // (THREADS * size))
     splits = max(least, walkers(count, tap_sets * ceil_div(output.c, channels), resident, machine))
-    feeds = band_feed(problem.input, problem), band_feed(problem.output, problem)
+    load_modes = band_load_mode(problem.input, problem), band_load_mode(problem.output, problem)
     workspace = 4 * problem.weight.elements * splits * (splits > 1)
     return PatchGradientPlan(
-        kernel, Math.of(problem), channels, tile.box, tile.images, tap_sets, splits, *feeds, shared_bytes, workspace
+        kernel,
+        Math.of(problem),
+        channels,
+        tile.box,
+        tile.images,
+        tap_sets,
+        splits,
+        *load_modes,
+        shared_bytes,
+        workspace,
     )
 
 

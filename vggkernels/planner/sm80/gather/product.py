@@ -1,4 +1,4 @@
-"""A convolution or its weight gradient as matrix products, and the ways to feed their operands."""
+"""A convolution or its weight gradient as matrix products, and the ways to load their operands."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from vggkernels.planner.problem import VECTOR_BYTES, Form, Layout, Problem, Trip
 from vggkernels.planner.sm80.gather.limits import MAX_OFFSET
 
 
-class Feed(Enum):
+class LoadMode(Enum):
     vectors = 0
     packed = 1
     across = 2
@@ -19,11 +19,11 @@ class Feed(Enum):
 
     @property
     def by_element(self) -> bool:
-        return self.value >= Feed.across.value
+        return self.value >= LoadMode.across.value
 
 
 class Operand(NamedTuple):
-    """`line_step` is the distance in elements between the neighbours that Feed.down reads together."""
+    """`line_step` is the distance in elements between the neighbours that LoadMode.down reads together."""
 
     layout: Layout
     channels: int  # of one group
@@ -46,15 +46,15 @@ class Operand(NamedTuple):
         return self.layout.elements // self.channels * self.padded_channels * self.element_bytes
 
     @property
-    def element_feed(self) -> Feed:
+    def element_load_mode(self) -> LoadMode:
         """The one whose loads touch fewer lines of memory."""
         near = 0 < self.line_step * self.element_bytes <= VECTOR_BYTES // 2
-        return Feed.down if near or 0 < self.line_step < abs(self.layout.stride.c) else Feed.across
+        return LoadMode.down if near or 0 < self.line_step < abs(self.layout.stride.c) else LoadMode.across
 
 
-class Feeding(NamedTuple):
-    input: Feed
-    other: Feed
+class Loads(NamedTuple):
+    input: LoadMode
+    other: LoadMode
     planar: bool = False
 
     def across_sum(self, form: Form) -> tuple[bool, bool]:
@@ -62,30 +62,30 @@ class Feeding(NamedTuple):
         return (not self.planar,) * 2 if form is Form.weight_gradient else (self.planar, False)
 
 
-def feedings_of(problem: Problem) -> list[Feeding]:
-    def choices(operand: Operand) -> list[Feed]:
+def load_choices_of(problem: Problem) -> list[Loads]:
+    def choices(operand: Operand) -> list[LoadMode]:
         if operand.has_vectors:
-            return [Feed.vectors]
+            return [LoadMode.vectors]
         packs = operand.padded_channels < 3 * operand.channels and operand.packed_bytes <= MAX_OFFSET
-        return [operand.element_feed, *[Feed.packed] * packs]
+        return [operand.element_load_mode, *[LoadMode.packed] * packs]
 
     inputs, others = map(choices, operands_of(problem))
-    feedings = [Feeding(input, other) for input in inputs for other in others]
+    load_choices = [Loads(input, other) for input in inputs for other in others]
     if Math.of(problem) is not Math.tf32 or problem.input.stride.x != 1:
-        return feedings
+        return load_choices
     pointwise = (problem.filter, problem.stride, problem.padding) == ((1, 1, 1), (1, 1, 1), (0, 0, 0))
-    input = _planar_feed(problem.input, pointwise and problem.input.size.pixels == problem.output.size.pixels)
+    input = _planar_load_mode(problem.input, pointwise and problem.input.size.pixels == problem.output.size.pixels)
     if problem.form is Form.weight_gradient:
-        others = [_planar_feed(problem.output, True)] * (problem.output.stride.x == 1)
-    planar = [Feeding(input, other, planar=True) for other in others]
-    return [feeding for feeding in feedings if feeding.input is not Feed.down or not planar] + planar
+        others = [_planar_load_mode(problem.output, True)] * (problem.output.stride.x == 1)
+    planar = [Loads(input, other, planar=True) for other in others]
+    return [loads for loads in load_choices if loads.input is not LoadMode.down or not planar] + planar
 
 
-def _planar_feed(layout: Layout, in_order: bool) -> Feed:
+def _planar_load_mode(layout: Layout, in_order: bool) -> LoadMode:
     size, stride = layout.size, layout.stride
     dense = stride.y == size.x * (size.y > 1) and stride.z == size.y * size.x * (size.z > 1)
     whole = all(count % 4 == 0 for count in (size.pixels.volume, stride.n, stride.c))
-    return Feed.vectors if in_order and dense and whole and layout.aligned else Feed.across
+    return LoadMode.vectors if in_order and dense and whole and layout.aligned else LoadMode.across
 
 
 def operands_of(problem: Problem) -> tuple[Operand, Operand]:

@@ -7,13 +7,13 @@ from itertools import pairwise
 from math import gcd
 
 from vggkernels.planner.limits import MAX_COUNT, packed_weight_limit
-from vggkernels.planner.plans import ROW_BYTES, Feed, Loader, Math, ceil_div
+from vggkernels.planner.plans import ROW_BYTES, Loader, Loading, Math, ceil_div
 from vggkernels.planner.problem import Dims, Form, Layout, Pair, Problem
 from vggkernels.planner.sm90.tiled.unfolding import MAX_STRIDE, unfolding
 
 FEW_WARPS, MANY_WARPS = 3, 7
 GATHER_CHANNELS = 4
-GATE_CHANNELS = 16  # in a word of a mask
+INPUT_MASK_CHANNELS = 16  # in a word of a mask
 K_STEPS = 4  # wgmmas across one row
 MAX_BOXES, MAX_BOX_TAPS = 12, 50
 MAX_TMA_STRIDE_BYTES = 2**40
@@ -81,7 +81,7 @@ def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, boo
         yield True, False
 
 
-def _feeds(problem: Problem, loader: Loader, warps: int, pack_input: bool = False) -> Iterator[Feed]:
+def _loadings(problem: Problem, loader: Loader, warps: int, pack_input: bool = False) -> Iterator[Loading]:
     channels, taps, math = problem.input.size.c, problem.filter.volume, Math.of(problem)
     if loader is Loader.gather:
         channels, taps = taps * GATHER_CHANNELS, 1
@@ -93,7 +93,7 @@ def _feeds(problem: Problem, loader: Loader, warps: int, pack_input: bool = Fals
         weight_bytes = packed * problem.weight.size.n * taps * chunks * ROW_BYTES
         if weight_bytes <= packed_weight_limit(problem) and input_bytes <= _packed_input_limit(problem):
             sizes = (chunks, half_empty and not across, job_taps, weight_bytes, weight_bytes + input_bytes)
-            yield Feed(loader, warps, pack_input, packed, across, *sizes)
+            yield Loading(loader, warps, pack_input, packed, across, *sizes)
 
 
 def _packed_input_limit(problem: Problem) -> int:
@@ -102,37 +102,37 @@ def _packed_input_limit(problem: Problem) -> int:
     return min(MAX_PACKED_INPUT_BYTES + copy, MAX_COUNT * ROW_BYTES)
 
 
-def _box_feeds(problem: Problem) -> Iterator[Feed]:
+def _box_loadings(problem: Problem) -> Iterator[Loading]:
     few_channels = problem.input.size.c <= GATHER_CHANNELS and problem.form is Form.forward
     if few_channels and is_vgg_like(problem) and not problem.linear:
-        yield from _feeds(problem, Loader.gather, MANY_WARPS)
+        yield from _loadings(problem, Loader.gather, MANY_WARPS)
     elif tma_reads(problem.input, problem):
-        yield from _feeds(problem, Loader.tma, FEW_WARPS)
+        yield from _loadings(problem, Loader.tma, FEW_WARPS)
     elif folds(problem.input, "zy"):
-        yield from _feeds(problem, Loader.tma, FEW_WARPS, pack_input=True)
+        yield from _loadings(problem, Loader.tma, FEW_WARPS, pack_input=True)
         if not is_flat(problem):
             return
         if problem.input.has_aligned_rows(problem.dtype) and in_tma_range(problem.input, problem):
-            yield from _feeds(problem, Loader.transpose, FEW_WARPS)
+            yield from _loadings(problem, Loader.transpose, FEW_WARPS)
         quads = Math.of(problem) is Math.fp32 and problem.input.has_vectors(problem.dtype)
         for warps in (FEW_WARPS, MANY_WARPS):
-            yield from _feeds(problem, Loader.quads if quads else Loader.planes, warps)
+            yield from _loadings(problem, Loader.quads if quads else Loader.planes, warps)
 
 
-def _gated_feeds(problem: Problem, gate: Pair) -> Iterator[Feed]:
-    if is_flat(problem) and has_boxes(problem) and problem.input.size.c % GATE_CHANNELS == 0:
+def _masked_loadings(problem: Problem, input_mask: Pair) -> Iterator[Loading]:
+    if is_flat(problem) and has_boxes(problem) and problem.input.size.c % INPUT_MASK_CHANNELS == 0:
         loader = Loader.quads if problem.input.has_vectors(problem.dtype) else Loader.planes
         for warps in (FEW_WARPS, MANY_WARPS):
-            yield from (feed._replace(gate=gate) for feed in _feeds(problem, loader, warps))
+            yield from (loading._replace(input_mask=input_mask) for loading in _loadings(problem, loader, warps))
 
 
-def feeds(problem: Problem) -> Iterator[Feed]:
-    if problem.gate:
-        yield from _gated_feeds(problem, problem.gate)
+def loadings(problem: Problem) -> Iterator[Loading]:
+    if problem.input_mask:
+        yield from _masked_loadings(problem, problem.input_mask)
         return
     if has_boxes(problem):
-        yield from _box_feeds(problem)
+        yield from _box_loadings(problem)
     if problem.pool == 1 and not problem.linear and unfolding(problem):
         in_place = tma_reads(problem.input, problem)
         if in_place or folds(problem.input, "zy"):
-            yield from _feeds(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)
+            yield from _loadings(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)

@@ -1,4 +1,4 @@
-"""The tiled kernel's plans: each feed, teaming and tiling, spread over blocks in each way that fits."""
+"""The tiled kernel's plans: each loading, schedule and tiling, spread over blocks in each way that fits."""
 
 from __future__ import annotations
 
@@ -11,22 +11,30 @@ from vggkernels.planner.plans import (
     GROUP_CHANNELS,
     ROW_BYTES,
     WARP,
-    Drain,
-    Feed,
     Loader,
+    Loading,
     Math,
     Pixels,
-    Teaming,
+    Schedule,
+    Store,
     TiledPlan,
     Tiling,
     ceil_div,
     round_up,
 )
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Pair, Problem
-from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, K_STEPS, MANY_WARPS, MAX_BOXES, feeds, is_vgg_like, sharing
+from vggkernels.planner.sm90.tiled.loading import (
+    FEW_WARPS,
+    K_STEPS,
+    MANY_WARPS,
+    MAX_BOXES,
+    is_vgg_like,
+    loadings,
+    sharing,
+)
 from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot, lay_out
-from vggkernels.planner.sm90.tiled.stores import fits_general_drain, float_stage, general_drain, lone_drain, plane_grain
-from vggkernels.planner.sm90.tiled.tiles import MAX_BOX_SIDE, Canvas, best_tiling
+from vggkernels.planner.sm90.tiled.stores import fits_general_store, float_stage, general_store, lone_store, plane_grain
+from vggkernels.planner.sm90.tiled.tiles import MAX_BOX_SIDE, TileSpace, best_tiling
 from vggkernels.planner.sm90.tiled.unfolding import runs, unfolding
 
 # The values of wgmma's N that csrc/sm90/tiled_kernel.cu is built for.
@@ -45,33 +53,33 @@ def _left_padding(problem: Problem) -> int:
     return span - problem.padding.x if problem.form is Form.transposed else problem.padding.x
 
 
-def _canvas(problem: Problem, feed: Feed) -> Canvas:
+def _tile_space(problem: Problem, loading: Loading) -> TileSpace:
     _, height, width = (round_up(side, problem.pool) for side in problem.pixels)
-    loads, halo = (1, Pair(0, 0)) if feed.taps == 1 else sharing(problem)
+    loads, halo = (1, Pair(0, 0)) if loading.taps == 1 else sharing(problem)
     zero_sides = (
-        is_vgg_like(problem) and _left_padding(problem) == 1 and (problem.gate or problem.input.size).x == width
+        is_vgg_like(problem) and _left_padding(problem) == 1 and (problem.input_mask or problem.input.size).x == width
     )
     size = Pixels(problem.output.size.n * problem.pixels.z, height, width)
     stride, stacks = max(problem.stride[1:]), problem.pixels.z == 1
-    return Canvas(size, halo, problem.pool, zero_sides, plane_grain(problem), loads, stride, stacks)
+    return TileSpace(size, halo, problem.pool, zero_sides, plane_grain(problem), loads, stride, stacks)
 
 
-def _styles(problem: Problem, feed: Feed) -> tuple[str, ...]:
-    if feed.taps == 1:
+def _styles(problem: Problem, loading: Loading) -> tuple[str, ...]:
+    if loading.taps == 1:
         return ("flat", "lines", "wide") if plane_grain(problem) else ("flat", "lines")
-    dense = feed.loader is Loader.tma and problem.dilation.x == problem.stride.x == 1
+    dense = loading.loader is Loader.tma and problem.dilation.x == problem.stride.x == 1
     dense &= sharing(problem)[0] * problem.filter.x <= MAX_BOXES
     return ("tall", "wide", "flat", "wrapped", "dense" if dense else "lines")
 
 
-def _tilings(problem: Problem, feed: Feed, halves: int) -> Iterator[Tiling]:
-    widths = SPLIT_COLUMNS if Math.of(problem) is Math.fp32 else COLUMNS[feed.input_warps]
-    if feed.loader is Loader.im2col and (unfolded := unfolding(problem)):
-        yield from runs(unfolded, feed.taps, widths, halves)
+def _tilings(problem: Problem, loading: Loading, halves: int) -> Iterator[Tiling]:
+    widths = SPLIT_COLUMNS if Math.of(problem) is Math.fp32 else COLUMNS[loading.input_warps]
+    if loading.loader is Loader.im2col and (unfolded := unfolding(problem)):
+        yield from runs(unfolded, loading.taps, widths, halves)
         return
-    canvas, seen = _canvas(problem, feed), set()  # a wider N for the same tile only wastes columns
-    for columns, style in product(widths, _styles(problem, feed)):
-        tiling = best_tiling(canvas, style, columns, halves)
+    tile_space, seen = _tile_space(problem, loading), set()  # a wider N for the same tile only wastes columns
+    for columns, style in product(widths, _styles(problem, loading)):
+        tiling = best_tiling(tile_space, style, columns, halves)
         if tiling and (shape := (tiling.tile, tiling.part, tiling.box, tiling.column_step)) not in seen:
             seen.add(shape)
             yield tiling
@@ -84,70 +92,70 @@ def tiled_plans(problem: Problem, machine: Machine) -> Iterator[TiledPlan]:
         or max(*problem.padding, *problem.dilation) > MAX_REACH
     ):
         return
-    for feed in feeds(problem):
-        yield from plans_of_feed(problem, machine, feed)
+    for loading in loadings(problem):
+        yield from plans_of_loading(problem, machine, loading)
 
 
-def plans_of_feed(problem: Problem, machine: Machine, feed: Feed) -> Iterator[TiledPlan]:
-    tilings = {halves: list(_tilings(problem, feed, halves)) for halves in (1, 2)}
-    schedules = _Schedules(problem, machine, feed)
-    for teaming in Teaming:
-        if teaming is not Teaming.channels or problem.output.size.c > GROUP_CHANNELS:
-            for tiling in tilings[2 if teaming is Teaming.pixels else 1]:
-                yield from schedules.of(teaming, tiling)
+def plans_of_loading(problem: Problem, machine: Machine, loading: Loading) -> Iterator[TiledPlan]:
+    tilings = {halves: list(_tilings(problem, loading, halves)) for halves in (1, 2)}
+    launches = _Launches(problem, machine, loading)
+    for schedule in Schedule:
+        if schedule is not Schedule.cooperative_channels or problem.output.size.c > GROUP_CHANNELS:
+            for tiling in tilings[2 if schedule is Schedule.cooperative_pixels else 1]:
+                yield from launches.of(schedule, tiling)
 
 
-class _Schedules:
+class _Launches:
     """The ways to spread a tiling's jobs over blocks."""
 
-    def __init__(self, problem: Problem, machine: Machine, feed: Feed) -> None:
-        self.problem, self.machine, self.feed, self.math = problem, machine, feed, Math.of(problem)
-        unfolded = unfolding(problem) if feed.loader is Loader.im2col else None
+    def __init__(self, problem: Problem, machine: Machine, loading: Loading) -> None:
+        self.problem, self.machine, self.loading, self.math = problem, machine, loading, Math.of(problem)
+        unfolded = unfolding(problem) if loading.loader is Loader.im2col else None
         self.phased = unfolded is not None and unfolded.phases > 1
         most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
-        most_chunks = most_steps // ((unfolded.most_taps if unfolded else feed.taps) * K_STEPS)
-        self.least_ranks = ceil_div(feed.chunks, most_chunks) if most_chunks else max(RANKS) + 1
-        self.lone_drains = {style: lone_drain(problem, style) for style in ("run", *_styles(problem, feed))}
-        self.drains = {
-            ranks: (Drain.general if general_drain(problem, ranks) else Drain.plain, float_stage(problem, ranks))
+        most_chunks = most_steps // ((unfolded.most_taps if unfolded else loading.taps) * K_STEPS)
+        self.least_ranks = ceil_div(loading.chunks, most_chunks) if most_chunks else max(RANKS) + 1
+        self.lone_stores = {style: lone_store(problem, style) for style in ("run", *_styles(problem, loading))}
+        self.stores = {
+            ranks: (Store.general if general_store(problem, ranks) else Store.plain, float_stage(problem, ranks))
             for ranks in RANKS
-            if self.least_ranks <= ranks <= feed.chunks
-            and (not general_drain(problem, ranks) or fits_general_drain(problem))
+            if self.least_ranks <= ranks <= loading.chunks
+            and (not general_store(problem, ranks) or fits_general_store(problem))
         }
 
-    def of(self, teaming: Teaming, tiling: Tiling) -> Iterator[TiledPlan]:
-        problem, machine, feed = self.problem, self.machine, self.feed
-        job_channels = GROUP_CHANNELS * (2 if teaming is Teaming.channels else 1)
+    def of(self, schedule: Schedule, tiling: Tiling) -> Iterator[TiledPlan]:
+        problem, machine, loading = self.problem, self.machine, self.loading
+        job_channels = GROUP_CHANNELS * (2 if schedule is Schedule.cooperative_channels else 1)
         channel_blocks = ceil_div(problem.output.size.c, job_channels)
         jobs = tiling.tiles.volume * channel_blocks
-        slab_width = _slab_width(problem, tiling) if feed.loader is Loader.transpose else 0
-        if slab_width and not _slab_fits(problem, tiling, slab_width):
+        raw_box_width = _raw_box_width(problem, tiling) if loading.loader is Loader.transpose else 0
+        if raw_box_width and not _raw_box_fits(problem, tiling, raw_box_width):
             return
-        for ranks, (drain, floats) in self.drains.items():
+        for ranks, (store, floats) in self.stores.items():
             fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks)
             if jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * self.least_ranks):
                 continue
             blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
             block_jobs = ceil_div(jobs * ranks, blocks)
-            drain = self.lone_drains[tiling.style] if ranks == 1 else drain
-            for stages, depth in product(_stage_counts(teaming, block_jobs, ranks), (2, 3) if slab_width else (0,)):
+            store = self.lone_stores[tiling.style] if ranks == 1 else store
+            for stages, depth in product(_stage_counts(schedule, block_jobs, ranks), (2, 3) if raw_box_width else (0,)):
                 demand = Demand(
                     tiling,
                     weight_slot_bytes=job_channels * ROW_BYTES,
                     stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
                     stages=stages,
-                    taps_per_job=max(ceil_div(feed.chunks, ranks) * feed.taps, 2 * self.phased),
-                    loads_per_job=max(ceil_div(feed.chunks, ranks) * tiling.shifts, 2 * self.phased),
+                    taps_per_job=max(ceil_div(loading.chunks, ranks) * loading.taps, 2 * self.phased),
+                    loads_per_job=max(ceil_div(loading.chunks, ranks) * tiling.shifts, 2 * self.phased),
                     jobs=block_jobs,
                     same_weights=blocks % channel_blocks == 0 and not self.phased,
                     clustered=ranks > 1,
-                    most_inputs=_most_inputs(feed, tiling),
-                    packed_weights=feed.pack_weight,
-                    slabs=depth * feed.input_warps,
-                    slab_width=slab_width,
+                    most_inputs=_most_inputs(loading, tiling),
+                    packed_weights=loading.pack_weight,
+                    raw_boxes=depth * loading.input_warps,
+                    raw_box_width=raw_box_width,
                 )
                 if shared := allot(demand):
-                    yield TiledPlan(self.math, feed, teaming, tiling, shared, jobs, blocks, ranks, drain, floats)
+                    yield TiledPlan(self.math, loading, schedule, tiling, shared, jobs, blocks, ranks, store, floats)
 
 
 def with_stages(plan: TiledPlan, stages: int) -> TiledPlan:
@@ -156,18 +164,18 @@ def with_stages(plan: TiledPlan, stages: int) -> TiledPlan:
     if not 2 <= stages <= MAX_SLOTS:
         raise ValueError(f"stages must be between 2 and {MAX_SLOTS}, but is {stages}")
     for inputs in range(shared.inputs.slots, min(shared.inputs.slots, 2) - 1, -1):
-        rings = (
+        pipelines = (
             shared.inputs._replace(slots=inputs),
             shared.weights._replace(slots=stages),
             shared.stages,
-            shared.slabs,
+            shared.raw_boxes,
         )
-        if laid := lay_out(plan.tiling, *rings, shared.slab_width, resident=False, clustered=plan.ranks > 1):
+        if laid := lay_out(plan.tiling, *pipelines, shared.raw_box_width, resident=False, clustered=plan.ranks > 1):
             return plan._replace(shared=laid)
     raise ValueError(f"stages={stages} needs more shared memory than a block has, with {plan}")
 
 
-def _slab_width(problem: Problem, tiling: Tiling) -> int:
+def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
     """The box, widened to the aligned columns on either side of any tile."""
     vector = VECTOR_BYTES // problem.dtype.bytes
     lead = max((tile * tiling.tile.x - _left_padding(problem)) % vector for tile in range(min(tiling.tiles.x, vector)))
@@ -176,16 +184,16 @@ def _slab_width(problem: Problem, tiling: Tiling) -> int:
     return (vectors | (rounds[0] == rounds[1])) * vector  # an odd count spreads the rows over the banks
 
 
-def _slab_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
+def _raw_box_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
     squares = tiling.box.y * width * problem.dtype.bytes // VECTOR_BYTES
     return tiling.box.n == 1 and width <= MAX_BOX_SIDE and squares <= SQUARES_PER_LANE[problem.dtype.bytes] * WARP
 
 
-def _most_inputs(feed: Feed, tiling: Tiling) -> int:
+def _most_inputs(loading: Loading, tiling: Tiling) -> int:
     """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
-    if feed.loader.copies:
+    if loading.loader.copies:
         return MAX_SLOTS
-    return min(max(3, 1 + ceil_div(feed.input_warps * WARP, tiling.box.volume)), MAX_WRITTEN_SLOTS)
+    return min(max(3, 1 + ceil_div(loading.input_warps * WARP, tiling.box.volume)), MAX_WRITTEN_SLOTS)
 
 
 def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:
@@ -195,7 +203,7 @@ def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:
     return even if even and ceil_div(jobs, even) == ceil_div(jobs, blocks) else blocks
 
 
-def _stage_counts(teaming: Teaming, block_jobs: int, ranks: int) -> tuple[int, ...]:
-    if teaming is Teaming.alternate and block_jobs == 1:
+def _stage_counts(schedule: Schedule, block_jobs: int, ranks: int) -> tuple[int, ...]:
+    if schedule is Schedule.ping_pong and block_jobs == 1:
         return (1,)
     return (2,) if ranks > 1 else (2, 1)

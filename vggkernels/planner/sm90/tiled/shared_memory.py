@@ -1,17 +1,17 @@
-"""Divide a block's shared memory among the tiled kernel's input ring, weight ring and output stages."""
+"""Divide a block's shared memory among the tiled kernel's input pipeline, weight pipeline and output stages."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from vggkernels.planner.plans import ROW_BYTES, Ring, SharedMemory, Tiling, round_up
+from vggkernels.planner.plans import ROW_BYTES, Pipeline, SharedMemory, Tiling, round_up
 from vggkernels.planner.problem import VECTOR_BYTES
 
 CAPACITY = 227 * 1024
-BARRIER_BYTES = 1280  # two rings, the stage and the slabs
+BARRIER_BYTES = 1280  # two pipelines, the stage and the raw boxes
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
-MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a ring within its 32 barriers
-MAX_WRITTEN_SLOTS = 16  # of a ring that warps fill: see Ring::await_writable in csrc/sm90/pipeline.cuh
+MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a pipeline within its 32 barriers
+MAX_WRITTEN_SLOTS = 16  # of a pipeline that warps fill: see Pipeline::await_writable in csrc/sm90/pipeline.cuh
 # Weights that are asked for sooner than their latency needs only hold up the block's other loads.
 PACKED_WEIGHT_SLOTS, COLD_WEIGHT_SLOTS = 6, 9  # from L2, and from DRAM
 
@@ -27,11 +27,11 @@ class Demand(NamedTuple):
     loads_per_job: int
     jobs: int
     same_weights: bool  # all the block's jobs have the same output channels
-    clustered: bool  # the stages may lie over the rings
+    clustered: bool  # the stages may lie over the pipelines
     most_inputs: int
     packed_weights: bool
-    slabs: int  # for the transposing loader
-    slab_width: int
+    raw_boxes: int  # for the transposing loader
+    raw_box_width: int
 
 
 def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:
@@ -44,7 +44,7 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
         if inputs >= 2:
             return inputs, job_taps, True
 
-    # The pipeline is as deep as its shallower ring, counted in the taps that it can run ahead.
+    # The pipeline is as deep as its shallower pipeline, counted in the taps that it can run ahead.
     most_weights = min(job_taps * demand.jobs, MAX_SLOTS)
     useful = PACKED_WEIGHT_SLOTS if demand.packed_weights else COLD_WEIGHT_SLOTS
     best, best_depth = None, (0, 0)
@@ -62,40 +62,40 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
 def allot(demand: Demand) -> SharedMemory | None:
     tiling = demand.tiling
     input_bytes = round_up(tiling.box.volume * ROW_BYTES, SWIZZLE_BYTES)
-    slab_bytes = round_up(tiling.box.y * demand.slab_width * VECTOR_BYTES, ROW_BYTES)
-    room = CAPACITY - BARRIER_BYTES - demand.slabs * slab_bytes
+    raw_box_bytes = round_up(tiling.box.y * demand.raw_box_width * VECTOR_BYTES, ROW_BYTES)
+    room = CAPACITY - BARRIER_BYTES - demand.raw_boxes * raw_box_bytes
     room -= 0 if demand.clustered else demand.stages * demand.stage_bytes
     slots = _slots(demand, input_bytes, room)
     if slots is None:
         return None
     sizes = zip(
-        (input_bytes, demand.weight_slot_bytes, demand.stage_bytes, slab_bytes),
-        (slots[0], slots[1], demand.stages, demand.slabs),
+        (input_bytes, demand.weight_slot_bytes, demand.stage_bytes, raw_box_bytes),
+        (slots[0], slots[1], demand.stages, demand.raw_boxes),
         strict=True,
     )
-    inputs, weights, stages, slabs = (Ring(0, *size) for size in sizes)
-    return lay_out(tiling, inputs, weights, stages, slabs, demand.slab_width, slots[2], demand.clustered)
+    inputs, weights, stages, raw_boxes = (Pipeline(0, *size) for size in sizes)
+    return lay_out(tiling, inputs, weights, stages, raw_boxes, demand.raw_box_width, slots[2], demand.clustered)
 
 
 def lay_out(
     tiling: Tiling,
-    inputs: Ring,
-    weights: Ring,
-    stages: Ring,
-    slabs: Ring,
-    slab_width: int,
+    inputs: Pipeline,
+    weights: Pipeline,
+    stages: Pipeline,
+    raw_boxes: Pipeline,
+    raw_box_width: int,
     resident: bool,
     clustered: bool,
 ) -> SharedMemory | None:
-    """Place rings of these sizes, if they fit."""
-    weights = Ring(inputs.end, *weights[1:])
-    stages = Ring(0 if clustered else weights.end, *stages[1:])
-    slabs = Ring(max(weights.end, stages.end), *slabs[1:])
+    """Place pipelines of these sizes, if they fit."""
+    weights = Pipeline(inputs.end, *weights[1:])
+    stages = Pipeline(0 if clustered else weights.end, *stages[1:])
+    raw_boxes = Pipeline(max(weights.end, stages.end), *raw_boxes[1:])
     # Dropped columns read past their slot. What they find does not matter, but it has to be the block's own.
     overrun = tiling.columns // 8 * tiling.octet_step * ROW_BYTES
-    total = max(slabs.end + BARRIER_BYTES, inputs.end + overrun)
+    total = max(raw_boxes.end + BARRIER_BYTES, inputs.end + overrun)
     return (
-        SharedMemory(inputs, weights, stages, slabs, slab_width, resident, slabs.end, total)
+        SharedMemory(inputs, weights, stages, raw_boxes, raw_box_width, resident, raw_boxes.end, total)
         if total <= CAPACITY
         else None
     )

@@ -1,16 +1,16 @@
-"""Which of the tiled kernel's stages and drains an epilogue needs."""
+"""Which of the tiled kernel's stages and stores an epilogue needs."""
 
 from __future__ import annotations
 
-from vggkernels.planner.plans import Drain
+from vggkernels.planner.plans import Store
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Form, Keep, Layout, Mask, Problem
 from vggkernels.planner.sm90.tiled.loading import folds, in_tma_range
 
-MAX_GENERAL_SPAN = 2**32  # elements: the general drain's offsets have 32 bits
+MAX_GENERAL_SPAN = 2**32  # elements: the general store's offsets have 32 bits
 _SLOPED = (Activation.leaky_relu, Activation.prelu)
 
 
-def general_drain(problem: Problem, ranks: int) -> bool:
+def general_store(problem: Problem, ranks: int) -> bool:
     extras = problem.extras
     more_tensors = extras.residual is not None or extras.keep is not Keep.nothing or extras.mask is not Mask.none
     late_activation = problem.activation is Activation.silu or (problem.activation in _SLOPED and ranks > 1)
@@ -18,7 +18,7 @@ def general_drain(problem: Problem, ranks: int) -> bool:
 
 
 def _copyable(problem: Problem) -> bool:
-    return problem.pool == 1 and not general_drain(problem, 1) and in_tma_range(problem.output, problem)
+    return problem.pool == 1 and not general_store(problem, 1) and in_tma_range(problem.output, problem)
 
 
 def plane_grain(problem: Problem) -> int:
@@ -40,19 +40,19 @@ def _packable(problem: Problem) -> bool:
     return dense and simple and not extras.residual and problem.pixels.y % 2 == problem.pixels.x % 2 == 0
 
 
-def lone_drain(problem: Problem, style: str) -> Drain:
+def lone_store(problem: Problem, style: str) -> Store:
     """Where no cluster divides the sums."""
-    if general_drain(problem, 1):
-        return Drain.packed if _packable(problem) else Drain.general
+    if general_store(problem, 1):
+        return Store.packed if _packable(problem) else Store.general
     one_row = folds(problem.output, "nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
     if _copyable(problem) and problem.output.has_vectors(problem.dtype) and (style != "run" or one_row):
-        return Drain.copy_rows
-    return Drain.copy_planes if style == "wide" and plane_grain(problem) else Drain.plain
+        return Store.tma_rows
+    return Store.tma_planes if style == "wide" and plane_grain(problem) else Store.plain
 
 
 def float_stage(problem: Problem, ranks: int) -> bool:
     """Whether arithmetic follows the stage, so that it must not round."""
-    late_activation = general_drain(problem, ranks) and problem.activation not in (Activation.none, Activation.relu)
+    late_activation = general_store(problem, ranks) and problem.activation not in (Activation.none, Activation.relu)
     return ranks > 1 or problem.output_dtype.bytes == 4 or problem.extras.residual is not None or late_activation
 
 
@@ -60,7 +60,7 @@ def _span(layout: Layout) -> int:
     return 1 + sum((count - 1) * step for count, step in zip(layout.size, layout.stride, strict=True))
 
 
-def fits_general_drain(problem: Problem) -> bool:
+def fits_general_store(problem: Problem) -> bool:
     extras, unpooled = problem.extras, problem.output.elements * problem.pool**2
     spans = [_span(layout) for layout in (problem.output, extras.kept, extras.residual) if layout]
     if extras.mask is Mask.unpool and (problem.output.size.y % 2 or problem.output.size.x % 2):

@@ -14,13 +14,13 @@ OCTET = 8  # wgmma reads its columns from shared memory in runs of eight rows
 WIDTHS = (8, 14, 16, 28, 32, 56, 64, 128, 256)
 
 
-class Canvas(NamedTuple):
+class TileSpace(NamedTuple):
     """The pixels to be covered."""
 
     size: Pixels  # of the convolution's output, without a last row or column that pooling drops
     halo: Pair  # extra input rows and columns that a tile reads
     grain: int  # a tile's sides are multiples of this, so that no pooling window crosses tiles
-    zero_sides: bool  # the input is as wide as the canvas, and has zeros just beyond both sides
+    zero_sides: bool  # the input is as wide as the tile space, and has zeros just beyond both sides
     wide_grain: int = 1  # a wide tile's width is a multiple of this too
     loads: int = 1  # for each chunk, unless each filter column has its own
     stride: int = 1  # the larger of the two
@@ -33,10 +33,10 @@ def even_share(total: int, most: int, grain: int) -> int:
     return round_up(ceil_div(total, ceil_div(total, most)), grain) if most > 0 else 0
 
 
-def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pixels) -> Tiling:
+def _assemble(tile_space: TileSpace, style: str, columns: int, part: Pixels, second: Pixels) -> Tiling:
     tile = Pixels(part.n + second.n, part.y + second.y, part.x + second.x)
-    tiles = Pixels(*map(ceil_div, canvas.size, tile))
-    box = Pixels(tile.n, tile.y + canvas.halo.y, tile.x + canvas.halo.x)
+    tiles = Pixels(*map(ceil_div, tile_space.size, tile))
+    box = Pixels(tile.n, tile.y + tile_space.halo.y, tile.x + tile_space.halo.x)
     if style == "dense":
         box = box._replace(x=tile.x)
     elif style == "wrapped":  # the very last pixel reads the zero that starts one more row
@@ -47,54 +47,54 @@ def _assemble(canvas: Canvas, style: str, columns: int, part: Pixels, second: Pi
         column_step, octet_step = Pixels(0, OCTET, 1), box.x
     elif style == "wide":
         row_step, column_step, octet_step = Pixels(box.y * box.x, 1, box.y), Pixels(0, 1, OCTET), box.y
-    shifts = canvas.loads * (canvas.halo.x + 1 if style == "dense" else 1)
+    shifts = tile_space.loads * (tile_space.halo.x + 1 if style == "dense" else 1)
     return Tiling(
         style, columns, tile, part, second, tiles, column_step, box, row_step, octet_step, shifts, style == "wide"
     )
 
 
-def _strips(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator[Tiling]:
+def _strips(tile_space: TileSpace, style: str, columns: int, halves: int) -> Iterator[Tiling]:
     """Eight pixels across and any number along: the step between octets skips the halo."""
-    length = canvas.size.y if style == "tall" else canvas.size.x
-    side = even_share(length, columns // OCTET, max(canvas.grain, canvas.wide_grain if style == "wide" else 1))
+    length = tile_space.size.y if style == "tall" else tile_space.size.x
+    side = even_share(length, columns // OCTET, max(tile_space.grain, tile_space.wide_grain if style == "wide" else 1))
     if not side:
         return
     part = Pixels(1, side, OCTET) if style == "tall" else Pixels(1, OCTET, side)
     for second in [Pixels(0, 0, 0)] if halves == 1 else [Pixels(0, part.y, 0), Pixels(0, 0, part.x)]:
-        yield _assemble(canvas, style, columns, part, second)
+        yield _assemble(tile_space, style, columns, part, second)
 
 
-def _rows(canvas: Canvas, style: str, columns: int, halves: int, width: int) -> Iterator[Tiling]:
+def _rows(tile_space: TileSpace, style: str, columns: int, halves: int, width: int) -> Iterator[Tiling]:
     """Whole rows end to end, and whole images where they fit. Columns between the rows are computed and dropped."""
-    size = canvas.size
-    pitch = width + {"dense": 0, "wrapped": 1}.get(style, canvas.halo.x)
+    size = tile_space.size
+    pitch = width + {"dense": 0, "wrapped": 1}.get(style, tile_space.halo.x)
     rows = (columns - width) // pitch + 1
-    if rows >= size.y and size.n >= halves and canvas.stacks:
-        image_rows = size.y + canvas.halo.y + (style == "wrapped")
+    if rows >= size.y and size.n >= halves and tile_space.stacks:
+        image_rows = size.y + tile_space.halo.y + (style == "wrapped")
         images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
-        yield _assemble(canvas, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
-    elif height := even_share(ceil_div(size.y, halves), rows, canvas.grain):
-        yield _assemble(canvas, style, columns, Pixels(1, height, width), Pixels(0, (halves - 1) * height, 0))
+        yield _assemble(tile_space, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
+    elif height := even_share(ceil_div(size.y, halves), rows, tile_space.grain):
+        yield _assemble(tile_space, style, columns, Pixels(1, height, width), Pixels(0, (halves - 1) * height, 0))
     if halves == 2 and size.y == 1:  # a single row has no halves but its left and right
-        yield _assemble(canvas, style, columns, Pixels(1, 1, width), Pixels(0, 0, width))
+        yield _assemble(tile_space, style, columns, Pixels(1, 1, width), Pixels(0, 0, width))
 
 
-def _of_style(canvas: Canvas, style: str, columns: int, halves: int) -> Iterator[Tiling]:
+def _of_style(tile_space: TileSpace, style: str, columns: int, halves: int) -> Iterator[Tiling]:
     if style in ("tall", "wide"):
-        yield from _strips(canvas, style, columns, halves)
+        yield from _strips(tile_space, style, columns, halves)
         return
     if style == "wrapped":
-        widths = {canvas.size.x} if canvas.zero_sides else set()
+        widths = {tile_space.size.x} if tile_space.zero_sides else set()
     else:
-        grain = OCTET if style == "lines" else canvas.grain
-        widths = {even_share(canvas.size.x, min(most, columns), grain) for most in WIDTHS}
+        grain = OCTET if style == "lines" else tile_space.grain
+        widths = {even_share(tile_space.size.x, min(most, columns), grain) for most in WIDTHS}
     for width in sorted(widths):
-        if width <= columns and not (style == "lines" and width < min(canvas.size.x, 4 * OCTET)):
-            yield from _rows(canvas, style, columns, halves, width)
+        if width <= columns and not (style == "lines" and width < min(tile_space.size.x, 4 * OCTET)):
+            yield from _rows(tile_space, style, columns, halves, width)
 
 
 @lru_cache(maxsize=4096)
-def best_tiling(canvas: Canvas, style: str, columns: int, halves: int) -> Tiling | None:
+def best_tiling(tile_space: TileSpace, style: str, columns: int, halves: int) -> Tiling | None:
     """Of one style, the tiling with the fewest tiles and then the least input, where `halves` warpgroups share a tile.
 
     tall, wide   a strip eight pixels across
@@ -105,7 +105,7 @@ def best_tiling(canvas: Canvas, style: str, columns: int, halves: int) -> Tiling
     """
     fitting = [
         tiling
-        for tiling in _of_style(canvas, style, columns, halves)
-        if max(tiling.box) * canvas.stride <= MAX_BOX_SIDE
+        for tiling in _of_style(tile_space, style, columns, halves)
+        if max(tiling.box) * tile_space.stride <= MAX_BOX_SIDE
     ]
     return min(fitting, key=lambda tiling: (tiling.tiles.volume, tiling.box.volume), default=None)

@@ -39,8 +39,8 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
 
     bounds = {name: work.jobs * work.chunks * time for name, time in chunk.stages.items()}
     bounds |= {"epilogue": last + (work.jobs - 1) * (period - main), DRAM: dram, LAUNCH: launch}
-    all_bytes = plan.jobs * plan.feed.chunks * ROW_BYTES
-    kept = plan.shared.resident * plan.blocks * work.chunks * plan.feed.taps * plan.shared.weights.slot_bytes
+    all_bytes = plan.jobs * plan.loading.chunks * ROW_BYTES
+    kept = plan.shared.resident * plan.blocks * work.chunks * plan.loading.taps * plan.shared.weights.slot_bytes
     return Estimate(
         launch + slowest(flow, dram + last * LAST_SHARE),
         bounds,
@@ -55,22 +55,22 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
 def _first_wait(work: Work, chunk: Chunk) -> float:
     """All blocks ask for their first boxes at once, and the average block has its own after half of them."""
     plan, machine = work.plan, work.machine
-    loader = plan.feed.loader
+    loader = plan.loading.loader
     rows = plan.tiling.box.volume * (min(plan.tiling.shifts, FIRST_BOXES) if loader is Loader.tma else 1)
-    cold = 0 if plan.feed.pack_input else min(work.blocks * rows * ROW_BYTES, operand_bytes(work.problem)[0])
+    cold = 0 if plan.loading.pack_input else min(work.blocks * rows * ROW_BYTES, operand_bytes(work.problem)[0])
     wait = cold / 2 / machine.dram_gbs + (loader is Loader.im2col) * machine.costs.unfolding_ns
     # Loading warps make the first chunk before any product, and have no work during the last.
     wait += chunk.stages[LOADERS] * FIRST_CHUNK_SHARE - (chunk.nanoseconds - chunk.unhindered + chunk.stolen)
-    return wait + (loader is Loader.transpose) * 2 * latency(work)  # for its tensor map, and then for a slab
+    return wait + (loader is Loader.transpose) * 2 * latency(work)  # for its tensor map, and then for a raw box
 
 
 def _wasted_bytes(work: Work) -> float:
     """Tiles cut the rows of an NCHW tensor into short runs. Beyond what L2 holds, DRAM opens a page for each."""
     plan, problem = work.plan, work.problem
-    if plan.tiling.tiles.x == 1 or plan.feed.loader is Loader.im2col:
+    if plan.tiling.tiles.x == 1 or plan.loading.loader is Loader.im2col:
         return 0
     inputs, _, outputs = operand_bytes(problem)
     planar = (problem.output.stride.x == 1) * outputs
-    planar += (problem.input.stride.x == 1 and not plan.feed.pack_input) * inputs
+    planar += (problem.input.stride.x == 1 and not plan.loading.pack_input) * inputs
     runs = planar / (plan.tiling.part.x * problem.dtype.bytes)
     return max(0, 1 - work.machine.l2_bytes / outputs) * runs * work.machine.costs.run_bytes

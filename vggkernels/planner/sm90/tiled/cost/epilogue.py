@@ -5,15 +5,15 @@ from __future__ import annotations
 from math import gcd
 
 from vggkernels.planner.estimate import CROWDED, SECTOR_BYTES, slowest
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Drain, Loader, ceil_div
+from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Loader, Store, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Mask
 from vggkernels.planner.sm90.tiled.cost.loop import LOADERS, Chunk
 from vggkernels.planner.sm90.tiled.cost.work import Work
 
-GROUP_WARPS, DRAIN_BATCH, RANKS_AT_ONCE, WINDOW = 4, 4, 4, 4  # as in csrc/sm90/stage.cuh
+GROUP_WARPS, STORE_BATCH, RANKS_AT_ONCE, WINDOW = 4, 4, 4, 4  # as in csrc/sm90/stage.cuh
 BUNDLE = 16  # as in csrc/sm90/store_packed.cuh
 SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
-# In batches of the plain drain. No probe reaches these.
+# In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
 PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
 
@@ -25,8 +25,8 @@ def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
     """
     costs, slots = work.machine.costs, work.plan.shared.stages.slots
     working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
-    if not work.plan.drain.copies:
-        working += _draining(work) + _adding_ranks(work)
+    if not work.plan.store.copies:
+        working += _emptying_stage(work) + _adding_ranks(work)
     if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
         main, loading = work.chunks * chunk.unhindered, work.chunks * chunk.stages[LOADERS]
         shared = main + costs.epilogue_share * (working + storing)
@@ -42,21 +42,21 @@ def _vectors(work: Work) -> int:
     return GROUP_CHANNELS * (4 if work.plan.float_stage else 2) // VECTOR_BYTES
 
 
-def _draining(work: Work) -> float:
+def _emptying_stage(work: Work) -> float:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
     by_vectors = problem.output.has_vectors(problem.output_dtype)
     batch = costs.batch_ns + (not by_vectors and not plan.float_stage) * costs.half_batch_ns
     if plan.ranks > 1:  # with planes, the rows' own cost covers the first trip
         batch += (ceil_div(plan.ranks, RANKS_AT_ONCE) - (not by_vectors)) * costs.cluster_batch_ns
-    batches = _packed_batches(work) if plan.drain is Drain.packed else _batches(work, by_vectors)
+    batches = _packed_batches(work) if plan.store is Store.packed else _batches(work, by_vectors)
     at_once = work.groups > 1 and plan.shared.stages.slots > 1
     return batches * batch * (costs.teamed_share if at_once else 1)
 
 
 def _batches(work: Work, by_vectors: bool) -> float:
     plan, corners = work.plan, work.problem.pool**2
-    pieces, each = DRAIN_BATCH, 1 + (corners - 1) * CORNER_BATCHES
-    if plan.drain is Drain.general:
+    pieces, each = STORE_BATCH, 1 + (corners - 1) * CORNER_BATCHES
+    if plan.store is Store.general:
         each = GENERAL_BATCHES * (WINDOW if work.problem.extras.mask is Mask.unpool else corners)
     elif plan.ranks > 1 and corners > 1:
         pieces, each = 1, WINDOW_BATCHES
@@ -72,7 +72,7 @@ def _packed_batches(work: Work) -> float:
     pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
     vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
     tensors = (extras.mask is not Mask.none) + (extras.residual is not None)
-    return bundles * vectors / WARP / DRAIN_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
+    return bundles * vectors / WARP / STORE_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 
 
 def _adding_ranks(work: Work) -> float:
@@ -92,10 +92,10 @@ def _storing(work: Work) -> float:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
     part, output, size = plan.tiling.part, problem.output.size, problem.output_dtype.bytes
     time = 0.0
-    if plan.drain.copies:
-        ragged = plan.drain is Drain.copy_rows and output.c * size % SECTOR_BYTES > 0
+    if plan.store.copies:
+        ragged = plan.store is Store.tma_rows and output.c * size % SECTOR_BYTES > 0
         time = part.volume * size * GROUP_CHANNELS / ROW_BYTES * costs.port_row_ns * (1 + ragged)
-    cut = problem.output.stride.x == 1 and plan.tiling.tiles.x > 1 and plan.feed.loader is not Loader.im2col
+    cut = problem.output.stride.x == 1 and plan.tiling.tiles.x > 1 and plan.loading.loader is not Loader.im2col
     if cut and gcd(part.x // problem.pool, output.x) * size % SECTOR_BYTES:
         time += part.n * max(part.y // problem.pool, 1) * costs.ragged_piece_ns * work.busy / plan.ranks
     return time

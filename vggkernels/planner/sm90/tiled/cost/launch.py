@@ -27,13 +27,15 @@ def _crowding(work: Work) -> float:
 
 
 def _packing(work: Work) -> float:
-    problem, machine, feed = work.problem, work.machine, work.plan.feed
-    costs, written = machine.costs, feed.workspace_bytes
+    problem, machine, loading = work.problem, work.machine, work.plan.loading
+    costs, written = machine.costs, loading.workspace_bytes
     if not written:
         return 0
-    read = (feed.pack_input * problem.input.elements + feed.pack_weight * problem.weight.elements) * problem.dtype.bytes
+    read = (
+        loading.pack_input * problem.input.elements + loading.pack_weight * problem.weight.elements
+    ) * problem.dtype.bytes
     # Each half of L2 keeps its own copy of what its multiprocessors read.
     spilled = min(max(read + written - machine.l2_bytes / 2, 0), written)
     launch = costs.pack_launch_ns + work.blocks / machine.multiprocessors * costs.busy_pack_ns
-    launch += (problem.dtype.bytes == 2) * costs.half_pack_ns + feed.pack_input * costs.input_pack_ns
+    launch += (problem.dtype.bytes == 2) * costs.half_pack_ns + loading.pack_input * costs.input_pack_ns
     return launch + 2 * written / ROW_BYTES * costs.pack_row_ns + spilled * SPILL_SHARE / machine.dram_gbs

@@ -28,8 +28,8 @@ def latency(work: Work) -> float:
     return machine.dram_latency_ns + machine.l2_latency_ns + work.busy * machine.costs.queue_ns
 
 
-def loading(work: Work) -> Loading:
-    loader = work.plan.feed.loader
+def loaders_time(work: Work) -> Loading:
+    loader = work.plan.loading.loader
     if loader.copies:
         return Loading()
     return _transposing(work) if loader is Loader.transpose else _reading(work)
@@ -38,14 +38,14 @@ def loading(work: Work) -> Loading:
 def _reading(work: Work) -> Loading:
     """A warp's loads go out together and come back together, so their latency and their lines add up."""
     plan, problem, machine = work.plan, work.problem, work.machine
-    feed, tiling, box, costs = plan.feed, plan.tiling, plan.tiling.box, machine.costs
+    loading, tiling, box, costs = plan.loading, plan.tiling, plan.tiling.box, machine.costs
     loads, real = float(plan.math.chunk_channels), work.channels
     # Other blocks of output channels find their input in L2, and other taps theirs in L1.
     fetches = 1 + tiling.tiles.volume / plan.jobs
-    if feed.loader is Loader.quads:
+    if loading.loader is Loader.quads:
         loads, real = loads / QUAD, real / 2 / QUAD  # two loads share a sector
-    elif feed.loader is Loader.gather:
-        real, fetches = problem.filter.volume * problem.input.size.c / feed.chunks, fetches / problem.filter.volume
+    elif loading.loader is Loader.gather:
+        real, fetches = problem.filter.volume * problem.input.size.c / loading.chunks, fetches / problem.filter.volume
     # Nothing is read beyond the image. The busiest block lies between the average one and a full one.
     pixels = problem.output.size.n * problem.pixels.volume
     real *= sqrt(min(1, pixels / tiling.tiles.volume / tiling.tile.volume))
@@ -54,7 +54,7 @@ def _reading(work: Work) -> Loading:
     span = box.volume * problem.input.stride.x * problem.dtype.bytes
     lines = real * min(box.volume, runs + bundles + span / LINE_BYTES)
     sectors = real * min(box.volume, runs + span / SECTOR_BYTES)
-    trips = max(bundles / feed.input_warps, 1 / plan.shared.inputs.slots)
+    trips = max(bundles / loading.input_warps, 1 / plan.shared.inputs.slots)
     trip = costs.trip_ns + loads * costs.element_ns + (plan.math is Math.fp32) * costs.splitting_ns
     time = trips * trip + lines * machine.line_ns + sectors * fetches * work.busy * costs.fresh_line_ns
     return Loading(time, lines, lines / 2)
@@ -63,17 +63,17 @@ def _reading(work: Work) -> Loading:
 def _transposing(work: Work) -> Loading:
     """Neighbouring lanes take neighbouring rows of the box, which share banks if they lie an even step apart."""
     plan, machine, size = work.plan, work.machine, work.problem.dtype.bytes
-    box, warps, costs = plan.tiling.box, plan.feed.input_warps, machine.costs
+    box, warps, costs = plan.tiling.box, plan.loading.input_warps, machine.costs
     side, split = VECTOR_BYTES // size, plan.math is Math.fp32
-    across, slabs = plan.shared.slab_width // side, plan.math.chunk_channels // side
+    across, raw_boxes = plan.shared.raw_box_width // side, plan.math.chunk_channels // side
     reads = across * box.y * side / OCTET * min(gcd(across, OCTET), box.y)
     writes = (1 + split) * box.volume / OCTET * max(gcd(plan.tiling.row_step.y, OCTET), ceil_div(OCTET, box.y))
     squares = costs.split_squares_ns if split else costs.half_squares_ns if side == OCTET else costs.float_squares_ns
-    slab = (
+    raw_box = (
         costs.slab_ns
         + ceil_div(across * box.y, WARP) * squares
         + (reads * READ_PASSES + writes * WRITE_PASSES) * machine.line_ns
     )
-    wait = latency(work) / (plan.shared.slabs.slots - warps)
-    rows = plan.math.chunk_channels * box.y * plan.shared.slab_width * size / ROW_BYTES
-    return Loading(slabs * slowest(slab / warps, wait), slabs * (reads + writes), rows)
+    wait = latency(work) / (plan.shared.raw_boxes.slots - warps)
+    rows = plan.math.chunk_channels * box.y * plan.shared.raw_box_width * size / ROW_BYTES
+    return Loading(raw_boxes * slowest(raw_box / warps, wait), raw_boxes * (reads + writes), rows)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from vggkernels.planner.estimate import CROWDED, ISSUE, L2, LATENCY, SHARED, TENSOR_CORES, slowest
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math
-from vggkernels.planner.sm90.tiled.cost.loaders import latency, loading
+from vggkernels.planner.sm90.tiled.cost.loaders import latency, loaders_time
 from vggkernels.planner.sm90.tiled.cost.traffic import fetching
 from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import MANY_WARPS
 
 LOADERS = "loading warps"
-FEEDS = 5  # for `slowest`
+STAGES = 5  # for `slowest`
 ISSUING_SHARE = 1 / 8  # of its wgmmas' time, for which a warpgroup is still handing them over
 HELD_TAPS = 2  # for which a slot of weights is in use: its tap is issued while the one before it still runs
 
@@ -29,22 +29,22 @@ class Chunk(NamedTuple):
 
 def chunk_of(work: Work) -> Chunk:
     plan, costs = work.plan, work.machine.costs
-    feed, tiling = plan.feed, plan.tiling
-    loader = loading(work)
+    loading, tiling = plan.loading, plan.tiling
+    loader = loaders_time(work)
     inputs = tiling.shifts * tiling.box.volume
-    weights = 0 if plan.shared.resident else feed.taps * plan.shared.weights.slot_bytes // ROW_BYTES
+    weights = 0 if plan.shared.resident else loading.taps * plan.shared.weights.slot_bytes // ROW_BYTES
     moved = work.products * (GROUP_CHANNELS + tiling.columns) + inputs + weights + loader.passes
 
     column = costs.column_ns + work.busy * costs.busy_column_ns
     multiplying, sharing = work.products * tiling.columns * column, moved * costs.shared_row_ns
     issuing = _loop_overhead(work) * column / (costs.column_ns or 1) + multiplying * ISSUING_SHARE
-    flushing = (plan.math is Math.fp32) * feed.taps * tiling.columns * costs.flush_ns
-    stolen = loader.nanoseconds * costs.converting_share * sqrt(feed.input_warps / MANY_WARPS)
+    flushing = (plan.math is Math.fp32) * loading.taps * tiling.columns * costs.flush_ns
+    stolen = loader.nanoseconds * costs.converting_share * sqrt(loading.input_warps / MANY_WARPS)
     consuming = slowest(multiplying, issuing, sharing) + flushing + stolen
 
     fetched, waiting = fetching(work, loader, inputs, weights), _waiting(work, max(multiplying, issuing))
-    unfolding = (feed.loader is Loader.im2col) * feed.taps * costs.unfolded_tap_ns
-    unhindered = slowest(consuming, slowest(fetched, waiting, unfolding, power=FEEDS))
+    unfolding = (loading.loader is Loader.im2col) * loading.taps * costs.unfolded_tap_ns
+    unhindered = slowest(consuming, slowest(fetched, waiting, unfolding, power=STAGES))
     time = slowest(unhindered, loader.nanoseconds, power=CROWDED)
     stages = {
         TENSOR_CORES: multiplying + flushing,
@@ -61,18 +61,18 @@ def _loop_overhead(work: Work) -> float:
     """A warpgroup's barriers, descriptors and branches."""
     plan, costs = work.plan, work.machine.costs
     tap = costs.tap_ns + (work.problem.dtype.bytes == 2) * costs.half_tap_ns + (work.groups - 1) * costs.teamed_tap_ns
-    tap += (plan.feed.input_warps == MANY_WARPS) * costs.many_warps_tap_ns
-    return plan.feed.taps * tap + plan.tiling.shifts * costs.box_ns
+    tap += (plan.loading.input_warps == MANY_WARPS) * costs.many_warps_tap_ns
+    return plan.loading.taps * tap + plan.tiling.shifts * costs.box_ns
 
 
 def _waiting(work: Work, in_use: float) -> float:
-    """Each slot of a ring goes round: it waits for its load, and is then read. `in_use` is the time of a chunk."""
+    """Each slot of a pipeline goes round: it waits for its load, and is then read. `in_use` is the time of a chunk."""
     plan, count = work.plan, work.jobs * work.chunks
-    taps, boxes, shared = plan.feed.taps, plan.tiling.shifts, plan.shared
+    taps, boxes, shared = plan.loading.taps, plan.tiling.shifts, plan.shared
     wait = 0.0
     if not shared.resident and count * taps > shared.weights.slots:
         wait = (taps * latency(work) + HELD_TAPS * in_use) / shared.weights.slots
-    if plan.feed.loader.copies and count * boxes > shared.inputs.slots:
+    if plan.loading.loader.copies and count * boxes > shared.inputs.slots:
         arriving = latency(work) + plan.tiling.box.volume * ROW_BYTES / work.machine.port_gbs
         wait = max(wait, (boxes * arriving + (1 + boxes / taps) / 2 * in_use) / shared.inputs.slots)
     return wait

@@ -27,16 +27,16 @@ def fetching(work: Work, loader: Loading, inputs: int, weights: int) -> float:
     weight, input = _weight_row(work), _inputs(work, loader, inputs)
     # The results of all jobs but the last pass through L2 meanwhile.
     results = problem.output.elements + (problem.extras.kept.elements if problem.extras.kept else 0)
-    stored = results * problem.output_dtype.bytes / ROW_BYTES / plan.jobs / plan.feed.chunks * (1 - 1 / work.jobs)
+    stored = results * problem.output_dtype.bytes / ROW_BYTES / plan.jobs / plan.loading.chunks * (1 - 1 / work.jobs)
     crowd = weights * weight.crowd + input.crowd + stored * work.machine.costs.port_row_ns
     return slowest(weights * weight.port + input.port, crowd * work.busy * (1 + 2 * work.lopsided), power=CROWDED)
 
 
 def _weight_row(work: Work) -> _Fetch:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
-    feed, tiles = plan.feed, plan.tiling.tiles.volume
+    loading, tiles = plan.loading, plan.tiling.tiles.volume
     channel_blocks, slot = plan.jobs // tiles, plan.shared.weights.slot_bytes // ROW_BYTES
-    odd = 0 if feed.pack_weight or feed.weights_across else _misalignment(work, problem.weight) / 2
+    odd = 0 if loading.pack_weight or loading.weights_across else _misalignment(work, problem.weight) / 2
     # TMA fills the weights of outputs beyond the last with zeros. A block keeps its outputs, or takes all in turn.
     absent = -problem.output.size.c % slot / slot * costs.absent_row_ns
     keeps = work.jobs == 1 or plan.blocks % channel_blocks == 0
@@ -48,17 +48,17 @@ def _weight_row(work: Work) -> _Fetch:
 
 def _inputs(work: Work, loader: Loading, rows: int) -> _Fetch:
     plan, costs = work.plan, work.machine.costs
-    feed, port_row = plan.feed, ROW_BYTES / work.machine.port_gbs
+    loading, port_row = plan.loading, ROW_BYTES / work.machine.port_gbs
     sharers: float = plan.jobs // plan.tiling.tiles.volume
-    if feed.loader is Loader.im2col:  # its many short loads are shared only while the blocks are in step
+    if loading.loader is Loader.im2col:  # its many short loads are shared only while the blocks are in step
         port_row, sharers = 2 * port_row, 1 + (sharers - 1) / work.jobs
     crowded_row = costs.crowded_row_ns / sharers**SHARING
-    if feed.pack_input:
+    if loading.pack_input:
         return _Fetch(rows * port_row, rows * crowded_row * (1 + costs.packed_row_share))
-    if feed.loader.copies:
+    if loading.loader.copies:
         return _Fetch(rows * (port_row + _misalignment(work, work.problem.input)), rows * crowded_row)
-    # Each row of a slab is a request of its own, and starts inside a sector.
-    requests = (feed.loader is Loader.transpose) * plan.math.chunk_channels * plan.tiling.box.y
+    # Each row of a raw box is a request of its own, and starts inside a sector.
+    requests = (loading.loader is Loader.transpose) * plan.math.chunk_channels * plan.tiling.box.y
     return _Fetch(requests * (port_row + costs.split_sector_ns), loader.rows * crowded_row)
 
 

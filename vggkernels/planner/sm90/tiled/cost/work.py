@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Math, Teaming, TiledPlan, ceil_div
+from vggkernels.planner.plans import Math, Schedule, TiledPlan, ceil_div
 from vggkernels.planner.problem import Problem
 
 
@@ -24,14 +24,14 @@ class Work(NamedTuple):
 
 
 def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
-    feed, whole = plan.feed, plan.math.chunk_channels
+    loading, whole = plan.loading, plan.math.chunk_channels
     blocks = min(plan.blocks, machine.concurrent_blocks(plan.ranks))
-    jobs, chunks = ceil_div(plan.jobs * plan.ranks, blocks), ceil_div(feed.chunks, plan.ranks)
-    groups = 1 if plan.teaming is Teaming.alternate else 2
+    jobs, chunks = ceil_div(plan.jobs * plan.ranks, blocks), ceil_div(loading.chunks, plan.ranks)
+    groups = 1 if plan.schedule is Schedule.ping_pong else 2
     # The short last chunk helps only if no other rank has as many chunks.
-    short = (plan.ranks == 1 or feed.chunks % plan.ranks == 1) / chunks
+    short = (plan.ranks == 1 or loading.chunks % plan.ranks == 1) / chunks
     channels = whole - short * (-problem.input.size.c % whole)
-    products = feed.taps * groups * (1 - short / 2 * (feed.half_last_chunk and plan.math is not Math.fp32))
+    products = loading.taps * groups * (1 - short / 2 * (loading.half_last_chunk and plan.math is not Math.fp32))
     busy = plan.jobs * plan.ranks / jobs / machine.multiprocessors
     return Work(
         plan, problem, machine, blocks, jobs, chunks, groups, channels, products, busy, _lopsided(plan, machine)
