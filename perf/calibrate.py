@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from vggkernels.bench import command, machine
-from vggkernels.bench.calibration import calibrate
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import require_outputs
-from vggkernels.bench.machine_file import MACHINE_FILE
-from vggkernels.bench.measure import today
-from vggkernels.bench.options import Parser
+from vggkernels.bench.inputs.machine_file import MACHINE_FILE
+from vggkernels.bench.inputs.options import Parser
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.measure import today
+from vggkernels.bench.model.calibration import calibrate
+from vggkernels.bench.outputs.destination import require_outputs
 from vggkernels.bench.provenance import commit
 
 
@@ -23,10 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("output", type=Path, help="the machine file to write")
     path = parser.parse_args(arguments).output
-    device = machine.require_gpu("calibration")
+    device = hardware.require_gpu("calibration")
     require_outputs([(path, Content(Kind.MACHINE))])
     stamp = f" at commit {name}" if (name := commit()) else ""
-    card = calibrate(machine.card(device), device, f"Measured by perf/calibrate.py on {today()}{stamp}.")
+    card = calibrate(hardware.card(device), device, f"Measured by perf/calibrate.py on {today()}{stamp}.")
     document = {"format": MACHINE_FILE.name, "version": MACHINE_FILE.version, **asdict(card)}
     return command.keep(json.dumps(document, indent=1), MACHINE_FILE, card, path)
 

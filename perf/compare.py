@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from vggkernels.bench import command, machine
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import report_name, require_no_loss, require_stores
-from vggkernels.bench.options import Parser, add_case_options
+from vggkernels.bench.inputs.options import Parser, add_case_options
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.outputs.destination import report_name, require_no_loss, require_stores
+from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
-from vggkernels.bench.table import markdown_tables
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 
@@ -37,7 +38,7 @@ def compare(arguments: Sequence[str] | None = None) -> int:
         return 0
 
     request = replace(command.request_from(flags), thorough=True)
-    path = flags.output or REPORTS / report_name(machine.environment(request.device))
+    path = flags.output or REPORTS / report_name(hardware.environment(request.device))
     # The host has no ceilings, so its file is a plain run's.
     require_stores([path], Content(Kind.COMPARISON if request.on_gpu else Kind.RUN, request.on_gpu))
     if not flags.output:

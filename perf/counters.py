@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench import counters, machine
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import require_outputs, suite_path
 from vggkernels.bench.files import write_atomically
-from vggkernels.bench.options import Parser, add_suite_options
+from vggkernels.bench.inputs.options import Parser, add_suite_options
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.outputs.destination import require_outputs, suite_path
+from vggkernels.study import counters
 from vggkernels.study.suites import SUITES
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
@@ -22,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_suite_options(parser, SUITES, REPORTS)
     flags = parser.parse_args(arguments)
     ncu = counters.find_ncu()
-    environment = machine.environment(machine.require_gpu("reading counters"))
+    environment = hardware.environment(hardware.require_gpu("reading counters"))
     paths = {suite: suite_path(flags.folder, environment, suite, ".csv") for suite in flags.suite}
     require_outputs((path, Content(Kind.COUNTERS, gpu=True, csv=True)) for path in paths.values())
     for suite, path in paths.items():

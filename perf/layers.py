@@ -6,12 +6,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench import command, machine
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import require_stores, suite_path
-from vggkernels.bench.options import Parser
-from vggkernels.bench.survey import LAYER_LIST, SURVEY, survey
+from vggkernels.bench.inputs.options import Parser
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY, survey
+from vggkernels.bench.outputs.destination import require_stores, suite_path
 from vggkernels.bench.survey_table import terminal_text
 
 HERE = Path(__file__).resolve().parent
@@ -25,8 +26,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if flags.layers and not flags.output:
         parser.error("--layers needs --output")
     source = flags.layers or HERE / "layers.json"
-    layers, device = LAYER_LIST.read(source).layers, machine.require_gpu("racing cuDNN")
-    environment = machine.environment(device)
+    layers, device = LAYER_LIST.read(source).layers, hardware.require_gpu("racing cuDNN")
+    environment = hardware.environment(device)
     path = flags.output or suite_path(HERE.parent / "reports", environment, "layers")
     require_stores([path], Content(Kind.SURVEY, environment.gpu), inputs=[source])
     result = survey(layers, device, say)

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench import command, machine, network, network_table
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import require_stores, suite_path
-from vggkernels.bench.measure import today
-from vggkernels.bench.options import Parser
+from vggkernels.bench.inputs.options import Parser
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.measure import today
+from vggkernels.bench.networks import network, network_table
+from vggkernels.bench.outputs.destination import require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 RUNS = (
@@ -26,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=REPORTS, help="where to write (default: reports/)")
     folder = parser.parse_args(arguments).folder
-    environment = machine.environment(machine.require_gpu("timing networks"))
+    environment = hardware.environment(hardware.require_gpu("timing networks"))
     path = suite_path(folder, environment, "networks")
     require_stores([path], Content(Kind.NETWORKS, environment.gpu))
     network.add_options(each := Parser())

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench import figures
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import PICTURE, require_outputs
 from vggkernels.bench.files import write_atomically
-from vggkernels.bench.options import Parser
+from vggkernels.bench.inputs.options import Parser
+from vggkernels.bench.outputs.destination import PICTURE, require_outputs
+from vggkernels.study import figures
 from vggkernels.study.report.documents import DOCUMENTS, PICTURES, drawn, refreshed
 from vggkernels.study.report.evidence import Evidence
 

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vggkernels.bench import figures
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Kind, content_of
-from vggkernels.bench.destination import FAILED_SUFFIX, PICTURE, require_outputs
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.options import Parser
+from vggkernels.bench.inputs.options import Parser
+from vggkernels.bench.outputs.destination import FAILED_SUFFIX, PICTURE, require_outputs
 from vggkernels.bench.records import read_report
-from vggkernels.study import plots
+from vggkernels.study import figures, plots
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 

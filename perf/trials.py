@@ -6,13 +6,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench import command, machine
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import require_stores, suite_path
-from vggkernels.bench.machine_file import add_machine_option, find_machine
-from vggkernels.bench.options import Parser, add_suite_options
-from vggkernels.bench.trials import measure_trials
+from vggkernels.bench.inputs.machine_file import add_machine_option, find_machine
+from vggkernels.bench.inputs.options import Parser, add_suite_options
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.trials import measure_trials
+from vggkernels.bench.outputs.destination import require_stores, suite_path
 from vggkernels.study.suites import SUITES
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
@@ -23,10 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_suite_options(parser, SUITES, REPORTS)
     add_machine_option(parser, "the GPU at hand")
     flags = parser.parse_args(arguments)
-    device = machine.require_gpu("measuring trials")
-    card = machine.card(device)
+    device = hardware.require_gpu("measuring trials")
+    card = hardware.card(device)
     modelled = find_machine(flags.machine) if flags.machine else card
-    environment = machine.environment(device)
+    environment = hardware.environment(device)
     paths = {suite: suite_path(flags.folder, environment, suite) for suite in flags.suite}
     require_stores(paths.values(), Content(Kind.TRIALS, environment.gpu), [flags.machine and Path(flags.machine)])
     status = 0

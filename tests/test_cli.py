@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from vggkernels import cli, runtime
-from vggkernels.bench import command, console, machine, measure
+from vggkernels.bench import command, console
 from vggkernels.bench.layers import LAYERS, PRECISIONS, Case
+from vggkernels.bench.measuring import hardware, measure
 from vggkernels.bench.operands import random_operands
 from vggkernels.bench.records import read_report, write_report
 from vggkernels.planner.study.launch import StudyLaunch
@@ -24,7 +25,7 @@ QUICK = ["-k", "Classifier2", "-b", "1"]
 
 @pytest.fixture
 def no_gpu(monkeypatch):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
 
 
 @pytest.fixture

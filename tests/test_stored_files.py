@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from vggkernels import runtime
-from vggkernels.bench.counters import read_counters
-from vggkernels.bench.layer_file import read_layers
-from vggkernels.bench.machine_file import find_machine
-from vggkernels.bench.network import NETWORK, NETWORKS
+from vggkernels.bench.inputs.layer_file import read_layers
+from vggkernels.bench.inputs.machine_file import find_machine
+from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY
+from vggkernels.bench.networks.network import NETWORK, NETWORKS
 from vggkernels.bench.records import read_report
-from vggkernels.bench.survey import LAYER_LIST, SURVEY
 from vggkernels.cli import main
 from vggkernels.compiler import policy
+from vggkernels.study.counters import read_counters
 
 STORED = Path(__file__).parent / "data" / "20939c8"
 READERS = {

@@ -8,15 +8,20 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from vggkernels.bench import command, machine, modelling, network, network_table, options, table, text
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status, say
 from vggkernels.bench.contents import Content, Kind
-from vggkernels.bench.destination import PICTURE, Output, require_outputs
 from vggkernels.bench.errors import StudyError
+from vggkernels.bench.inputs import options
+from vggkernels.bench.inputs.machine_file import add_machine_option, find_machine
 from vggkernels.bench.layers import Workload, cases, channels_last
-from vggkernels.bench.machine_file import add_machine_option, find_machine
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.trials import measure_trials
+from vggkernels.bench.model import predictions
+from vggkernels.bench.networks import network, network_table
+from vggkernels.bench.outputs import table, text
+from vggkernels.bench.outputs.destination import PICTURE, Output, require_outputs
 from vggkernels.bench.records import Report, write_report
-from vggkernels.bench.trials import measure_trials
 from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import H100, Machine
 from vggkernels.study.ladder import Ladders, ladder, ladder_table, measured_ladders, modelled_ladders
@@ -78,11 +83,11 @@ def _report_writers(report: Report, flags: argparse.Namespace) -> list[command.W
 
 
 def _prediction_writers(
-    rows: Sequence[modelling.Modelled], target: Machine, flags: argparse.Namespace
+    rows: Sequence[predictions.Modelled], target: Machine, flags: argparse.Namespace
 ) -> list[command.Writer]:
-    cells = [modelling.sheet_row(row, target) for row in rows]
+    cells = [predictions.sheet_row(row, target) for row in rows]
     return [
-        (flags.json, partial(modelling.write_predictions, cells, target)),
+        (flags.json, partial(predictions.write_predictions, cells, target)),
         (flags.csv, partial(text.write_spreadsheet, cells)),
     ]
 
@@ -101,25 +106,25 @@ def _workloads_to_model(flags: argparse.Namespace) -> list[Workload]:
 
 
 def _ladder(flags: argparse.Namespace) -> int:
-    workloads, device = _workloads_to_model(flags), machine.device()
+    workloads, device = _workloads_to_model(flags), hardware.device()
     measuring = device.type == "cuda" and not flags.machine
-    target = machine.card(device) if measuring else find_machine(flags.machine or "h100")
+    target = hardware.card(device) if measuring else find_machine(flags.machine or "h100")
     _require_outputs(flags, Kind.TRIALS if measuring else Kind.PREDICTIONS, measuring, (flags.plot, PICTURE))
     trials = [trial for layer, batch in workloads for trial in ladder(layer, batch, target)]
     if measuring:
         for trial in trials:
-            machine.require_memory(trial.case, device)
+            hardware.require_memory(trial.case, device)
         report = measure_trials(trials, target, flags.seed, device, say)
         ladders, note = measured_ladders(report), f"Measured: {table.describe_machine(report)}."
         writers, mismatches = _report_writers(report, flags), command.mismatches_of(report)
     else:
         if not flags.machine:
-            say(f"No GPU: {machine.why_no_gpu()}. Showing the model's ladder.")
+            say(f"No GPU: {hardware.why_no_gpu()}. Showing the model's ladder.")
         ladders = modelled_ladders(trials, target)
         note = f"Modelled for the {text.printable(target.name)}; nothing was run."
         rows = [
-            modelling.Modelled(
-                trial.case, trial.step, trial.kernel, modelling.estimate(trial.kernel, trial.case, target)
+            predictions.Modelled(
+                trial.case, trial.step, trial.kernel, predictions.estimate(trial.kernel, trial.case, target)
             )
             for trial in trials
             if trial.kernel
@@ -132,8 +137,10 @@ def _ladder(flags: argparse.Namespace) -> int:
 
 
 def _draw(ladders: Ladders, note: str, path: Path) -> None:
-    from vggkernels.bench import figures  # matplotlib takes a second to load
-    from vggkernels.study import ladder_plot
+    from vggkernels.study import (
+        figures,  # matplotlib takes a second to load
+        ladder_plot,
+    )
 
     figures.save(ladder_plot.ladder_chart(ladders, "The optimisation ladder", note), path)
 
@@ -142,18 +149,18 @@ def _model(flags: argparse.Namespace) -> int:
     if flags.top < 1:
         raise StudyError(f"--top must be at least 1, not {flags.top}")
     target, launch = find_machine(flags.machine) if flags.machine else H100, options.launch_from(flags)
-    workloads, rows = _workloads_to_model(flags), list[modelling.Modelled]()
+    workloads, rows = _workloads_to_model(flags), list[predictions.Modelled]()
     _require_outputs(flags, Kind.PREDICTIONS, gpu=False)
     for layer, batch in workloads:
-        rows += modelling.study_rows(channels_last(layer, batch), launch, target, flags.top)
+        rows += predictions.study_rows(channels_last(layer, batch), launch, target, flags.top)
         for case in cases(layer, batch, flags.precision, flags.layout):
-            rows += modelling.our_rows(case, target, flags.top)
-    return command.deliver(modelling.terminal_text(rows, target), _prediction_writers(rows, target, flags))
+            rows += predictions.our_rows(case, target, flags.top)
+    return command.deliver(predictions.terminal_text(rows, target), _prediction_writers(rows, target, flags))
 
 
 def _network(flags: argparse.Namespace) -> int:
     request = network.request_from(flags)
-    _require_outputs(flags, Kind.NETWORK, gpu=machine.device().type == "cuda")
+    _require_outputs(flags, Kind.NETWORK, gpu=hardware.device().type == "cuda")
     result = network.measure(request, say)
     writers = [
         (flags.json, partial(network.NETWORK.write, result)),

@@ -7,7 +7,7 @@ import torch
 from models import package
 
 from vggkernels import cli
-from vggkernels.bench import machine, measure, memory
+from vggkernels.bench.measuring import hardware, measure, memory
 
 GB = 10**9
 UNLIMITED_V1 = 2**63 - 4096
@@ -42,7 +42,7 @@ CONTAINERS = {
 
 @pytest.fixture(autouse=True)
 def on_the_host(monkeypatch):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
 
 
 @pytest.fixture

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from vggkernels import cli
-from vggkernels.bench import machine, options
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.layer_file import read_layers
+from vggkernels.bench.inputs import options
+from vggkernels.bench.inputs.layer_file import read_layers
 from vggkernels.bench.layers import Layer
+from vggkernels.bench.measuring import hardware
 from vggkernels.bench.records import read_report
 from vggkernels.planner.problem import Pair
 
@@ -224,7 +225,7 @@ def test_a_bad_table_is_refused(tmp_path, content, cause):
 
 
 def test_run_takes_a_file_and_flags_and_writes_text_as_text(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.csv").write_text("name,inputs,outputs,size,batch\n=1+1,8,16,6x9,\nConv1,24,5,,3\n")
     own = "--inputs 6 --outputs 4 --size 11 --filter 5x3 --stride 2 --groups 2 --dilation 1x2 --padding valid"

@@ -7,7 +7,7 @@ import pytest
 
 from vggkernels import cli
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.machine_file import MACHINE_FILE
+from vggkernels.bench.inputs.machine_file import MACHINE_FILE
 from vggkernels.planner.machine import H100, MACHINES
 
 # Every later release must read this text. The figures are invented.

@@ -12,7 +12,7 @@ import torch
 from models import package, small_vgg
 
 from vggkernels import cli
-from vggkernels.bench import network
+from vggkernels.bench.networks import network
 from vggkernels.compiler import policy
 from vggkernels.ops import primitives
 

@@ -16,14 +16,18 @@ import pytest
 import torch
 
 from vggkernels import cli
-from vggkernels.bench import command, counters, machine, network, network_table, table, text
+from vggkernels.bench import command
 from vggkernels.bench.console import exit_status
 from vggkernels.bench.contents import Content, Kind, content_of
-from vggkernels.bench.destination import PICTURE, require_outputs
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.machine_file import MACHINE_FILE
+from vggkernels.bench.inputs.machine_file import MACHINE_FILE
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.networks import network, network_table
+from vggkernels.bench.outputs import table, text
+from vggkernels.bench.outputs.destination import PICTURE, require_outputs
 from vggkernels.bench.records import read_report, write_report
 from vggkernels.planner.machine import H100
+from vggkernels.study import counters
 
 ROOT = Path(__file__).parents[2]
 REPORTS = ROOT / "reports"
@@ -51,7 +55,7 @@ PRECIOUS = {
 
 @pytest.fixture(autouse=True)
 def on_the_host(monkeypatch, tmp_path):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
     monkeypatch.chdir(tmp_path)
 
 
@@ -133,8 +137,8 @@ def test_it_is_known_after_an_editor_or_a_spreadsheet_saved_it(stored, name):
     ],
 )
 def test_the_scripts_for_a_gpu_follow_the_rule(stored, name, arguments, victim, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "require_gpu", lambda _: torch.device("cpu"))
-    monkeypatch.setattr(machine, "card", lambda _: H100)
+    monkeypatch.setattr(hardware, "require_gpu", lambda _: torch.device("cpu"))
+    monkeypatch.setattr(hardware, "card", lambda _: H100)
     monkeypatch.setattr(counters, "find_ncu", lambda: "ncu")
     Path(victim).symlink_to(stored / "comparison.json")
     assert script(name, *arguments.split()) == 2

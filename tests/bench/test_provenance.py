@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 from vggkernels import cli
-from vggkernels.bench import machine, provenance
+from vggkernels.bench import provenance
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
-from vggkernels.bench.table import markdown_tables
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_a_repository_around_an_installed_package_gives_none(repository, project
 
 
 def test_the_variable_reaches_the_files_and_the_tables(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
     monkeypatch.setenv("VGGKERNELS_COMMIT", "abc1234")
     outputs = ["--json", str(tmp_path / "run.json"), "--csv", str(tmp_path / "run.csv")]
     assert cli.main(["run", "--inputs", "8", "--outputs", "4", *outputs]) == 0

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import vggkernels as vk
-from vggkernels.bench import console, machine
-from vggkernels.bench.survey import LAYER_LIST, MODES, SURVEY, RealLayer
+from vggkernels.bench import console
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.survey import LAYER_LIST, MODES, SURVEY, RealLayer
 
 PERF = Path(__file__).parents[2] / "perf"
 GROUPED = RealLayer("grouped", 2, 8, 16, [9, 11], [3, 3], [2, 1], [1, 1], [1, 2], groups=2)
@@ -19,7 +20,7 @@ UPSAMPLING = RealLayer("upsampling", 1, 8, 8, [3, 4, 5], [2, 2, 2], [2, 2, 2], [
 
 @pytest.fixture
 def race(tmp_path, monkeypatch, device):
-    monkeypatch.setattr(machine, "require_gpu", lambda _: torch.device(device, 0 if device == "cuda" else None))
+    monkeypatch.setattr(hardware, "require_gpu", lambda _: torch.device(device, 0 if device == "cuda" else None))
 
     def run(*layers, output="survey.json"):
         listed = {"format": "vggkernels-layer-list", "version": 1, "layers": layers}

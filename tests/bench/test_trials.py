@@ -13,17 +13,19 @@ import pytest
 import torch
 
 from vggkernels import cli, runtime
-from vggkernels.bench import console, counters, machine, peers, trials
-from vggkernels.bench.calibration import calibrate, solved
+from vggkernels.bench import console
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.flags import computing_in
 from vggkernels.bench.layers import LAYERS, Layer
-from vggkernels.bench.probes import probes, tiled
+from vggkernels.bench.measuring import hardware, peers, trials
+from vggkernels.bench.measuring.switches import computing_in
+from vggkernels.bench.model.calibration import calibrate, solved
+from vggkernels.bench.model.probes import probes, tiled
 from vggkernels.bench.records import read_report
 from vggkernels.planner.machine import H100, TITAN_V
 from vggkernels.planner.plans import ProductPlan
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.runtime import timing
+from vggkernels.study import counters
 from vggkernels.study.ladder import FULL_GRID, ladder, ladder_table, measured_ladders
 from vggkernels.study.suites import RIVAL, SUITES
 
@@ -134,7 +136,7 @@ def test_a_refusal_by_ncu_says_what_to_do(tmp_path, output, advice):
 
 
 def test_the_scripts_say_what_they_lack(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(machine, "why_no_gpu", lambda: "it is hidden")
+    monkeypatch.setattr(hardware, "why_no_gpu", lambda: "it is hidden")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert script("counters") == script("trials") == script("calibrate", tmp_path / "card.json") == 2
     missing, *others = capsys.readouterr().err.splitlines()
@@ -170,7 +172,7 @@ def test_the_probes_recover_the_costs_of_a_modelled_card(monkeypatch):
 @pytest.mark.gpu
 def test_calibration_finds_the_memory_hierarchy(monkeypatch):
     monkeypatch.setattr(tiled, "BACKGROUNDS", 1)
-    device = machine.device()
-    card = calibrate(machine.card(device), device, "")
+    device = hardware.device()
+    card = calibrate(hardware.card(device), device, "")
     assert card.l1_latency_ns < card.l2_latency_ns < card.dram_latency_ns
     assert card.port_gbs < card.dram_gbs < card.l2_gbs

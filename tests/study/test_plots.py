@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 from matplotlib.transforms import Bbox
 
-from vggkernels.bench import figures
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, cases
 from vggkernels.bench.records import Ceilings, Environment, Error, Measurement, Report, Timing, write_report
-from vggkernels.study import plots
+from vggkernels.study import figures, plots
 from vggkernels.study.published import PUBLISHED
 
 pytest.importorskip("textalloc")

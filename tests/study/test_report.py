@@ -13,11 +13,11 @@ from PIL import Image
 from test_plots import invented_report, readable_labels
 
 from vggkernels import cli
-from vggkernels.bench import counters
-from vggkernels.bench.figures import FINGERPRINT, fingerprint
-from vggkernels.bench.measure import record
+from vggkernels.bench.measuring.measure import record
 from vggkernels.bench.records import Error, Timing, read_report, write_report
 from vggkernels.planner.machine import H100
+from vggkernels.study import counters
+from vggkernels.study.figures import FINGERPRINT, fingerprint
 from vggkernels.study.ladder import SWITCHES
 from vggkernels.study.report import claims
 from vggkernels.study.report.documents import DOCUMENTS, PICTURES, PLACE, TABLES, drawn, refreshed

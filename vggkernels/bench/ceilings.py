@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from vggkernels.bench.flags import computing_in
 from vggkernels.bench.layers import PRECISIONS, Precision
+from vggkernels.bench.measuring.switches import computing_in
 from vggkernels.bench.records import Ceilings
 from vggkernels.runtime.timing import gpu_timer, race
 

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
-from vggkernels.bench import machine
 from vggkernels.bench.console import say
-from vggkernels.bench.destination import failed_path
 from vggkernels.bench.documents import Format, Record
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.measure import Request, measure
-from vggkernels.bench.options import workloads_from
+from vggkernels.bench.inputs.options import workloads_from
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.measure import Request, measure
+from vggkernels.bench.outputs.destination import failed_path
+from vggkernels.bench.outputs.table import describe_failure, terminal_table
 from vggkernels.bench.records import MEASUREMENTS, Report
-from vggkernels.bench.table import describe_failure, terminal_table
 
 MISMATCH = 1
 
@@ -24,15 +24,15 @@ Writer = tuple[Path | None, Callable[[Path], None]]
 
 def request_from(flags: argparse.Namespace) -> Request:
     """The request behind the flags of `add_case_options`, once every case of it is known to fit in memory."""
-    request = Request(workloads_from(flags, say), flags.precision, flags.layout, flags.seed, machine.device())
+    request = Request(workloads_from(flags, say), flags.precision, flags.layout, flags.seed, hardware.device())
     for _, case in request.steps():
-        machine.require_memory(case, request.device)
+        hardware.require_memory(case, request.device)
     return request
 
 
 def measure_aloud(request: Request) -> Report:
     if not request.on_gpu:
-        say(f"No GPU: {machine.why_no_gpu()}. Running the study's kernels on the host, against PyTorch.")
+        say(f"No GPU: {hardware.why_no_gpu()}. Running the study's kernels on the host, against PyTorch.")
         if not all(layer.study_kernel for layer, _ in request.workloads):
             say("Our direct kernel stands in on layers that none of them takes.")
         skipped = [name for name in (*request.precisions, *request.layouts) if name not in ("fp32", "NHWC")]

@@ -10,7 +10,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.memory import allocating
+from vggkernels.bench.measuring.memory import allocating
 
 BAD_REQUEST = 2
 INTERRUPTED = 130

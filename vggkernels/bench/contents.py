@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
-from vggkernels.bench import counters
 from vggkernels.bench.files import read_bytes
-from vggkernels.bench.machine_file import MACHINE_FILE
-from vggkernels.bench.modelling import PREDICTIONS_FORMAT, PREDICTIONS_VERSION
-from vggkernels.bench.network import NETWORK, NETWORKS
+from vggkernels.bench.inputs.machine_file import MACHINE_FILE
+from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY
+from vggkernels.bench.model.predictions import PREDICTIONS_FORMAT, PREDICTIONS_VERSION
+from vggkernels.bench.networks.network import NETWORK, NETWORKS
 from vggkernels.bench.records import MEASUREMENTS
-from vggkernels.bench.survey import LAYER_LIST, SURVEY
+from vggkernels.study import counters
 
 SEARCHED_BYTES = 2**24
 HOST_DEVICE = re.compile(r" host, \d+ threads")

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.figures import FONT_SIZE, LEADER, MARKER_SIZE
-from vggkernels.bench.text import printable
+from vggkernels.bench.outputs.text import printable
+from vggkernels.study.figures import FONT_SIZE, LEADER, MARKER_SIZE
 
 CANDIDATES = 2000  # places tried for each label
 # As shares of the axes:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 
-from vggkernels.bench import text
-from vggkernels.bench.survey import Duel, RealLayer, Survey
+from vggkernels.bench.measuring.survey import Duel, RealLayer, Survey
+from vggkernels.bench.outputs import text
 
 Table = list[list[str]]  # the header first
 

@@ -1,1 +1,1 @@
-"""The study's layers, and the code that checks, times, stores and draws them. Private."""
+"""The study of four VGG layers: the optimisation ladder, hardware counters, plots and the report."""

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vggkernels.bench import text
 from vggkernels.bench.layers import Case, Layer, channels_last
+from vggkernels.bench.measuring.trials import VENDOR, Trial
+from vggkernels.bench.outputs import text
 from vggkernels.bench.records import Measurement, Prediction, Report
-from vggkernels.bench.trials import VENDOR, Trial
 from vggkernels.planner import cost
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, ProductPlan, ceil_div

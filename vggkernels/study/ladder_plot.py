@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import NullLocator
 
-from vggkernels.bench import text
-from vggkernels.bench.figures import INK, PLAIN_NUMBERS, PRECISION_COLORS, finish, new_figure
+from vggkernels.bench.outputs import text
+from vggkernels.study.figures import INK, PLAIN_NUMBERS, PRECISION_COLORS, finish, new_figure
 from vggkernels.study.ladder import Ladders, Rung
 
 

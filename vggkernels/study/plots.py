@@ -12,7 +12,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.figures import (
+from vggkernels.bench.labels import Label, place_labels
+from vggkernels.bench.outputs.table import describe_machine
+from vggkernels.bench.records import Ceilings, Measurement, Report
+from vggkernels.planner.machine import TITAN_V
+from vggkernels.study import published
+from vggkernels.study.figures import (
     INK,
     LAYER_COLORS,
     PRECISION_COLORS,
@@ -23,11 +28,6 @@ from vggkernels.bench.figures import (
     new_figure,
     roof,
 )
-from vggkernels.bench.labels import Label, place_labels
-from vggkernels.bench.records import Ceilings, Measurement, Report
-from vggkernels.bench.table import describe_machine
-from vggkernels.planner.machine import TITAN_V
-from vggkernels.study import published
 
 
 def titan_v_roofline() -> Figure:

@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from vggkernels.bench import machine
 from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.counters import label
-from vggkernels.bench.measure import counted, operands_of
+from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.measure import counted, operands_of
+from vggkernels.bench.measuring.peers import Call
+from vggkernels.bench.measuring.trials import by_case
 from vggkernels.bench.operands import Operands
-from vggkernels.bench.peers import Call
-from vggkernels.bench.trials import by_case
+from vggkernels.study.counters import label
 from vggkernels.study.suites import RIVAL, SUITES
 
 
@@ -27,8 +27,8 @@ def _as_one(call: Call, operands: Operands) -> Callable[[], object]:
 
 
 def profile(suite: str) -> int:
-    device = machine.require_gpu("reading counters")
-    trials = (trial for trial in SUITES[suite](machine.card(device)) if trial.step != RIVAL)
+    device = hardware.require_gpu("reading counters")
+    trials = (trial for trial in SUITES[suite](hardware.card(device)) if trial.step != RIVAL)
     for position, (case, group) in counted(by_case(trials).items()):
         say(f"{position} {case}")
         with operands_of(case, 0, device, count=1) as (operands,):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
-from vggkernels.bench.trials import VENDOR, Trial
+from vggkernels.bench.measuring.trials import VENDOR, Trial
 from vggkernels.planner import cost
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan, ProductPlan, TiledPlan

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from statistics import geometric_mean
 
-from vggkernels.bench import modelling, text
 from vggkernels.bench.layers import LAYERS, channels_last
-from vggkernels.bench.trials import VENDOR
+from vggkernels.bench.measuring.trials import VENDOR
+from vggkernels.bench.model import predictions
+from vggkernels.bench.outputs import text
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.study.ladder import FULL_GRID, PRODUCTS, STUDY, SWITCHES
@@ -85,7 +86,7 @@ def _intensity(evidence: Evidence) -> Verdict:
     parts = []
     for (layer, level), quoted in MODELLED_INTENSITY.items():
         case = channels_last(LAYERS[layer], 1)
-        best = next(row for row in modelling.study_rows(case, StudyLaunch(), TITAN_V) if row.role.endswith(level))
+        best = next(row for row in predictions.study_rows(case, StudyLaunch(), TITAN_V) if row.role.endswith(level))
         behind = best.levels["L2" if level == "L1" else "DRAM"]
         parts.append(f"{text.rate(case.flop / behind.traffic)} for {layer} behind {level} (quoted: {quoted})")
     error = median_error([point for point in evidence.dram_reads() if point[0].step == "study"])

@@ -6,9 +6,11 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from vggkernels.bench import network_table, survey_table, text
-from vggkernels.bench.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
-from vggkernels.bench.table import describe_environment
+from vggkernels.bench import survey_table
+from vggkernels.bench.networks import network_table
+from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.table import describe_environment
+from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
 from vggkernels.study.report.evidence import Evidence
 
 TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32)

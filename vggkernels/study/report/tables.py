@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from itertools import product
 
-from vggkernels.bench import modelling, text
 from vggkernels.bench.layers import LAYERS, PRECISIONS, channels_last
+from vggkernels.bench.measuring.trials import VENDOR
+from vggkernels.bench.model import predictions
+from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.table import describe_machine, markdown_tables
 from vggkernels.bench.records import Measurement, Report
-from vggkernels.bench.table import describe_machine, markdown_tables
-from vggkernels.bench.trials import VENDOR
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
@@ -147,7 +148,7 @@ def sweep(evidence: Evidence) -> str:
 def titan_v(_: Evidence) -> str:
     rows = []
     for quoted in published_by("study"):
-        modelled = modelling.estimate(StudyLaunch(), channels_last(LAYERS[quoted.layer], 1), TITAN_V)
+        modelled = predictions.estimate(StudyLaunch(), channels_last(LAYERS[quoted.layer], 1), TITAN_V)
         assert modelled
         assert quoted.dram_read_gbs
         times = [f"{modelled.nanoseconds / 1e6:.3g}", f"{quoted.milliseconds:g}"]

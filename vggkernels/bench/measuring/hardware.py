@@ -10,10 +10,10 @@ import torch
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.bench.checking import SLICE_ELEMENTS, image_elements
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.layers import Case
-from vggkernels.bench.memory import require_room
+from vggkernels.bench.measuring.checking import SLICE_ELEMENTS, image_elements
+from vggkernels.bench.measuring.memory import require_room
 from vggkernels.bench.provenance import commit
 from vggkernels.bench.records import Environment
 from vggkernels.planner.machine import Machine

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from vggkernels.bench.shapes import FIELDS
+from vggkernels.bench.inputs.layer_text import FIELDS
 
 SIDES = ("height", "width")  # may stand for the size
 

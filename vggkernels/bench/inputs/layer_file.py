@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.layer_columns import SIDES, fields_of, near_miss
+from vggkernels.bench.inputs.delimited import Row, Table, read_table
+from vggkernels.bench.inputs.layer_columns import SIDES, fields_of, near_miss
+from vggkernels.bench.inputs.layer_text import PAIRS, BadField, count, layer_from, refuse_list, side
 from vggkernels.bench.layers import Layer
-from vggkernels.bench.shapes import PAIRS, BadField, count, layer_from, refuse_list, side
-from vggkernels.bench.table_file import Row, Table, read_table
 
 BLANKS = ("", "-", "\u2013", "\u2014", "na", "n/a", "none", "null", "nan")
 TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)

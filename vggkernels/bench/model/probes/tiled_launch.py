@@ -7,8 +7,8 @@ from math import isqrt
 from typing import NamedTuple
 
 from vggkernels.bench.layers import Case
-from vggkernels.bench.probes.pairs import case_of, trial_of
-from vggkernels.bench.trials import Trial
+from vggkernels.bench.measuring.trials import Trial
+from vggkernels.bench.model.probes.pairs import case_of, trial_of
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Pixels, Schedule
 from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, loadings

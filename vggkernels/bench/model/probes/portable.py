@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from vggkernels.bench.probes.pairs import Probe, Probes, case_of, trial_of
-from vggkernels.bench.trials import Trial
+from vggkernels.bench.measuring.trials import Trial
+from vggkernels.bench.model.probes.pairs import Probe, Probes, case_of, trial_of
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import BLOCK_SHAPES, Math, ProductPlan
 from vggkernels.planner.sm80.mma import mma_plans

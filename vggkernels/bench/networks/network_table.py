@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import asdict
 
-from vggkernels.bench import text
-from vggkernels.bench.network import Request, Result
+from vggkernels.bench.networks.network import Request, Result
+from vggkernels.bench.outputs import text
 
 
 def title(request: Request) -> str:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.bench import checking, machine, peers
 from vggkernels.bench.ceilings import measure_ceilings
-from vggkernels.bench.flags import autotuning, computing_in
 from vggkernels.bench.layers import Case, Workload, cases, channels_last
-from vggkernels.bench.memory import allocating
+from vggkernels.bench.measuring import checking, hardware, peers
+from vggkernels.bench.measuring.memory import allocating
+from vggkernels.bench.measuring.peers import Contender
+from vggkernels.bench.measuring.switches import autotuning, computing_in
 from vggkernels.bench.operands import Operands, random_operands
-from vggkernels.bench.peers import Contender
 from vggkernels.bench.records import Ceilings, Error, Measurement, Report, Role, Timing
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.study.launch import StudyLaunch
@@ -85,7 +85,7 @@ def counted(items: Collection[Item]) -> Iterator[tuple[str, Item]]:
 def operands_of(case: Case, seed: int, device: torch.device, count: int | None = None) -> Iterator[list[Operands]]:
     """By default enough sets for a cold cache. PyTorch's switches are set for the case."""
     with allocating(case), computing_in(case.precision), autotuning(True):
-        yield random_operands(case, count or machine.operand_sets(case, device), seed, device)
+        yield random_operands(case, count or hardware.operand_sets(case, device), seed, device)
 
 
 def today() -> str:
@@ -93,7 +93,7 @@ def today() -> str:
 
 
 def report_of(rows: list[Measurement], seed: int, device: torch.device, ceilings: Ceilings | None = None) -> Report:
-    return Report(today(), machine.environment(device), seed, ceilings, rows)
+    return Report(today(), hardware.environment(device), seed, ceilings, rows)
 
 
 def _step(

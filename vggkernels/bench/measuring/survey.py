@@ -14,12 +14,12 @@ from torch import Tensor
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.bench import checking, flags, machine
 from vggkernels.bench.documents import Format
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.layers import PRECISIONS
-from vggkernels.bench.measure import counted, today
-from vggkernels.bench.memory import allocating
+from vggkernels.bench.measuring import checking, hardware, switches
+from vggkernels.bench.measuring.measure import counted, today
+from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.records import Environment, Error, Timing
 from vggkernels.planner.arguments import dense
 from vggkernels.runtime import timing
@@ -123,9 +123,13 @@ def survey(layers: Sequence[RealLayer], device: torch.device, progress: Callable
     for position, (mode, layer) in counted(list(product(MODES, layers))):
         progress(f"{position} {layer.name}: {mode}")
         precision = PRECISIONS[MODES[mode].precision]
-        with allocating(f"the layer {layer.name!r}"), flags.computing_in(precision), flags.autotuning(True, ALGORITHMS):
+        with (
+            allocating(f"the layer {layer.name!r}"),
+            switches.computing_in(precision),
+            switches.autotuning(True, ALGORITHMS),
+        ):
             duels.append(_duel(layer, mode, device))
-    return Survey(today(), machine.environment(device), duels)
+    return Survey(today(), hardware.environment(device), duels)
 
 
 def _duel(layer: RealLayer, name: str, device: torch.device) -> Duel:
@@ -134,7 +138,7 @@ def _duel(layer: RealLayer, name: str, device: torch.device) -> Duel:
     sets = _operand_sets(layer, mode, device)
     with runtime.recording() as plans:
         results = ours(*sets[0])
-    with flags.autotuning(False):
+    with switches.autotuning(False):
         exact = vendor(*(operand.double() for operand in sets[0]))
     errors = list(map(checking.error_of, results, exact))
     timer: Any = timing.GraphTimer if device.type == "cuda" else timing.wall_timer
@@ -153,7 +157,7 @@ def _operand_sets(layer: RealLayer, mode: Mode, device: torch.device) -> list[tu
     shapes, dtype, count = layer.shapes(), PRECISIONS[mode.precision].dtype, 1
     if device.type == "cuda":
         traffic = sum(map(math.prod, shapes)) * dtype.itemsize
-        count = timing.sets_for_cold_cache(traffic, machine.card(device).l2_bytes)
+        count = timing.sets_for_cold_cache(traffic, hardware.card(device).l2_bytes)
     operands = [dense(shape, len(layer.size), mode.channels_last) for shape in shapes[: 2 + mode.gradients]]
     return [
         tuple(torch.empty_strided(*operand[:2], dtype=dtype, device=device).normal_() for operand in operands)

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.bench.measure import operands_of
-from vggkernels.bench.modelling import estimate
-from vggkernels.bench.probes import launches, probes
-from vggkernels.bench.probes.pairs import Probe
+from vggkernels.bench.measuring.measure import operands_of
+from vggkernels.bench.measuring.trials import Trial, by_case
+from vggkernels.bench.model.predictions import estimate
+from vggkernels.bench.model.probes import launches, probes
+from vggkernels.bench.model.probes.pairs import Probe
 from vggkernels.bench.records import Timing
-from vggkernels.bench.trials import Trial, by_case
 from vggkernels.planner.kernel_costs import KernelCosts
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vggkernels.bench.flags import autotuning
 from vggkernels.bench.layers import Layer
+from vggkernels.bench.measuring.peers import Contender, pytorch_operator
+from vggkernels.bench.measuring.switches import autotuning
 from vggkernels.bench.operands import Operands
-from vggkernels.bench.peers import Contender, pytorch_operator
 from vggkernels.bench.records import Error
 
 SLICE_ELEMENTS = 1 << 22

@@ -18,10 +18,10 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import FixedLocator, FuncFormatter, NullFormatter
 
-from vggkernels.bench.destination import picture_format
 from vggkernels.bench.files import write_atomically
 from vggkernels.bench.layers import LAYERS, PRECISIONS
-from vggkernels.bench.text import printable
+from vggkernels.bench.outputs.destination import picture_format
+from vggkernels.bench.outputs.text import printable
 
 DPI = 130
 FONT_SIZE, MARKER_SIZE = 8.5, 6

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.layer_file import read_layers
+from vggkernels.bench.inputs.layer_file import read_layers
+from vggkernels.bench.inputs.layer_text import FIELDS, PAIRS, BadField, layer_from, refuse_list
 from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, Workload
-from vggkernels.bench.shapes import FIELDS, PAIRS, BadField, layer_from, refuse_list
 from vggkernels.planner.study.launch import StudyLaunch
 
 LARGEST_SEED = 2**64 - 1

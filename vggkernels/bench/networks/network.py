@@ -16,12 +16,14 @@ import torch
 from torch import Tensor, nn
 
 import vggkernels as vk
-from vggkernels.bench import flags, machine, network_models, options
 from vggkernels.bench.documents import Format
 from vggkernels.bench.errors import StudyError
+from vggkernels.bench.inputs import options
 from vggkernels.bench.layers import LAYOUTS, PRECISIONS
-from vggkernels.bench.memory import allocating, require_room
-from vggkernels.bench.network_layers import LayerRow, layer_rows
+from vggkernels.bench.measuring import hardware, switches
+from vggkernels.bench.measuring.memory import allocating, require_room
+from vggkernels.bench.networks import models
+from vggkernels.bench.networks.layer_times import LayerRow, layer_rows
 from vggkernels.bench.records import Environment
 from vggkernels.runtime import timing
 
@@ -104,7 +106,7 @@ def request_from(given: argparse.Namespace) -> Request:
     for name in ("batch", "size", "seconds"):
         if not 0 < getattr(given, name) < 2**31:
             raise StudyError(f"--{name} must be positive and under 2^31, not {getattr(given, name)}")
-    if given.name.lower() not in (names := network_models.names()):
+    if given.name.lower() not in (names := models.names()):
         raise StudyError(f"unknown network {given.name!r}: choose from {', '.join(names)}")
     shape = (given.batch, given.size, given.precision, given.layout)
     return Request(given.name.lower(), *shape, given.backward, not given.no_compile, given.seconds, given.seed)
@@ -112,36 +114,36 @@ def request_from(given: argparse.Namespace) -> Request:
 
 def measure(request: Request, say: Callable[[str], None]) -> Result:
     """Convolutions are autotuned, as a user who cares for speed would have them."""
-    device = machine.device()
+    device = hardware.device()
     if device.type == "cpu":
-        say(f"No GPU: {machine.why_no_gpu()}. On the host every layer stays with PyTorch.")
+        say(f"No GPU: {hardware.why_no_gpu()}. On the host every layer stays with PyTorch.")
     with (
         allocating(request),
-        flags.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
-        flags.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
+        switches.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
+        switches.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
     ):
         torch.compiler.reset()  # captures of earlier networks count towards Dynamo's limit
         model, images, exact = _prepare(request, device)
         modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
         modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
-        with flags.changed(torch.backends.cudnn, "benchmark", True):
+        with switches.changed(torch.backends.cudnn, "benchmark", True):
             steps = {
-                name: partial(network_models.step, module, request.backward)
+                name: partial(models.step, module, request.backward)
                 for name, module in modules.items()
                 if module is not None
             }
             contenders = _race(steps, images, exact, request.seconds, say)
             say("Timing each layer")
             layers = layer_rows(modules[ACCELERATED], images)
-    return Result(request, machine.environment(device), contenders, layers)
+    return Result(request, hardware.environment(device), contenders, layers)
 
 
 def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
     """The model with random weights, its inputs, and its float64 result for the first few images."""
     torch.manual_seed(request.seed)
-    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
+    dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
     layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
-    model = network_models.build(request.name).to(device, dtype, memory_format=layout)
+    model = models.build(request.name).to(device, dtype, memory_format=layout)
     shape = (request.batch, 3, request.size, request.size)
     try:
         with allocating(request):
@@ -149,7 +151,7 @@ def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images,
                 require_room(request, _bytes_needed(model, request, shape), device)
             images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
             few = (each[:CHECKED_IMAGES].double() for each in images)
-            exact = network_models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
+            exact = models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
         return model, images, exact
     except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
         raise StudyError(
@@ -159,7 +161,7 @@ def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images,
 
 def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:
     """An estimate from a pass over shapes alone. A backward pass keeps every activation, and a forward pass a few."""
-    dtype, count = PRECISIONS[request.precision].dtype, network_models.input_count(request.name)
+    dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
     sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta")
     for layer in outline.modules():
         if isinstance(layer, nn.Conv2d | nn.Linear):

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import chain
 
-from vggkernels.bench.probes.pairs import Probe
-from vggkernels.bench.probes.portable import fp32_probes, mma_probes
-from vggkernels.bench.probes.registers import register_probes
-from vggkernels.bench.probes.tiled import tiled_probes
-from vggkernels.bench.trials import Trial
+from vggkernels.bench.measuring.trials import Trial
+from vggkernels.bench.model.probes.pairs import Probe
+from vggkernels.bench.model.probes.portable import fp32_probes, mma_probes
+from vggkernels.bench.model.probes.registers import register_probes
+from vggkernels.bench.model.probes.tiled import tiled_probes
 from vggkernels.planner.machine import Machine
 
 

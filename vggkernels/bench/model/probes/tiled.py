@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from vggkernels.bench.probes.pairs import Probe, Probes
-from vggkernels.bench.probes.tiled_launch import background, trial_with
+from vggkernels.bench.model.probes.pairs import Probe, Probes
+from vggkernels.bench.model.probes.tiled_launch import background, trial_with
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Loader, Schedule
 from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, MANY_WARPS

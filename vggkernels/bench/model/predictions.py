@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vggkernels.bench import text
 from vggkernels.bench.files import write_atomically
+from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import Case
-from vggkernels.bench.shapes import layer_cells
-from vggkernels.bench.table import heading
+from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.table import heading
 from vggkernels.planner import cost
 from vggkernels.planner.estimate import Estimate, Level
 from vggkernels.planner.machine import Machine

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vggkernels.bench import text
+from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import LAYERS, Layer
+from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.text import ABSENT
 from vggkernels.bench.records import Environment, Measurement, Report, Timing
-from vggkernels.bench.shapes import layer_cells
-from vggkernels.bench.text import ABSENT
 
 KERNEL_WIDTH = 36
 

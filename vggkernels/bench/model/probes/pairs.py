@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vggkernels.bench.layers import Case, Layer, cases
-from vggkernels.bench.modelling import Kernel
-from vggkernels.bench.trials import Trial
+from vggkernels.bench.measuring.trials import Trial
+from vggkernels.bench.model.predictions import Kernel
 
 
 class Probe(NamedTuple):

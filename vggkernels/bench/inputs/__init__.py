@@ -1,0 +1,1 @@
+"""What users give: flags, tables of layers, and machine files."""

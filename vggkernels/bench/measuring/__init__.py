@@ -1,0 +1,1 @@
+"""Checks single layers, and races them against the vendor's library."""
