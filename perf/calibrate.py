@@ -9,15 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status
 from vggkernels.bench.inputs.machine_file import MACHINE_FILE
 from vggkernels.bench.inputs.options import Parser
 from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring.hardware import commit
 from vggkernels.bench.measuring.measure import today
 from vggkernels.bench.model.calibration import calibrate
-from vggkernels.bench.outputs.destination import require_outputs
-from vggkernels.bench.provenance import commit
+from vggkernels.bench.outputs.destination import Content, Kind, require_outputs
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -8,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status
 from vggkernels.bench.inputs.options import Parser, add_case_options
 from vggkernels.bench.measuring import hardware
-from vggkernels.bench.outputs.destination import report_name, require_no_loss, require_stores
+from vggkernels.bench.outputs.destination import Content, Kind, report_name, require_no_loss, require_stores
 from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
 

@@ -6,12 +6,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.files import write_atomically
 from vggkernels.bench.inputs.options import Parser, add_suite_options
 from vggkernels.bench.measuring import hardware
-from vggkernels.bench.outputs.destination import require_outputs, suite_path
+from vggkernels.bench.outputs.destination import Content, Kind, require_outputs, suite_path
 from vggkernels.study import counters
 from vggkernels.study.suites import SUITES
 

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.inputs.options import Parser
 from vggkernels.bench.measuring import hardware
-from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY, survey
-from vggkernels.bench.outputs.destination import require_stores, suite_path
-from vggkernels.bench.survey_table import terminal_text
+from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY, survey, terminal_text
+from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 HERE = Path(__file__).resolve().parent
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.inputs.options import Parser
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.measuring.measure import today
 from vggkernels.bench.networks import network, network_table
-from vggkernels.bench.outputs.destination import require_stores, suite_path
+from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 RUNS = (

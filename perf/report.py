@@ -6,11 +6,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.files import write_atomically
 from vggkernels.bench.inputs.options import Parser
-from vggkernels.bench.outputs.destination import PICTURE, require_outputs
+from vggkernels.bench.outputs.destination import PICTURE, Content, Kind, require_outputs
 from vggkernels.study import figures
 from vggkernels.study.report.documents import DOCUMENTS, PICTURES, drawn, refreshed
 from vggkernels.study.report.evidence import Evidence

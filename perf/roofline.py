@@ -8,11 +8,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Kind, content_of
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.inputs.options import Parser
-from vggkernels.bench.outputs.destination import FAILED_SUFFIX, PICTURE, require_outputs
+from vggkernels.bench.outputs.destination import FAILED_SUFFIX, PICTURE, Kind, content_of, require_outputs
 from vggkernels.bench.records import read_report
 from vggkernels.study import figures, plots
 

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.inputs.machine_file import add_machine_option, find_machine
 from vggkernels.bench.inputs.options import Parser, add_suite_options
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.measuring.trials import measure_trials
-from vggkernels.bench.outputs.destination import require_stores, suite_path
+from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 from vggkernels.study.suites import SUITES
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from vggkernels import cli, runtime
-from vggkernels.bench import command, console
+from vggkernels.bench import command
 from vggkernels.bench.layers import LAYERS, PRECISIONS, Case
 from vggkernels.bench.measuring import hardware, measure
-from vggkernels.bench.operands import random_operands
+from vggkernels.bench.measuring.peers import random_operands
 from vggkernels.bench.records import read_report, write_report
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.runtime import timing
@@ -33,7 +33,7 @@ def compare(tmp_path):
     """The script's entry point, with a scratch folder for reports/."""
     entry = runpy.run_path(str(COMPARE))["compare"]
     entry.__globals__["REPORTS"] = tmp_path
-    return lambda *arguments: console.exit_status(lambda: entry(list(map(str, arguments))))
+    return lambda *arguments: command.exit_status(lambda: entry(list(map(str, arguments))))
 
 
 def break_the_study_kernel(monkeypatch, damage):

@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status, say
-from vggkernels.bench.contents import Content, Kind
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.inputs import options
 from vggkernels.bench.inputs.machine_file import add_machine_option, find_machine
@@ -20,7 +19,7 @@ from vggkernels.bench.measuring.trials import measure_trials
 from vggkernels.bench.model import predictions
 from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs import table, text
-from vggkernels.bench.outputs.destination import PICTURE, Output, require_outputs
+from vggkernels.bench.outputs.destination import PICTURE, Content, Kind, Output, require_outputs
 from vggkernels.bench.records import Report, write_report
 from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import H100, Machine

@@ -17,14 +17,13 @@ import torch
 
 from vggkernels import cli
 from vggkernels.bench import command
-from vggkernels.bench.console import exit_status
-from vggkernels.bench.contents import Content, Kind, content_of
+from vggkernels.bench.command import exit_status
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.inputs.machine_file import MACHINE_FILE
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs import table, text
-from vggkernels.bench.outputs.destination import PICTURE, require_outputs
+from vggkernels.bench.outputs.destination import PICTURE, Content, Kind, content_of, require_outputs
 from vggkernels.bench.records import read_report, write_report
 from vggkernels.planner.machine import H100
 from vggkernels.study import counters

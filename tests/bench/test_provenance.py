@@ -6,7 +6,6 @@ import subprocess
 import pytest
 
 from vggkernels import cli
-from vggkernels.bench import provenance
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
@@ -26,7 +25,7 @@ def repository(tmp_path, monkeypatch):
         (tmp_path / "pyproject.toml").write_text(f'[project]\nname = "{project}"\n')
         for step in ("init -q", "add .", "commit -qm start"):
             git(*step.split())
-        monkeypatch.setattr(provenance, "CHECKOUT", tmp_path / place)
+        monkeypatch.setattr(hardware, "CHECKOUT", tmp_path / place)
         return git("rev-parse", "--short", "HEAD")
 
     if not shutil.which("git"):
@@ -38,15 +37,15 @@ def repository(tmp_path, monkeypatch):
 def test_a_checkout_gives_its_commit_and_says_when_its_sources_are_edited(repository, tmp_path):
     head = repository("vggkernels", ".")
     (tmp_path / "h100.json").touch()
-    assert provenance.commit() == head
+    assert hardware.commit() == head
     (tmp_path / "vggkernels" / "__init__.py").write_text("# edited")
-    assert provenance.commit() == f"{head}-dirty"
+    assert hardware.commit() == f"{head}-dirty"
 
 
 @pytest.mark.parametrize(("project", "place"), [("other", "."), ("other", "venv/lib"), ("vggkernels", "venv/lib")])
 def test_a_repository_around_an_installed_package_gives_none(repository, project, place):
     repository(project, place)
-    assert provenance.commit() is None
+    assert hardware.commit() is None
 
 
 def test_the_variable_reaches_the_files_and_the_tables(tmp_path, monkeypatch, capsys):

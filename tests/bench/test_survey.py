@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vggkernels as vk
-from vggkernels.bench import console
+from vggkernels.bench import command
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.measuring.survey import LAYER_LIST, MODES, SURVEY, RealLayer
 
@@ -26,7 +26,7 @@ def race(tmp_path, monkeypatch, device):
         listed = {"format": "vggkernels-layer-list", "version": 1, "layers": layers}
         (tmp_path / "mine.json").write_text(json.dumps(listed), "utf-8-sig")
         arguments = ["--layers", str(tmp_path / "mine.json"), "--output", str(tmp_path / output)]
-        return console.exit_status(lambda: runpy.run_path(str(PERF / "layers.py"))["main"](arguments))
+        return command.exit_status(lambda: runpy.run_path(str(PERF / "layers.py"))["main"](arguments))
 
     return run
 

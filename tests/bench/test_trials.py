@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from vggkernels import cli, runtime
-from vggkernels.bench import console
+from vggkernels.bench import command
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.layers import LAYERS, Layer
 from vggkernels.bench.measuring import hardware, peers, trials
@@ -34,7 +34,7 @@ PERF = Path(__file__).parents[2] / "perf"
 
 def script(name, *arguments):
     main = runpy.run_path(str(PERF / f"{name}.py"))["main"]
-    return console.exit_status(lambda: main(list(map(str, arguments))))
+    return command.exit_status(lambda: main(list(map(str, arguments))))
 
 
 @pytest.mark.parametrize("name", LAYERS)

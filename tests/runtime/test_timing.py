@@ -8,9 +8,8 @@ import torch
 
 from vggkernels.bench.layers import LAYERS, PRECISIONS, Case, Layer
 from vggkernels.bench.measuring import checking
-from vggkernels.bench.measuring.peers import Contender
+from vggkernels.bench.measuring.peers import Contender, random_operands
 from vggkernels.bench.measuring.switches import autotuning, computing_in
-from vggkernels.bench.operands import random_operands
 from vggkernels.bench.records import Error, Timing
 from vggkernels.runtime import timing
 

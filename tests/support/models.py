@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import vggkernels as vk
-from vggkernels.bench.networks import models
+from vggkernels.bench.networks.models import LPIPS, build
 from vggkernels.compiler import observer, policy
 
 WIDTH = 4
@@ -31,7 +31,7 @@ def package(name):
 
 def lpips_vgg():
     package("torchvision")
-    return models.build(models.LPIPS)
+    return build(LPIPS)
 
 
 def with_statistics(model):

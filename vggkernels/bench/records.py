@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Literal
 
-from vggkernels.bench.documents import Format
+from vggkernels.bench.files import Format
 from vggkernels.bench.layers import Layer
 
 WORST_ELEMENT_FACTOR = 4

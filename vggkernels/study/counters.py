@@ -14,7 +14,7 @@ from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.files import read_bytes
-from vggkernels.bench.provenance import commit
+from vggkernels.bench.measuring.hardware import commit
 
 TIME, DRAM_READ, DRAM_WRITE = "gpu__time_duration.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"
 L2_BYTES, L1_BYTES = "lts__t_bytes.sum", "l1tex__t_bytes.sum"

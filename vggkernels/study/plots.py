@@ -12,7 +12,6 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.labels import Label, place_labels
 from vggkernels.bench.outputs.table import describe_machine
 from vggkernels.bench.records import Ceilings, Measurement, Report
 from vggkernels.planner.machine import TITAN_V
@@ -21,11 +20,13 @@ from vggkernels.study.figures import (
     INK,
     LAYER_COLORS,
     PRECISION_COLORS,
+    Label,
     finish,
     key,
     log_axes,
     marker,
     new_figure,
+    place_labels,
     roof,
 )
 

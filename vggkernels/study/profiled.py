@@ -8,12 +8,11 @@ from functools import partial
 
 import torch
 
-from vggkernels.bench.console import exit_status, say
+from vggkernels.bench.command import exit_status, say
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.measuring.measure import counted, operands_of
-from vggkernels.bench.measuring.peers import Call
+from vggkernels.bench.measuring.peers import Call, Operands
 from vggkernels.bench.measuring.trials import by_case
-from vggkernels.bench.operands import Operands
 from vggkernels.study.counters import label
 from vggkernels.study.suites import RIVAL, SUITES
 

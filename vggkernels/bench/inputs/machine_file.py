@@ -6,8 +6,8 @@ import argparse
 import re
 from pathlib import Path
 
-from vggkernels.bench.documents import Format, Members
 from vggkernels.bench.errors import StudyError
+from vggkernels.bench.files import Format, Members
 from vggkernels.planner.machine import MACHINES, Machine
 
 

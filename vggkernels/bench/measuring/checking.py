@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from vggkernels.bench.layers import Layer
-from vggkernels.bench.measuring.peers import Contender, pytorch_operator
+from vggkernels.bench.measuring.peers import Contender, Operands, pytorch_operator
 from vggkernels.bench.measuring.switches import autotuning
-from vggkernels.bench.operands import Operands
 from vggkernels.bench.records import Error
 
 SLICE_ELEMENTS = 1 << 22

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import platform
 import subprocess
+from pathlib import Path
 
 import torch
 
@@ -14,7 +16,6 @@ from vggkernels.bench.errors import StudyError
 from vggkernels.bench.layers import Case
 from vggkernels.bench.measuring.checking import SLICE_ELEMENTS, image_elements
 from vggkernels.bench.measuring.memory import require_room
-from vggkernels.bench.provenance import commit
 from vggkernels.bench.records import Environment
 from vggkernels.planner.machine import Machine
 from vggkernels.runtime.timing import sets_for_cold_cache
@@ -90,3 +91,26 @@ def bytes_needed(case: Case, device: torch.device) -> int:
 
 def require_memory(case: Case, device: torch.device) -> None:
     require_room(case, bytes_needed(case, device), device)
+
+
+CHECKOUT = Path(vk.__file__).resolve().parents[1]
+MEASURED_SOURCES = ("vggkernels", "csrc", "setup.py")
+
+
+def commit() -> str | None:
+    """From VGGKERNELS_COMMIT, or else from the package's own checkout, with "-dirty" if its sources are edited."""
+    if given := os.environ.get("VGGKERNELS_COMMIT", "").strip():
+        return given
+    try:
+        if 'name = "vggkernels"' not in _git("show", "HEAD:pyproject.toml").splitlines():
+            return None  # the package was copied to the top of another project
+        edited = _git("status", "--porcelain", "--", *MEASURED_SOURCES)
+        return _git("rev-parse", "--short", "HEAD") + "-dirty" * bool(edited)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def _git(*arguments: str) -> str:
+    """With its folder named, git does not search upwards, where it might find a project that installed this one."""
+    git = ["git", "--no-optional-locks", "--git-dir=.git", "--work-tree=.", *arguments]
+    return subprocess.check_output(git, cwd=CHECKOUT, stderr=subprocess.DEVNULL, errors="replace").strip()

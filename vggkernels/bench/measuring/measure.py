@@ -17,9 +17,8 @@ from vggkernels.bench.ceilings import measure_ceilings
 from vggkernels.bench.layers import Case, Workload, cases, channels_last
 from vggkernels.bench.measuring import checking, hardware, peers
 from vggkernels.bench.measuring.memory import allocating
-from vggkernels.bench.measuring.peers import Contender
+from vggkernels.bench.measuring.peers import Contender, Operands, random_operands
 from vggkernels.bench.measuring.switches import autotuning, computing_in
-from vggkernels.bench.operands import Operands, random_operands
 from vggkernels.bench.records import Ceilings, Error, Measurement, Report, Role, Timing
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.study.launch import StudyLaunch

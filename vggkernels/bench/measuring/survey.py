@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,12 +15,13 @@ from torch import Tensor
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.bench.documents import Format
 from vggkernels.bench.errors import StudyError
+from vggkernels.bench.files import Format
 from vggkernels.bench.layers import PRECISIONS
 from vggkernels.bench.measuring import checking, hardware, switches
 from vggkernels.bench.measuring.measure import counted, today
 from vggkernels.bench.measuring.memory import allocating
+from vggkernels.bench.outputs import text
 from vggkernels.bench.records import Environment, Error, Timing
 from vggkernels.planner.arguments import dense
 from vggkernels.runtime import timing
@@ -163,3 +165,47 @@ def _operand_sets(layer: RealLayer, mode: Mode, device: torch.device) -> list[tu
         tuple(torch.empty_strided(*operand[:2], dtype=dtype, device=device).normal_() for operand in operands)
         for _ in range(count)
     ]
+
+
+Table = list[list[str]]  # the header first
+
+
+def by_mode(survey: Survey) -> dict[str, list[Duel]]:
+    modes = dict.fromkeys(duel.mode for duel in survey.duels)
+    return {mode: [duel for duel in survey.duels if duel.mode == mode] for mode in modes}
+
+
+def summary(survey: Survey) -> Table:
+    rows = [["Speed-up over cuDNN", "Layers", "Geometric mean", "Worst", "Median", "Best", "Lost"]]
+    for mode, duels in by_mode(survey).items():
+        ratios = [duel.speedup for duel in duels]
+        figures = (figure(ratios) for figure in (statistics.geometric_mean, min, statistics.median, max))
+        rows.append([mode, str(len(ratios)), *map(text.ratio, figures), str(sum(ratio < 1 for ratio in ratios))])
+    return rows
+
+
+def each_layer(survey: Survey) -> Table:
+    """The layer with the worst loss comes first."""
+    modes = by_mode(survey)
+    layers = sorted(zip(*modes.values(), strict=True), key=lambda duels: min(duel.speedup for duel in duels))
+    return [
+        ["Layer", "Shape", *modes],
+        *([duels[0].layer.name, _shape(duels[0].layer), *map(_result, duels)] for duels in layers),
+    ]
+
+
+def terminal_text(survey: Survey) -> str:
+    return "\n".join([*text.columns(each_layer(survey), 2), "", *text.columns(summary(survey), 1)])
+
+
+def _result(duel: Duel) -> str:
+    return f"{text.ratio(duel.speedup)} ({text.microseconds(duel.ours.median_us)} µs)"
+
+
+def _shape(layer: RealLayer) -> str:
+    def sides(values: list[int]) -> str:
+        return "×".join(map(str, values))
+
+    notes = [f"{layer.batch} of {sides(layer.size)}", f"{layer.inputs} → {layer.outputs}", sides(layer.filter)]
+    notes += [f"{name} {sides(steps)}" for name in ("stride", "dilation") if max(steps := getattr(layer, name)) > 1]
+    return ", ".join(notes + [f"{layer.groups} groups"] * (layer.groups > 1) + ["transposed"] * layer.transposed)

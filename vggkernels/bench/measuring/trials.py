@@ -10,9 +10,8 @@ import torch
 from vggkernels.bench.layers import Case
 from vggkernels.bench.measuring import checking, peers
 from vggkernels.bench.measuring.measure import counted, operands_of, record, report_of, vendor_outputs
-from vggkernels.bench.measuring.peers import Contender
+from vggkernels.bench.measuring.peers import Contender, Operands
 from vggkernels.bench.model.predictions import Kernel, estimate
-from vggkernels.bench.operands import Operands
 from vggkernels.bench.records import Measurement, Prediction, Report
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.study.launch import StudyLaunch

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 import vggkernels as vk
-from vggkernels.bench.documents import Format
 from vggkernels.bench.errors import StudyError
+from vggkernels.bench.files import Format
 from vggkernels.bench.inputs import options
 from vggkernels.bench.layers import LAYOUTS, PRECISIONS
 from vggkernels.bench.measuring import hardware, switches

@@ -6,10 +6,10 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from vggkernels.bench.contents import Content, Kind, content_of
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.measuring.survey import SURVEY, Survey
 from vggkernels.bench.networks.network import NETWORKS, Networks
+from vggkernels.bench.outputs.destination import Content, Kind, content_of
 from vggkernels.bench.records import Measurement, Report, read_report
 from vggkernels.study.counters import Counters, label, read_counters
 from vggkernels.study.suites import CHOSEN, RIVAL

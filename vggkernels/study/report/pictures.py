@@ -6,13 +6,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from vggkernels.bench.labels import Label, place_labels
 from vggkernels.bench.layers import LAYERS
 from vggkernels.bench.measuring.trials import VENDOR
 from vggkernels.bench.outputs.table import describe_machine
 from vggkernels.bench.records import Measurement
 from vggkernels.planner.machine import MACHINES
-from vggkernels.study.figures import INK, MARKER_SIZE, PALETTE, finish, log_axes, new_figure, roof
+from vggkernels.study.figures import INK, MARKER_SIZE, PALETTE, Label, finish, log_axes, new_figure, place_labels, roof
 from vggkernels.study.ladder import HOPPER, PRODUCTS, STUDY, measured_ladders
 from vggkernels.study.ladder_plot import ladder_chart
 from vggkernels.study.report.evidence import Evidence, median_error

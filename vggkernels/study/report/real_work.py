@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, NullLocator
 
-from vggkernels.bench import survey_table
+from vggkernels.bench.measuring.survey import by_mode, each_layer, summary
 from vggkernels.bench.networks import network_table
 from vggkernels.bench.outputs import text
 from vggkernels.bench.outputs.table import describe_environment
@@ -17,13 +17,13 @@ TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32)
 
 
 def layer_summary(evidence: Evidence) -> str:
-    header, *rows = survey_table.summary(evidence.survey())
+    header, *rows = summary(evidence.survey())
     return text.markdown(header, rows)
 
 
 def every_layer(evidence: Evidence) -> str:
     survey = evidence.survey()
-    header, *rows = survey_table.each_layer(survey)
+    header, *rows = each_layer(survey)
     return f"{text.markdown(header, rows, 2)}\n\n{describe_environment(survey.environment)}."
 
 
@@ -33,7 +33,7 @@ def distribution(evidence: Evidence) -> Figure:
     axes = figure.subplots()
     axes.set(yscale="log", xlabel="Layers, from the worst to the best in each mode", ylabel="cuDNN's time over ours")
     legend: list[Line2D] = []
-    for (mode, duels), color in zip(survey_table.by_mode(survey).items(), PALETTE, strict=False):
+    for (mode, duels), color in zip(by_mode(survey).items(), PALETTE, strict=False):
         ratios = sorted(duel.speedup for duel in duels)
         legend += axes.plot(range(1, len(ratios) + 1), ratios, "o", ms=3.5, color=color, label=mode)
     axes.axhline(1, color=INK, linewidth=1)
