@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vggkernels import runtime
+from vggkernels import _torch, runtime
 from vggkernels.compiler.capture import Accelerated
 from vggkernels.compiler.layer_step import ACTIVATION_NAMES, LayerStep
 from vggkernels.compiler.observer import Left, Running, observing
@@ -22,6 +22,8 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
+
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 RUNNERS_UP = 2
 INDENT, WIDTH = "   ", 110
@@ -68,8 +70,8 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
 def _accelerated(model: Any) -> Any:
     """A model with layers of PyTorch's is captured for this one call, and stays as it was."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    captured = any(isinstance(module.forward, Accelerated) or hasattr(module, "_orig_mod") for module in modules)
-    has_layers = any(isinstance(module, nn.modules.conv._ConvNd | nn.Linear) for module in modules)
+    captured = any(isinstance(module.forward, Accelerated) or _torch.is_compiled(module) for module in modules)
+    has_layers = any(isinstance(module, _LAYERS) for module in modules)
     return Accelerated(model, inductor=False) if has_layers and not captured else model
 
 

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypedDict
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
-from torch._compile import _disable_dynamo
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from vggkernels import runtime
+from vggkernels._torch import any_autocast, dispatch_modes, dual_level, functorch_active, is_tracing, without_dynamo
 from vggkernels.ops import layers, library, primitives
 from vggkernels.ops.autograd import Recipe, fused_layer
 from vggkernels.ops.operators import PLAIN_TYPES
@@ -193,18 +191,18 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
             if name not in _KEYWORDS:
                 raise TypeError(f"unexpected keyword argument {name!r}")
         plan = encode(keywords.pop("plan", None))
-    if compiling or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or _is_tracing():
+    if compiling or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or is_tracing():
         return library.record(options[:7], input, weight, bias, fused(*options[7:], **keywords), plan)
     if not (
         keywords
         or plan
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or dispatch_modes()
+        or functorch_active()
+        or dual_level() >= 0
         or (bias is not None and type(bias) not in PLAIN_TYPES)
     ):
         rank = options[0]
-        if _is_any_autocast_enabled():
+        if any_autocast():
             input, weight, bias = layers.autocast((input, weight, bias, None, None, None), None)[:3]
         key = (*options, input.dtype is torch.float32 and allows_tf32(rank))
         try:
@@ -224,8 +222,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
     return layers.run(layer, input, weight, bias, fused(*options[7:], **keywords))
 
 
-# This is `torch.compiler.disable`, except that it loads Dynamo only when it is called.
-_call_outside_the_graph = _disable_dynamo(_call)
+_call_outside_the_graph = without_dynamo(_call)
 
 
 @functools.lru_cache(maxsize=runtime.CACHED_CALLS)

@@ -11,7 +11,7 @@ from oracle import assert_same, float64, layer
 from torch._subclasses import FakeTensorMode
 
 import vggkernels as vk
-from vggkernels import runtime
+from vggkernels import _torch, runtime
 from vggkernels.compiler import policy
 from vggkernels.planner.machine import H100
 
@@ -28,7 +28,7 @@ def test_only_the_inputs_card_is_asked_whether_it_is_a_hopper(monkeypatch):
     monkeypatch.setattr(policy, "_hopper", policy._hopper.__wrapped__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0) if index == 5 else (8, 0))
     for in_use in (None, 0, 5):  # the model may move its inputs to a GPU
-        monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", {in_use}.__contains__, raising=False)
+        monkeypatch.setattr(_torch, "has_context", {in_use}.__contains__)
         assert policy.could_win(inputs[:2]) == (in_use == 5)
     assert not asked
     assert policy.could_win(inputs)

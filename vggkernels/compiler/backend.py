@@ -6,16 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends import registry
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
+from vggkernels import _torch
 from vggkernels.compiler import facts, observer, policy
 from vggkernels.compiler.rewriting import rewrite
 from vggkernels.runtime.precision import allows_tf32
 
 NAME = "vggkernels"
-_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, _torch.FakeTensor)
 
 
 def backend(
@@ -31,7 +30,7 @@ def backend(
     versions: dict[tuple[bool, ...], tuple[Callable[..., Any], list[observer.Left]]] = {}
 
     def run(*inputs: Any) -> Any:
-        if policy.under_transform():
+        if _torch.transformed():
             return module.forward(*inputs)
         # Dynamo has no guard on these, and they decide which layers we expect to win.
         modes = (allows_tf32(2), allows_tf32(0), policy.takes_everything())
@@ -64,5 +63,5 @@ def _out_of_sight(launch: Callable[..., Any]) -> Callable[..., Any]:
 
 def register() -> None:
     """An installed package is found by its entry point. This is for one that is only on the path."""
-    if NAME not in registry.list_backends(()):
-        registry.register_backend(backend, NAME)
+    if NAME not in torch.compiler.list_backends(()):
+        _torch.register_backend(backend, NAME)

@@ -6,13 +6,14 @@ import inspect
 import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from vggkernels.compiler.facts import known
 
 _LIBRARIES = {
-    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg", "torch._C._fft"),
-    *("torch._C._special", "_operator", "builtins", "math"),
+    *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
+    *(each.__module__ for each in (torch.nn.functional.linear, torch.linalg.norm, torch.fft.fft, torch.special.erf)),
 }
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _AUGMENTED = {getattr(operator, f"i{name}"): name for name in (*_ARITHMETIC, "lshift", "rshift")}

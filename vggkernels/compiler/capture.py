@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
+
+from vggkernels import _torch
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ def accelerate(model: Model, *, inductor: bool = False) -> Model:
         return Accelerated(model, inductor)  # type: ignore[return-value]
     forward = Accelerated(model.forward, inductor)
     if isinstance(forward.__wrapped__, types.MethodType) and forward.__wrapped__.__self__ is model:
-        vars(model)["_replicate_for_data_parallel"] = forward.replica
+        vars(model)[_torch.REPLICATE] = forward.replica
     vars(model)["forward"] = forward
     return model
 
@@ -54,7 +55,7 @@ class Accelerated:
         self._captured: Callable[..., Any] | None = None
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
+        if torch.compiler.is_compiling() or _torch.is_tracing():
             return self.__wrapped__(*inputs, **keywords)
         if self._captured is None:
             self._captured = _capture(self.__wrapped__, self.inductor)
@@ -72,8 +73,8 @@ class Accelerated:
     def replica(self) -> nn.Module:
         """DataParallel's copy for another GPU must not call the original's `forward`."""
         model = self.__wrapped__.__self__
-        copy: nn.Module = type(model)._replicate_for_data_parallel(model)
-        del copy.forward, copy._replicate_for_data_parallel
+        copy: nn.Module = getattr(type(model), _torch.REPLICATE)(model)
+        del copy.forward, vars(copy)[_torch.REPLICATE]
         return copy
 
 
@@ -87,19 +88,11 @@ def _capture(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]
     entry.__code__ = entry.__code__.replace(co_name=f"accelerated_{next(_serial_numbers)}")
     backend.register()
     compiled = torch.compile(entry, backend=backend.backend, options={"inductor": inductor})
-    shapes: Any = torch._meta_registrations
-    apply_settings = torch._dynamo.config._make_closure_patcher(**_CAPTURE_SETTINGS)
+    compiled = _torch.with_capture_settings(compiled, **_CAPTURE_SETTINGS)
 
     def call(*inputs: Any, **keywords: Any) -> Any:
-        if not (policy.could_win(inputs) or inductor or observer.current()) or policy.under_transform():
+        if not (policy.could_win(inputs) or inductor or observer.current()) or _torch.transformed():
             return function(*inputs, **keywords)
-        # PyTorch 2.11 sizes a pool's output with a guard on each side's parity, which would cost a capture for each.
-        restore, divide = apply_settings(), shapes.div_rtn
-        shapes.div_rtn = operator.floordiv
-        try:
-            return compiled(*inputs, **keywords)
-        finally:
-            restore()
-            shapes.div_rtn = divide
+        return compiled(*inputs, **keywords)
 
     return call

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Graph, Node
 
+from vggkernels import _torch
 from vggkernels.compiler.calls import arguments, in_place, operation
 from vggkernels.compiler.facts import INPUTS, facts, known, revise
 
@@ -15,7 +16,7 @@ _WATCH_GRADIENT = {"register_hook", "retain_grad"}
 # After these, the facts of earlier nodes describe what the tensor became.
 _RESHAPE_IN_PLACE = {"unsqueeze", "squeeze", "transpose", "swapaxes", "swapdims", "t", "resize", "resize_as", "set"}
 _RETYPE_IN_PLACE = {"as_strided", "requires_grad", "detach"}
-_DIFFERENTIATING = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
+_DIFFERENTIATING = (*_torch.TRANSFORM_MODULES, "torch.autograd.forward_ad")
 
 
 def obstacle(graph: Graph) -> str | None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node
 
+from vggkernels import _torch
 from vggkernels.planner.arguments import Shape, dense
 
 INPUTS = 0  # the storage of all the graph's inputs, since no guard keeps them apart
@@ -41,9 +41,9 @@ def record(graph: Graph) -> None:
     inputs, unsure = set(), _maybe_widened(graph)
     for node in graph.nodes:
         value = node.meta.get("example_value")
-        if type(value) is not FakeTensor or value.layout is not torch.strided or value.is_nested:
+        if type(value) is not _torch.FakeTensor or value.layout is not torch.strided or value.is_nested:
             continue
-        storage = value.untyped_storage()._cdata
+        storage = _torch.storage_identity(value.untyped_storage())
         if node.op in ("placeholder", "get_attr"):
             inputs.add(storage)
         shape, strides = tuple(map(_hint, value.shape)), tuple(map(_hint, value.stride()))
@@ -64,7 +64,7 @@ def _maybe_widened(graph: Graph) -> set[Node]:
     """CUDA's autocast interpolates in float32, but fake tensors keep their dtype there. The next layer casts again."""
     found: set[Node] = set()
     names = {node: str(getattr(node.target, "__name__", node.target)) for node in graph.nodes}
-    if torch.is_autocast_enabled("cuda") or "_enter_autocast" in names.values():
+    if torch.is_autocast_enabled("cuda") or _torch.ENTER_AUTOCAST in names.values():
         for node, name in names.items():
             follows = not found.isdisjoint(node.all_input_nodes) and not name.startswith(("conv", "linear"))
             if follows or name == "interpolate" or "upsample" in name:

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any
 
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from vggkernels.compiler.calls import arguments, in_place, is_number, module_name, operation, other_operand, sole_user
 from vggkernels.compiler.effects import Effects, batch_norm_arguments
@@ -40,7 +39,7 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match 
     if not given or not known(node) or not all(map(known, node.all_input_nodes)):
         return "an operand is not a plain tensor, or an option is computed at run time"
     x, weight, bias = (given.pop(operand) for operand in ("input", "weight", "bias"))
-    if any(isinstance(each, Node) for each in tree_leaves(given)):
+    if not {x, weight, bias}.issuperset(node.all_input_nodes):
         return "an option is a NumPy value or a tensor, which the capture takes for data"
     rank = 0 if name == "linear" else 2
     result = facts(node)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vggkernels import _torch
 from vggkernels.compiler.gradients import PASS_BITS, InputGradient, Share, total, unpooled_total
 from vggkernels.ops import primitives
 from vggkernels.planner.arguments import Epilogue, Layer
@@ -127,7 +128,7 @@ class LayerStep:
             gradient = _aten.silu_backward(gradient, activations)
         elif activation == "prelu":
             per_channel = slopes.to(gradient.dtype).view(-1, *[1] * self.layer.rank)
-            gradient, terms = _aten._prelu_kernel_backward(gradient, activations, per_channel)
+            gradient, terms = _torch.prelu_backward(gradient, activations, per_channel)
             of_slopes = terms.sum_to_size(per_channel.shape).view(slopes.shape) if learns else None
         return (total([gradient, *before], None, True) if before else gradient), of_slopes
 

@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch.autograd import forward_ad
 
-from vggkernels import runtime
+from vggkernels import _torch, runtime
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
@@ -46,11 +45,6 @@ def takes_everything() -> bool:
     return _taking_everything
 
 
-def under_transform() -> bool:
-    """A region has no rule for vmap or for forward-mode derivatives."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-
-
 def could_win(inputs: Iterable[object]) -> bool:
     """Whether a call may run on a card where we expect to win. Its first input on a GPU decides."""
     if _taking_everything or not torch.cuda.is_initialized():
@@ -59,7 +53,7 @@ def could_win(inputs: Iterable[object]) -> bool:
         if isinstance(each, torch.Tensor) and each.is_cuda:
             return _hopper(each.device) is not None
     # The call may find its tensors elsewhere, but only on a card that has a context. These questions open none.
-    in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))  # type: ignore[attr-defined]
+    in_use = filter(_torch.has_context, range(torch.cuda.device_count()))
     return any(torch.cuda.get_device_capability(index) == divmod(HOPPER, 10) for index in in_use)
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from vggkernels import _torch
 from vggkernels.compiler import observer
 from vggkernels.compiler.distance_step import DistanceStep
 from vggkernels.compiler.gradients import Share, total
@@ -172,13 +173,13 @@ def _wanted(ctx: Any) -> tuple[bool, ...]:
     Of a leaf that it does ask for, the engine tells only by a slow exception. So one parameter speaks for the rest.
     """
     required: tuple[bool, ...] = ctx.needs_input_grad[1:]
-    if sum(required) == 1 or torch.autograd._is_checkpoint_valid():  # true in a plain backward()
+    if sum(required) == 1 or _torch.in_plain_backward():
         return required
     wanted, trains = [], False
     for node, _ in ctx.next_functions:
         parameter = isinstance(getattr(node, "variable", None), torch.nn.Parameter)
         try:
-            wanted.append(node is not None and ((parameter and trains) or torch._C._will_engine_execute_node(node)))
+            wanted.append(node is not None and ((parameter and trains) or _torch.will_run_node(node)))
         except RuntimeError:
             wanted.append(True)
             trains |= parameter

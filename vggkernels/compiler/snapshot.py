@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vggkernels import _torch
+
 Undo = Callable[[], object]
 
 # Their objects and globals hold no model of the user's, and lead to all of the process.
@@ -159,17 +161,17 @@ def _container(container: Any) -> Undo:
 
 def _tensor(tensor: Tensor) -> Undo | None:
     """The copy of its values is kept on the host, so that a model that fills its GPU can be called."""
-    with torch._C.DisableTorchFunctionSubclass():  # or a lazy parameter refuses to be read
+    with _torch.without_subclass_functions():  # or a lazy parameter refuses to be read
         if not _has_values(tensor):
             return None
         kind, data, required = type(tensor), tensor.data, tensor.requires_grad
         gradient = tensor.grad if tensor.is_leaf else None
-        version = None if tensor.is_inference() else tensor._version
+        version = None if tensor.is_inference() else _torch.version_of(tensor)
         distinct = data[tuple(slice(None if step else 1) for step in data.stride())]  # an expanded one repeats values
         values = distinct.to("cpu", copy=True)
 
     def undo() -> None:
-        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(version is None):
+        with _torch.without_subclass_functions(), torch.inference_mode(version is None):
             if _has_values(distinct) and not torch.equal(distinct.cpu(), values):
                 distinct.copy_(values)
             if _place(tensor) != _place(data):
@@ -178,7 +180,7 @@ def _tensor(tensor: Tensor) -> Undo | None:
             if tensor.is_leaf and (tensor.requires_grad != required or tensor.grad is not gradient):
                 tensor.requires_grad, tensor.grad = required, gradient
             if version is not None:  # a backward pass that is still to come checks it
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+                _torch.set_versions((tensor,), (version,))
 
     return undo
 
@@ -188,7 +190,7 @@ def _has_values(tensor: Tensor) -> bool:
     wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if wraps or tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         return False
-    return torch._C._has_storage(tensor) and bool(tensor.untyped_storage().nbytes() or not tensor.numel())
+    return bool(_torch.has_storage(tensor) and (tensor.untyped_storage().nbytes() or not tensor.numel()))
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:

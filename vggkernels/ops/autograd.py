@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from vggkernels._torch import bare_apply, prelu_backward, transformed, will_run_node
 from vggkernels.ops import primitives, products
 from vggkernels.ops.operators import backend_for
 from vggkernels.ops.primitives import channels_innermost
@@ -18,11 +18,6 @@ from vggkernels.planner.arguments import Epilogue, Layer, Numbers
 # Their derivatives need the value before the activation. That of ReLU needs only a mask.
 SLOPED = ("leaky_relu", "prelu", "silu")
 ALL_PASS = 0x0F  # a mask's ReLU bits
-
-
-def transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
@@ -141,7 +136,7 @@ class _FusedLayer(torch.autograd.Function):
 
 
 # Function.apply first does some microseconds of work for torch.func, which never gets here.
-fused_layer: Callable[..., tuple[Tensor, Any]] = super(torch.autograd.Function, _FusedLayer).apply
+fused_layer: Callable[..., tuple[Tensor, Any]] = bare_apply(_FusedLayer)
 
 
 def _asked_for(ctx: Any, present: Sequence[bool]) -> list[bool]:
@@ -155,7 +150,7 @@ def _asked_for(ctx: Any, present: Sequence[bool]) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)
+        return bool(will_run_node(node))
     except RuntimeError:  # its answer for a leaf whose gradient torch.autograd.grad returns
         return True
 
@@ -173,7 +168,7 @@ def _through_activation(name: str, gradient: Tensor, before: Tensor, slopes: Any
     slopes = per_channel(slopes, before).to(before.dtype)
     if differentiable:  # the derivative of PyTorch's kernel takes the other branch at zero
         return gradient.where(before > 0, gradient * slopes), (gradient * before).masked_fill(before > 0, 0)
-    return tuple(aten._prelu_kernel_backward(gradient, before, slopes))
+    return tuple(prelu_backward(gradient, before, slopes))
 
 
 def _lies_as(gradient: Tensor, strides: tuple[int, ...]) -> bool:

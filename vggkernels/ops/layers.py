@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vggkernels._torch import any_autocast, any_requires_grad, transformed
 from vggkernels.ops import composed
-from vggkernels.ops.autograd import SLOPED, Recipe, fused_layer, transformed
+from vggkernels.ops.autograd import SLOPED, Recipe, fused_layer
 from vggkernels.ops.operators import backend_for
 from vggkernels.ops.options import Fused, fused
 from vggkernels.ops.primitives import NO_EPILOGUE
@@ -31,7 +32,7 @@ def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked:
     if input.dtype not in DTYPES:
         bare = all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
         return _not_floating(layer, input, tensors[1], bias, bare and numbers == DEFAULT_NUMBERS)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         tensors = autocast(tensors, out_dtype)
     wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
     if wide or scale is not None or slopes is not None:
@@ -57,7 +58,7 @@ def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: N
     if transformed():
         return composed.unfused(layer, epilogue, tensors, numbers)
     backend = backend_for(*tensors)
-    if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+    if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
         input, weight, bias, *rest = tensors
         output, kept, _ = backend.forward(layer, input, weight, bias, epilogue, *rest, *numbers)
     elif epilogue.keep == "after" and epilogue.activation in SLOPED:  # the gradient would need a third output

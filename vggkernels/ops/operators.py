@@ -11,6 +11,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
+from vggkernels._torch import dispatch_modes, has_storage, is_zero_tensor
 from vggkernels.ops import primitives
 from vggkernels.ops.primitives import NO_EPILOGUE
 from vggkernels.planner.arguments import (
@@ -31,20 +32,19 @@ from vggkernels.runtime.precision import allows_tf32
 
 LIBRARY = torch.library.Library("vggkernels", "FRAGMENT")
 PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_OPS = torch.ops.vggkernels
 _Options = TypeVar("_Options", Layer, Epilogue)
 
 
 def backend_for(*tensors: Tensor | None) -> Any:
-    """`primitives` if the kernels can read these tensors and nothing observes to the dispatcher; else this module."""
-    direct = not torch._C._len_torch_dispatch_stack()
+    """`primitives` if the kernels can read these tensors and nothing listens to the dispatcher; else this module."""
+    direct = not dispatch_modes()
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in PLAIN_TYPES
             or tensor.is_meta
-            or not torch._C._has_storage(tensor)
+            or not has_storage(tensor)
             or tensor.is_neg()
-            or tensor._is_zerotensor()
+            or is_zero_tensor(tensor)
         ):
             direct = False
     return primitives if direct else sys.modules[__name__]
@@ -67,27 +67,27 @@ def forward(
     unpooled = outputs_of(*read(tensors, real=False), input.is_cuda, layer, epilogue).unpooled
     # The layout is fixed now, as a compiler may change the strides that would imply it.
     epilogue = epilogue._replace(channels_last=bool(layer.rank and unpooled.strides[-1] != 1))
-    output, kept, mask = _OPS._forward(*tensors, _text(layer), _text(epilogue), alpha, beta, slope)
+    output, kept, mask = torch.ops.vggkernels._forward(*tensors, _text(layer), _text(epilogue), alpha, beta, slope)
     return output, kept if epilogue.keep else None, mask if epilogue.mask else None
 
 
 def input_gradient(layer: Layer, gradient: Tensor, weight: Tensor, input_shape: Shape, channels_last: bool) -> Any:
-    return _OPS._input_gradient(gradient, weight, _text(layer), input_shape, channels_last)
+    return torch.ops.vggkernels._input_gradient(gradient, weight, _text(layer), input_shape, channels_last)
 
 
 def weight_gradient(layer: Layer, input: Tensor, gradient: Tensor, weight_shape: Shape, channels_last: bool) -> Any:
-    return _OPS._weight_gradient(input, gradient, _text(layer), weight_shape, channels_last)
+    return torch.ops.vggkernels._weight_gradient(input, gradient, _text(layer), weight_shape, channels_last)
 
 
 def pointwise_gradient(
     gradient: Tensor, channels_last: bool, mask: Tensor, residual: Tensor | None, sums: torch.dtype | None = None
 ) -> tuple[Tensor, Any]:
-    masked, summed = _OPS._gate(gradient, mask, residual, channels_last, sums)
+    masked, summed = torch.ops.vggkernels._gate(gradient, mask, residual, channels_last, sums)
     return masked, summed if sums else None
 
 
 def bias_gradient(gradient: Tensor, dtype: torch.dtype) -> Any:
-    return _OPS._bias_gradient(gradient, dtype)
+    return torch.ops.vggkernels._bias_gradient(gradient, dtype)
 
 
 def _text(options: Layer | Epilogue) -> str:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vggkernels._torch import current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
 from vggkernels.planner import constraints
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Numbers, Shape, dense
 from vggkernels.planner.cost import choose
@@ -34,10 +35,6 @@ HAS_CUDA = _C.HAS_CUDA
 CACHED_CALLS = 4096
 _HOST = _C.HOST
 _DEFAULT_EXTRAS = (0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
-_guards: Any = torch._C._dynamo.guards
-_empty_on_host: Callable[..., Tensor] = _guards._empty_strided_cpu
-_empty_on_current_gpu: Callable[..., Tensor] = _guards._empty_strided_cuda
-_fills_empty_tensors = torch._C._get_deterministic_algorithms
 
 Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
 Results = tuple[Any, Any, Any]  # the output, the kept tensor or the channels' sums, and the mask; or None
@@ -147,11 +144,11 @@ def _index_of(device: torch.device) -> int:
 
 def _empty(like: Tensor, device: int, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
     """By the allocator that Inductor's code calls, if it will do: the dispatcher's takes a microsecond longer."""
-    if not _fills_empty_tensors():
+    if not deterministic():
         if device == _HOST:
-            return _empty_on_host(shape, strides, dtype)
-        if device == torch._C._cuda_getDevice():
-            return _empty_on_current_gpu(shape, strides, dtype)
+            return empty_on_host(shape, strides, dtype)
+        if device == current_gpu():
+            return empty_on_current_gpu(shape, strides, dtype)
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
@@ -178,7 +175,7 @@ class _Launch:
             bias,
             output,
             0 if workspace is None else workspace.data_ptr(),
-            0 if on_host else torch._C._cuda_getCurrentRawStream(self.device),
+            0 if on_host else current_stream(self.device),
             _settings.overlap,
             torch.get_num_threads() if on_host else 0,
             extras,
@@ -364,14 +361,14 @@ def study_kernel(
     device = _index_of(input.device)
     launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), problem, device)
     x, w, b, y = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias, output))
-    stream = torch._C._cuda_getCurrentRawStream(device) if input.is_cuda else 0
+    stream = current_stream(device) if input.is_cuda else 0
     launcher(x, w, b, y, 0, stream, _settings.overlap, torch.get_num_threads(), None)
     return output
 
 
 def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
     device = input.device.index
-    stream = torch._C._cuda_getCurrentRawStream(device)
+    stream = current_stream(device)
     _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)
 
 
@@ -383,7 +380,7 @@ def _distance_launch(problem: DistanceProblem, device: int) -> Start:
         on_host = device == _HOST
         launcher(
             addresses,
-            0 if on_host else torch._C._cuda_getCurrentRawStream(device),
+            0 if on_host else current_stream(device),
             torch.get_num_threads() if on_host else 0,
         )
         return ()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 
 import torch
-from torch._C import _get_cudnn_enabled, _get_fp32_precision_getter, _len_torch_dispatch_stack
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from vggkernels._torch import cudnn_enabled, dispatch_modes, fp32_precision
 
 _BUILT_WITHOUT_CUDNN = torch.version.cuda is not None and not torch.backends.cudnn.is_available()
 # The dictionary behind `os.environ`, whose own `get` would add a microsecond to every call.
@@ -17,15 +18,15 @@ _GUARDED_RANKS = {"guarded_linear_tf32": 0, "guarded_convolution_tf32": 2}
 def allows_tf32(rank: int) -> bool:
     """What the settings say now. `rank` is that of the image, or 0 for a linear layer."""
     # Without cuDNN, PyTorch's convolutions are cuBLAS's matrix products. Both libraries obey the variable.
-    flag = "conv" if rank and _get_cudnn_enabled() and not _BUILT_WITHOUT_CUDNN else "matmul"
-    return _get_fp32_precision_getter("cuda", flag) == "tf32" and _ENVIRONMENT.get(b"NVIDIA_TF32_OVERRIDE") != b"0"
+    flag = "conv" if rank and cudnn_enabled() and not _BUILT_WITHOUT_CUDNN else "matmul"
+    return fp32_precision("cuda", flag) == "tf32" and _ENVIRONMENT.get(b"NVIDIA_TF32_OVERRIDE") != b"0"
 
 
 def tf32_of_call(rank: int, dtype: torch.dtype) -> bool | None:
     """`Layer.tf32` for a call that is made now. A graph that is being traced leaves it open."""
     if dtype is not torch.float32:
         return False
-    return None if _len_torch_dispatch_stack() and get_proxy_mode() else allows_tf32(rank)
+    return None if dispatch_modes() and get_proxy_mode() else allows_tf32(rank)
 
 
 def __getattr__(name: str) -> bool | None:

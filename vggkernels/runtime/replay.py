@@ -7,13 +7,11 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vggkernels import runtime
+from vggkernels import _torch, runtime
 from vggkernels.compiler import observer
 from vggkernels.planner.problem import VECTOR_BYTES
 
@@ -94,7 +92,7 @@ class _Recorder(TorchFunctionMode):
         return _Recording(self._calls, self._later, slots, note)
 
     def launch(self, start: runtime.Start, tensors: Sequence[Any], addresses: Sequence[int]) -> Any:
-        with torch._C.DisableTorchFunction():
+        with _torch.without_torch_functions():
             made = start(tensors[0], addresses)
         self._note(start, tensors, made, ours=True)
         return made
@@ -131,7 +129,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _holds_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
+    return any(isinstance(leaf, Tensor) for leaf in _torch.tree_leaves(value))
 
 
 def _listed(result: Any) -> Sequence[Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import vggkernels as vk
-from vggkernels import runtime
+from vggkernels import _torch, runtime
 from vggkernels.bench.layers import Case, Layer
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Problem
@@ -98,7 +98,7 @@ def without_overlap(call: Call) -> Call:
 
 
 def _cublas_fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch._addmm_activation(bias, x, weight.t())
+    return _torch.linear_relu(bias, x, weight.t())
 
 
 def gpu_vendors(layer: Layer) -> list[Contender]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from vggkernels._torch import tree_leaves
 from vggkernels.bench.errors import StudyError
 
 LPIPS = "lpips"  # the perceptual loss on VGG16, from the package of that name

@@ -1,0 +1,131 @@
+"""Every private name of PyTorch that the package uses, each with the reason why no public one will do.
+
+A name that a new PyTorch has dropped fails when it is used, and tests/test_torch_names.py says which it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NAMES: list[str] = []
+
+
+def _on_use(name: str) -> Callable[..., Any]:
+    """For a function whose module is slow to import."""
+    NAMES.append(name)
+    return lambda *arguments, **keywords: pkgutil.resolve_name(name)(*arguments, **keywords)
+
+
+def _private(name: str) -> Any:
+    """The object itself, so that a call costs no more than PyTorch's own."""
+    late = _on_use(name)
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return late
+
+
+def _attribute(name: str) -> str:
+    """For a name that is read or set on some object, or met in a graph."""
+    NAMES.append(name)
+    return name.replace(":", ".").rpartition(".")[2]
+
+
+# The public ways add microseconds to a call that takes about ten.
+is_tracing = _private("torch._C:_is_tracing")  # torch.jit.is_tracing
+any_autocast = _private("torch._C:_is_any_autocast_enabled")  # torch.is_autocast_enabled, for each kind of device
+any_requires_grad = _private("torch._C:_any_requires_grad")
+cudnn_enabled = _private("torch._C:_get_cudnn_enabled")  # torch.backends.cudnn.enabled
+fp32_precision = _private("torch._C:_get_fp32_precision_getter")  # torch.backends.cudnn.conv.fp32_precision
+deterministic = _private("torch._C:_get_deterministic_algorithms")  # torch.are_deterministic_algorithms_enabled
+current_gpu = _private("torch._C:_cuda_getDevice")  # torch.cuda.current_device
+current_stream = _private("torch._C:_cuda_getCurrentRawStream")  # torch.cuda.current_stream
+empty_on_host: Callable[..., torch.Tensor] = _private("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_on_current_gpu: Callable[..., torch.Tensor] = _private("torch._C:_dynamo.guards._empty_strided_cuda")
+
+# Nothing public says whether a dispatch mode, torch.func or forward-mode differentiation is at work.
+dispatch_modes = _private("torch._C:_len_torch_dispatch_stack")
+functorch_active = _private("torch._C:_are_functorch_transforms_active")
+dual_level = functools.partial(
+    getattr, torch.autograd.forward_ad, _attribute("torch.autograd.forward_ad:_current_level")
+)
+
+# Nothing public says whether a tensor has memory behind it, or which tensors share theirs if they are fake.
+has_storage = _private("torch._C:_has_storage")
+is_zero_tensor = _private("torch:Tensor._is_zerotensor")
+FakeTensor = _private("torch._subclasses:FakeTensor")
+storage_identity = operator.attrgetter(_attribute("torch:UntypedStorage._cdata"))
+
+# `ctx.needs_input_grad` does not say which gradients `torch.autograd.grad` asks for.
+will_run_node = _private("torch._C:_will_engine_execute_node")
+in_plain_backward = _private("torch.autograd:_is_checkpoint_valid")
+
+# A tensor's version can be raised in public, but neither read nor put back.
+version_of = operator.attrgetter(_attribute("torch:Tensor._version"))
+set_versions = _private("torch._C:_autograd._unsafe_set_version_counter")
+
+# These have no public counterpart.
+without_torch_functions = _private("torch._C:DisableTorchFunction")
+without_subclass_functions = _private("torch._C:DisableTorchFunctionSubclass")
+has_context = _private("torch._C:_cuda_hasPrimaryContext")  # every public question opens one
+tree_leaves = _private("torch.utils._pytree:tree_leaves")
+prelu_backward = _private("torch:ops.aten._prelu_kernel_backward")  # both gradients in one launch
+linear_relu: Callable[..., torch.Tensor] = _private("torch:_addmm_activation")  # cuBLAS's fused call
+REPLICATE = _attribute("torch.nn:Module._replicate_for_data_parallel")  # how DataParallel copies a module
+
+# Dynamo takes a second to import, and has no public way to register a backend or to change its settings.
+register_backend = _on_use("torch._dynamo:register_backend")
+_settings_patcher = _on_use("torch._dynamo:config._make_closure_patcher")
+_disable_dynamo = _on_use("torch._compile:_disable_dynamo")
+_divide = _private("torch._meta_registrations:div_rtn")
+
+# A captured graph calls these, and names them in no other way.
+ENTER_AUTOCAST = _attribute("torch.amp.autocast_mode:_enter_autocast")
+TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch")
+NAMES += TRANSFORM_MODULES
+
+
+def transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return bool(dual_level() >= 0 or functorch_active())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether `torch.compile` returned it. Its class is private."""
+    return hasattr(module, "_orig_mod")
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without the microseconds of work that it does for torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
+def without_dynamo(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable`, which would import Dynamo at once."""
+    try:
+        return _disable_dynamo(function)
+    except (AttributeError, ImportError):
+        return lambda *arguments: _disable_dynamo(function)(*arguments)
+
+
+def with_capture_settings(compiled: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
+    """`compiled`, with these settings of Dynamo in force during each call."""
+    apply_settings, shapes = _settings_patcher(**settings), pkgutil.resolve_name("torch._meta_registrations")
+
+    def call(*inputs: Any, **keywords: Any) -> Any:
+        # PyTorch 2.11 sizes a pool's output with a guard on each side's parity, which would cost a capture for each.
+        # Both divisions give the same values, and every thread puts back the one that PyTorch came with.
+        restore, shapes.div_rtn = apply_settings(), operator.floordiv
+        try:
+            return compiled(*inputs, **keywords)
+        finally:
+            shapes.div_rtn = _divide
+            restore()
+
+    return call
