@@ -10,10 +10,10 @@ import torch
 
 from vggkernels import functional, runtime
 from vggkernels.planner import constraints
-from vggkernels.planner.candidates import refusals
 from vggkernels.planner.constraints import DIRECTIONS, Plan
 from vggkernels.planner.describe import Description, sums_of
 from vggkernels.planner.machine import Machine
+from vggkernels.planner.registry import refusals
 
 _FUNCTIONS = [getattr(functional, name) for name in functional.__all__]
 

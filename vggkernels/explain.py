@@ -16,11 +16,11 @@ from vggkernels.compiler.capture import Accelerated
 from vggkernels.compiler.layer_step import ACTIVATION_NAMES, LayerStep
 from vggkernels.compiler.observer import Left, Running, observing
 from vggkernels.compiler.snapshot import restored
-from vggkernels.planner import cost
-from vggkernels.planner.candidates import why_direct
+from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Problem
+from vggkernels.planner.registry import why_direct
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
 
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -98,12 +98,12 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     fused += [ACTIVATION_NAMES[problem.activation.name]] if problem.activation.value else []
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
-    modelled = machine and cost.estimate(plan, problem, machine)
+    modelled = machine and selection.estimate(plan, problem, machine)
     if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
         return [*lines, f"why: {why_direct(problem, machine)}"]
-    others = [other for other in cost.ranked(problem, machine) if other != plan]
+    others = [other for other in selection.ranked(problem, machine) if other != plan]
     lines.append(
         f"modelled: {modelled.nanoseconds / 1e3:.1f} µs, bottleneck {modelled.bottleneck}; "
         f"the fastest of {len(others) + 1} plans on the {machine.name}"

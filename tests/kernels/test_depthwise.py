@@ -11,9 +11,9 @@ from raw_calls import DTYPES, LAYOUTS, Epilogue, Layer, small
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planner.cost import choose
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Form
+from vggkernels.planner.selection import choose
 from vggkernels.planner.simt.depthwise import DepthwisePlan, depthwise_plans
 
 MOST_PRODUCTS = 1_000_000

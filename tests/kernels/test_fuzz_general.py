@@ -12,10 +12,10 @@ from raw_calls import Layer, small
 import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.ops import primitives
-from vggkernels.planner.candidates import candidates
 from vggkernels.planner.machine import H100
 from vggkernels.planner.plans import Loader, Schedule
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
+from vggkernels.planner.registry import candidates
 from vggkernels.planner.sm90.weight_gradient import WARPGROUP_SHAPES, weight_gradient_plans
 
 FORMS = (Form.forward, Form.transposed)

@@ -15,11 +15,11 @@ from oracle import layer
 import vggkernels as vk
 from vggkernels import cli, runtime
 from vggkernels.bench.layers import LAYERS, Layer, channels_last
-from vggkernels.planner import cost
-from vggkernels.planner.candidates import candidates
+from vggkernels.planner import selection
 from vggkernels.planner.machine import H100, H200, MACHINES, TITAN_V
 from vggkernels.planner.plans import Pixels, ProductPlan
 from vggkernels.planner.problem import Pair
+from vggkernels.planner.registry import candidates
 from vggkernels.planner.sm80.mma import bank_conflicts, mma_plans
 from vggkernels.planner.study.cost import estimate_study
 from vggkernels.planner.study.launch import StudyLaunch
@@ -69,7 +69,7 @@ def test_modelled_traffic_is_that_of_a_simulated_cache(capacity):
 def test_no_plan_is_modelled_to_beat_the_roofline(precision):
     for case, plans in fuzzer.schedule(precision)[0]:
         problem = fuzzer.problem_of(case, precision)
-        for modelled in filter(None, (cost.estimate(plan, problem, H100) for plan in plans)):
+        for modelled in filter(None, (selection.estimate(plan, problem, H100) for plan in plans)):
             weights = problem.weight.elements * problem.dtype.bytes
             assert weights < modelled.dram.traffic
             assert modelled.dram.traffic <= modelled.l2.traffic
@@ -78,7 +78,7 @@ def test_no_plan_is_modelled_to_beat_the_roofline(precision):
 
 def test_taps_inside_the_channel_loop_save_traffic_where_a_pass_outgrows_l1():
     def traffic(name, **switches):
-        return cost.estimate(ProductPlan(**switches), channels_last(LAYERS[name], 16).problem, H100).l2.traffic
+        return selection.estimate(ProductPlan(**switches), channels_last(LAYERS[name], 16).problem, H100).l2.traffic
 
     assert traffic("Conv2", taps_inside=True) < traffic("Conv2") / 2
     assert traffic("Conv1", taps_inside=True) == traffic("Conv1")
@@ -105,7 +105,7 @@ def test_modelled_bank_conflicts_are_those_of_ldmatrixs_rows(side, stride):
 
 def test_a_streamed_layer_follows_the_cards_bandwidth():
     problem = channels_last(LAYERS["Classifier1"], 1, "fp16").problem
-    slow, fast = (cost.estimate(cost.choose(problem, card), problem, card) for card in (H100, H200))
+    slow, fast = (selection.estimate(cost.choose(problem, card), problem, card) for card in (H100, H200))
     assert slow.bottleneck == "DRAM bandwidth"
     assert 1.2 < slow.nanoseconds / fast.nanoseconds < H200.dram_gbs / H100.dram_gbs
 
@@ -121,7 +121,7 @@ def test_the_command_searches_for_tiles_that_fit(name, tmp_path, capsys):
         best = [row for row in rows if row["role"] == f"study, best in {level.upper()}"]
         assert float(best[0]["modelled_us"]) <= float(best[1]["modelled_us"]) < float(rows[0]["modelled_us"])
         assert int(best[0][f"{level}_working_set_bytes"]) <= getattr(MACHINES[name], f"{level}_bytes")
-    chosen = cost.choose(channels_last(LAYERS["Conv1"], 1, "fp16").problem, MACHINES[name])
+    chosen = selection.choose(channels_last(LAYERS["Conv1"], 1, "fp16").problem, MACHINES[name])
     assert next(row["kernel"] for row in rows if row["role"] == "ours") == str(chosen)
 
 
@@ -162,7 +162,7 @@ def test_explain_shows_the_models_choice(monkeypatch):
     for kernel in {plan.kernel for plan in candidates(problem, H100)}:
         monkeypatch.setattr(runtime._C, kernel, lambda *_: lambda *_: None, raising=False)
     text = vk.explain(vk.conv2d, x, w, b, padding=1, activation="relu")
-    first, second, *_ = cost.ranked(problem, H100)
+    first, second, *_ = selection.ranked(problem, H100)
     assert f"kernel: {first}, with ReLU fused" in text
     assert f"next: {second}" in text
     assert "bottleneck" in text

@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from vggkernels.planner.candidates import WIDE_CHANNELS, candidates, refusals, with_stages
-from vggkernels.planner.cost import choose, ranked
 from vggkernels.planner.describe import describe_conv2d
 from vggkernels.planner.machine import H100, H200
 from vggkernels.planner.plans import (
@@ -24,6 +22,8 @@ from vggkernels.planner.plans import (
     StreamPlan,
     TiledPlan,
 )
+from vggkernels.planner.registry import WIDE_CHANNELS, candidates, refusals, with_stages
+from vggkernels.planner.selection import choose, ranked
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY
 from vggkernels.runtime.operands import operands

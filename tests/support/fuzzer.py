@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from oracle import LAYOUTS, PRECISIONS
 
-from vggkernels.planner.candidates import candidates
 from vggkernels.planner.describe import describe_conv2d, describe_linear
 from vggkernels.planner.machine import H100
 from vggkernels.planner.plans import DirectPlan, FirstLayerPlan, HopperPlan, MmaPlan, Store, TiledPlan
+from vggkernels.planner.registry import candidates
 from vggkernels.runtime.operands import operands
 
 CASES = 200

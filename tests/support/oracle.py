@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planner.candidates import candidates
-from vggkernels.planner.cost import nanoseconds
 from vggkernels.planner.plans import DirectPlan, TiledPlan
+from vggkernels.planner.registry import candidates
+from vggkernels.planner.selection import nanoseconds
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 ERROR_LIMITS = {"fp16": 4e-4, "bf16": 3e-3, "tf32": 5e-4, "fp32": 1e-6}

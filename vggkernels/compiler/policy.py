@@ -13,7 +13,7 @@ from vggkernels import _torch, runtime
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
-from vggkernels.planner import cost
+from vggkernels.planner import selection
 from vggkernels.planner.arguments import Epilogue, ExtraOperands, Operand, Operands, dense
 from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
 from vggkernels.planner.estimate import operand_bytes
@@ -107,7 +107,7 @@ def _problems(match: Match, step: LayerStep) -> Iterator[Problem]:
 
 @functools.lru_cache(runtime.CACHED_CALLS)
 def _our_nanoseconds(problem: Problem, machine: Machine) -> float:
-    return cost.nanoseconds(cost.choose(problem, machine), problem, machine)
+    return selection.nanoseconds(cost.choose(problem, machine), problem, machine)
 
 
 def _vendor_nanoseconds(problem: Problem, machine: Machine) -> float:

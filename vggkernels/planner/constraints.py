@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from vggkernels.planner import candidates, cost, plans
+from vggkernels.planner import plans, registry, selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import BLOCK_SHAPES, DirectPlan, MmaPlan, TiledPlan
 from vggkernels.planner.problem import Problem
@@ -102,7 +102,7 @@ def granted(wanted_plan: Plan, offered: list[Candidate], problem: Problem, machi
         matching = [each for each in offered if wanted is None or getattr(each.public, setting) == wanted]
         if not matching:
             choices = list(dict.fromkeys(getattr(each.public, setting) for each in offered))
-            reason = candidates.refusals(problem, machine).get(wanted) if setting == "kernel" else None
+            reason = registry.refusals(problem, machine).get(wanted) if setting == "kernel" else None
             reason = reason or f"its candidates have {', '.join(map(repr, choices[:20]))}" + ", …" * (len(choices) > 20)
             raise ValueError(
                 f"plan asks for {setting}={wanted!r}, which cannot run this {wanted_plan.direction} call: {reason}"
@@ -117,7 +117,7 @@ def _restaged(offered: list[Candidate], stages: int) -> Candidate:
         if candidate.public.stages == stages:
             return candidate
         try:
-            plan = candidates.with_stages(candidate.plan, stages)
+            plan = registry.with_stages(candidate.plan, stages)
         except ValueError as error:
             reasons.append(str(error))
         else:
@@ -127,8 +127,8 @@ def _restaged(offered: list[Candidate], stages: int) -> Candidate:
 
 def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[plans.Plan, Problem, float | None]]:
     if machine:
-        for family in candidates.families(problem, machine):
-            timed = [(plan, problem, cost.nanoseconds(plan, problem, machine) / 1e3) for plan in family]
+        for family in registry.families(problem, machine):
+            timed = [(plan, problem, selection.nanoseconds(plan, problem, machine) / 1e3) for plan in family]
             yield from sorted(timed, key=lambda entry: entry[2])
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from vggkernels.planner.arguments import dense
-from vggkernels.planner.cost import choose, nanoseconds
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.problem import Layout, Problem
+from vggkernels.planner.selection import choose, nanoseconds
 
 
 def masks_while_loading(problem: Problem, machine: Machine) -> bool:

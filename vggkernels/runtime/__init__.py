@@ -15,11 +15,11 @@ from torch import Tensor
 from vggkernels._torch import current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
 from vggkernels.planner import constraints
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Numbers, Shape, dense
-from vggkernels.planner.cost import choose
 from vggkernels.planner.describe import Description, describe_forward, sums_of
 from vggkernels.planner.machine import HOPPER, Machine, resembling
 from vggkernels.planner.plans import DirectPlan, Plan
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem
+from vggkernels.planner.selection import choose
 from vggkernels.planner.simt.distance import DistanceProblem
 from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.planner.study.launch import KERNELS, StudyLaunch

@@ -10,7 +10,7 @@ from vggkernels.bench.layers import Case, Layer, channels_last
 from vggkernels.bench.measuring.trials import VENDOR, Trial
 from vggkernels.bench.outputs import text
 from vggkernels.bench.records import Measurement, Prediction, Report
-from vggkernels.planner import cost
+from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, ProductPlan, ceil_div
 from vggkernels.planner.study.cost import work_items
@@ -41,11 +41,11 @@ def ladder(layer: Layer, batch: int, machine: Machine) -> Iterator[Trial]:
     yield Trial(case, VENDOR, None)
     for precision, step in TENSOR_CORES.items():
         case = channels_last(layer, batch, precision)
-        if mma := cost.fastest_mma(case.problem, machine):
+        if mma := selection.fastest_mma(case.problem, machine):
             yield Trial(case, step, mma)
             yield Trial(case, VENDOR, None)
     if machine.hopper:
-        yield Trial(case, HOPPER, cost.choose(case.problem, machine))
+        yield Trial(case, HOPPER, selection.choose(case.problem, machine))
 
 
 def _filling_launch(case: Case, machine: Machine) -> StudyLaunch:

@@ -8,7 +8,7 @@ from itertools import product
 
 from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
 from vggkernels.bench.measuring.trials import VENDOR, Trial
-from vggkernels.planner import cost
+from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan, ProductPlan, TiledPlan
 from vggkernels.planner.problem import Pair
@@ -30,7 +30,7 @@ def sweep(machine: Machine) -> Iterator[Trial]:
     for taps, stride in product((1, 3, 5, 7), (1, 2, 3)):
         geometry = (Pair(side, side) for side in (96, taps, stride, taps // 2))
         case = channels_last(Layer(f"{taps}x{taps} stride {stride}", 128, 128, *geometry), 16, "fp16")  # type: ignore[arg-type]
-        if plan := cost.fastest_mma(case.problem, machine):
+        if plan := selection.fastest_mma(case.problem, machine):
             yield Trial(case, "mma.sync", plan)
             yield Trial(case, VENDOR, None)
 
@@ -52,7 +52,7 @@ def validation(machine: Machine) -> Iterator[Trial]:
     for number in range(CHOICES):
         layer = _random_layer(rng, f"choice {number + 1}", number % 5 == 4, scale=3)
         (case,) = cases(layer, rng.choice((1, 3, 12, 20)), [rng.choice(list(PRECISIONS))], [rng.choice(LAYOUTS)])
-        chosen, *others = cost.ranked(case.problem, machine)
+        chosen, *others = selection.ranked(case.problem, machine)
         if others:
             yield Trial(case, CHOSEN, chosen)
             yield from (Trial(case, RIVAL, plan) for plan in _rivals(others))

@@ -12,7 +12,7 @@ from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import Case
 from vggkernels.bench.outputs import text
 from vggkernels.bench.outputs.table import heading
-from vggkernels.planner import cost
+from vggkernels.planner import selection
 from vggkernels.planner.estimate import Estimate, Level
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
@@ -27,7 +27,7 @@ Kernel = StudyLaunch | Plan
 def estimate(kernel: Kernel, case: Case, machine: Machine) -> Estimate | None:
     if isinstance(kernel, StudyLaunch):
         return estimate_study(case.layer.study_kernel or "", kernel, case.problem, machine)
-    return cost.estimate(kernel, case.problem, machine)
+    return selection.estimate(kernel, case.problem, machine)
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def study_rows(case: Case, launch: StudyLaunch, machine: Machine, top: int = 1) 
 
 
 def our_rows(case: Case, machine: Machine, top: int = 1) -> Iterator[Modelled]:
-    for rank, plan in enumerate(cost.ranked(case.problem, machine)[:top]):
+    for rank, plan in enumerate(selection.ranked(case.problem, machine)[:top]):
         yield Modelled(case, "ours, runner-up" if rank else "ours", plan, estimate(plan, case, machine))
 
 

@@ -8,9 +8,9 @@ from itertools import product
 from vggkernels.bench.layers import PRECISIONS
 from vggkernels.bench.measuring.trials import Trial
 from vggkernels.bench.model.probes.pairs import Probe, Probes, case_of, trial_of
-from vggkernels.planner.candidates import STREAM_ROWS, candidates
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import GROUP_CHANNELS, FirstLayerPlan, Math, MatvecPlan, StreamPlan
+from vggkernels.planner.registry import STREAM_ROWS, candidates
 
 
 def register_probes(card: Machine) -> Probes:

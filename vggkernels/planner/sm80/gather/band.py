@@ -10,10 +10,10 @@ from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Layout, Problem, Triple
+from vggkernels.planner.sm80.gather.cost import Work, launch_estimate, memory_ns, run_waste
 from vggkernels.planner.sm80.gather.product import LoadMode
 from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.tiling import Tile, patch_of, tiles_of
-from vggkernels.planner.sm80.gather.timing import Work, launch_estimate, memory_ns, run_waste
 
 # As in csrc/sm80/gather/band.cu.
 BAND_CHANNELS, WIDTHS, MOST_TAPS, MOST_PHASES = 32, (4, 8, 16, 32), 64, 16

@@ -8,9 +8,7 @@ from vggkernels.planner.estimate import LINE_BYTES, SECTOR_BYTES, Estimate
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem
-from vggkernels.planner.sm80.gather.product import LoadMode, Operand, operands_of
-from vggkernels.planner.sm80.gather.shapes import SHAPES, SIDE, SLICE_BYTES, SLICES, THREADS, WARPS
-from vggkernels.planner.sm80.gather.timing import (
+from vggkernels.planner.sm80.gather.cost import (
     PASS_NS,
     Work,
     instructions_per_fragment,
@@ -19,6 +17,8 @@ from vggkernels.planner.sm80.gather.timing import (
     parts_ns,
     products_per_mma,
 )
+from vggkernels.planner.sm80.gather.product import LoadMode, Operand, operands_of
+from vggkernels.planner.sm80.gather.shapes import SHAPES, SIDE, SLICE_BYTES, SLICES, THREADS, WARPS
 
 if TYPE_CHECKING:
     from vggkernels.planner.sm80.gather.gemm import GemmPlan

@@ -12,12 +12,12 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
 from vggkernels.planner.sm80.gather.band import BAND_CHANNELS, band_fill, band_load_mode, band_pitch, has_bands
+from vggkernels.planner.sm80.gather.cost import Work, instructions_per_fragment, launch_estimate, parts_ns, run_waste
 from vggkernels.planner.sm80.gather.limits import workspace_limit
 from vggkernels.planner.sm80.gather.product import LoadMode
 from vggkernels.planner.sm80.gather.shapes import SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.stem import thin_bytes, thin_fill, thin_units
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
-from vggkernels.planner.sm80.gather.timing import Work, instructions_per_fragment, launch_estimate, parts_ns, run_waste
 
 STEM, BAND = "gather_stem_gradient", "gather_band_gradient"
 REGISTERS, SHEAF, BLOCK_TAPS = 128, 32, 12  # as in csrc/sm80/gather/stem_gradient.cu and band_gradient.cu

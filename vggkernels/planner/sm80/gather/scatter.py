@@ -10,10 +10,7 @@ from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import REGISTERS, Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div, round_up
 from vggkernels.planner.problem import Form, Pair, Problem
-from vggkernels.planner.sm80.gather.product import operands_of
-from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SLICE_BYTES, THREADS, WARPS
-from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, even_side, walkers
-from vggkernels.planner.sm80.gather.timing import (
+from vggkernels.planner.sm80.gather.cost import (
     Work,
     instructions_per_fragment,
     launch_estimate,
@@ -21,6 +18,9 @@ from vggkernels.planner.sm80.gather.timing import (
     products_per_mma,
     run_waste,
 )
+from vggkernels.planner.sm80.gather.product import operands_of
+from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SLICE_BYTES, THREADS, WARPS
+from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, even_side, walkers
 
 # As in csrc/sm80/gather/scatter.cu.
 CHUNK_BYTES, MOST_PHASES = 2 * SLICE_BYTES, 32

@@ -9,9 +9,7 @@ from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import REGISTERS, Machine
 from vggkernels.planner.plans import WARP, Math, ceil_div
 from vggkernels.planner.problem import Form, Problem, Triple
-from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, THREADS, WARPS
-from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
-from vggkernels.planner.sm80.gather.timing import (
+from vggkernels.planner.sm80.gather.cost import (
     Work,
     launch_estimate,
     memory_ns,
@@ -19,6 +17,8 @@ from vggkernels.planner.sm80.gather.timing import (
     run_waste,
     split_instructions,
 )
+from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, THREADS, WARPS
+from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
 
 FRAGMENT_BYTES, TABLE_BYTES = 512, 8 * THREADS + WARPS * 8 * (WARP + 4) * 4
 PIXELS_IN_FLIGHT = 5  # of each thread

@@ -19,7 +19,7 @@ from vggkernels.planner.estimate import (
 from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planner.plans import WARP, ceil_div
 from vggkernels.planner.problem import Dtype, Form
-from vggkernels.planner.simt.segments import Walk
+from vggkernels.planner.simt.depthwise.segments import Walk
 from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, ThreadGroup
 
 

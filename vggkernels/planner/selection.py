@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import cast
 
-from vggkernels.planner.candidates import families
 from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import DirectPlan, HopperPlan, MmaPlan, Plan, ProductPlan
 from vggkernels.planner.problem import Problem
+from vggkernels.planner.registry import families
+from vggkernels.planner.sm80.cost import estimate_mma, estimate_product
 from vggkernels.planner.sm80.mma import mma_plans
-from vggkernels.planner.sm80.mma_cost import estimate_mma, estimate_product
-from vggkernels.planner.sm90.register_cost import estimate_hopper
+from vggkernels.planner.sm90.cost import estimate_hopper
 
 
 def estimate(plan: Plan, problem: Problem, machine: Machine) -> Estimate | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from math import sqrt
 
-from vggkernels.planner.candidates import FIRST_LAYER_WARPS, PATCH, STREAM_ROWS
 from vggkernels.planner.estimate import (
     CROWDED,
     DRAM,
@@ -33,6 +32,7 @@ from vggkernels.planner.plans import (
     ceil_div,
 )
 from vggkernels.planner.problem import VECTOR_BYTES, Problem
+from vggkernels.planner.registry import FIRST_LAYER_WARPS, PATCH, STREAM_ROWS
 from vggkernels.planner.sm90.tiled.cost import estimate_tiled
 from vggkernels.planner.sm90.tiled.tiles import OCTET
 

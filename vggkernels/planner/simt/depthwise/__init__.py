@@ -11,8 +11,8 @@ from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import HOPPER, Machine
 from vggkernels.planner.plans import WARP, Plan, ceil_div
 from vggkernels.planner.problem import Dtype, Form, Keep, Mask, Problem
-from vggkernels.planner.simt.depthwise_cost import estimate_depthwise
-from vggkernels.planner.simt.segments import LONG_SEGMENT, MEDIUM_SEGMENT, SHORT_SEGMENT, Walk
+from vggkernels.planner.simt.depthwise.cost import estimate_depthwise
+from vggkernels.planner.simt.depthwise.segments import LONG_SEGMENT, MEDIUM_SEGMENT, SHORT_SEGMENT, Walk
 from vggkernels.planner.simt.thread_group import (
     MOST_INDEX,
     MOST_THREADS,
