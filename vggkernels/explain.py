@@ -98,7 +98,7 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     fused += [ACTIVATION_NAMES[problem.activation.name]] if problem.activation.value else []
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
-    modelled = machine and selection.estimate(plan, problem, machine)
+    modelled = machine and plan.estimate(problem, machine)
     if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
@@ -109,7 +109,7 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
         f"the fastest of {len(others) + 1} plans on the {machine.name}"
     )
     return lines + [
-        f"next: {other}, {cost.nanoseconds(other, problem, machine) / 1e3:.1f} µs" for other in others[:RUNNERS_UP]
+        f"next: {other}, {other.nanoseconds(problem, machine) / 1e3:.1f} µs" for other in others[:RUNNERS_UP]
     ]
 
 

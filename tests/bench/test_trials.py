@@ -22,8 +22,8 @@ from vggkernels.bench.model.calibration import calibrate, solved
 from vggkernels.bench.model.probes import probes, tiled
 from vggkernels.bench.records import read_report
 from vggkernels.planner.machine import H100, TITAN_V
-from vggkernels.planner.plans import ProductPlan
 from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.planner.study.product import ProductPlan
 from vggkernels.runtime import timing
 from vggkernels.study import counters
 from vggkernels.study.ladder import FULL_GRID, ladder, ladder_table, measured_ladders

@@ -13,7 +13,8 @@ from stock import DRAWS, errors_beside_pytorchs
 
 from vggkernels import runtime
 from vggkernels.compiler import policy
-from vggkernels.planner.plans import DirectPlan, TiledPlan
+from vggkernels.planner.plans import DirectPlan
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 OVERWRITTEN = "modified by an inplace operation"
 

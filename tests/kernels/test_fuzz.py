@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from oracle import assert_same, check_exact, float64, integers, layer, ours
 
 from vggkernels import runtime
-from vggkernels.planner.plans import Loader, Schedule, Store
+from vggkernels.planner.sm90.tiled.loading import Loader
+from vggkernels.planner.sm90.tiled.plan import Schedule
 from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, SPLIT_COLUMNS
+from vggkernels.planner.sm90.tiled.stores import Store
 
 
 def test_fuzzer_reaches_every_variant(precision):

@@ -13,9 +13,10 @@ import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.ops import primitives
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import Loader, Schedule
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
 from vggkernels.planner.registry import candidates
+from vggkernels.planner.sm90.tiled.loading import Loader
+from vggkernels.planner.sm90.tiled.plan import Schedule
 from vggkernels.planner.sm90.weight_gradient import WARPGROUP_SHAPES, weight_gradient_plans
 
 FORMS = (Form.forward, Form.transposed)

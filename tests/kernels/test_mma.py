@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 import simulator
@@ -13,8 +14,9 @@ from test_memory import VIEWS, among_nans, shifted
 
 from vggkernels import runtime
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import BLOCK_SHAPES, Math, ProductPlan
-from vggkernels.planner.sm80.mma import LEAST_CAPABILITY, mma_plans
+from vggkernels.planner.plans import Math
+from vggkernels.planner.sm80.mma import BLOCK_SHAPES, mma_plans
+from vggkernels.planner.study.product import ProductPlan
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +39,7 @@ def device(request, monkeypatch):
 @pytest.fixture(params=["fp16", "bf16", "tf32"])
 def precision(request, device):
     machine = runtime.machine_of(torch.device(device, 0)) or H100
-    if machine.capability < LEAST_CAPABILITY[Math[request.param]]:
+    if machine.capability < Math[request.param].least_capability:
         pytest.skip(f"this card has no {request.param} tensor cores")
     with following(request.param):
         yield request.param
@@ -147,4 +149,4 @@ def test_matrix_products_with_every_set_of_switches(device, switches):
 @pytest.mark.parametrize("device", ["simulated"], indirect=True)
 def test_the_simulator_catches_a_copy_into_a_patch_that_is_in_use(device):
     operands = layer((4, 512), 16, torch.float16, device)
-    assert on_mma(*operands, pick=lambda plans: plans[-1]._replace(patch_slots=7))[1].isnan().any()
+    assert on_mma(*operands, pick=lambda plans: replace(plans[-1], patch_slots=7))[1].isnan().any()

@@ -17,12 +17,13 @@ from vggkernels import cli, runtime
 from vggkernels.bench.layers import LAYERS, Layer, channels_last
 from vggkernels.planner import selection
 from vggkernels.planner.machine import H100, H200, MACHINES, TITAN_V
-from vggkernels.planner.plans import Pixels, ProductPlan
+from vggkernels.planner.plans import Pixels
 from vggkernels.planner.problem import Pair
 from vggkernels.planner.registry import candidates
 from vggkernels.planner.sm80.mma import bank_conflicts, mma_plans
 from vggkernels.planner.study.cost import estimate_study
 from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.planner.study.product import ProductPlan
 
 
 def study(name, machine=H100, batch=1, **tiles):
@@ -69,7 +70,7 @@ def test_modelled_traffic_is_that_of_a_simulated_cache(capacity):
 def test_no_plan_is_modelled_to_beat_the_roofline(precision):
     for case, plans in fuzzer.schedule(precision)[0]:
         problem = fuzzer.problem_of(case, precision)
-        for modelled in filter(None, (selection.estimate(plan, problem, H100) for plan in plans)):
+        for modelled in filter(None, (plan.estimate(problem, H100) for plan in plans)):
             weights = problem.weight.elements * problem.dtype.bytes
             assert weights < modelled.dram.traffic
             assert modelled.dram.traffic <= modelled.l2.traffic
@@ -78,7 +79,7 @@ def test_no_plan_is_modelled_to_beat_the_roofline(precision):
 
 def test_taps_inside_the_channel_loop_save_traffic_where_a_pass_outgrows_l1():
     def traffic(name, **switches):
-        return selection.estimate(ProductPlan(**switches), channels_last(LAYERS[name], 16).problem, H100).l2.traffic
+        return ProductPlan(**switches).estimate(channels_last(LAYERS[name], 16).problem, H100).l2.traffic
 
     assert traffic("Conv2", taps_inside=True) < traffic("Conv2") / 2
     assert traffic("Conv1", taps_inside=True) == traffic("Conv1")
@@ -97,7 +98,7 @@ def test_modelled_bank_conflicts_are_those_of_ldmatrixs_rows(side, stride):
     layer = Layer("", 64, 64, Pair(side * stride, side * stride), Pair(3, 3), Pair(stride, stride), Pair(1, 1))
     problem = channels_last(layer, 1, "fp16").problem
     plan = next(mma_plans(problem, H100))
-    plan = plan._replace(tile=Pixels(1, 8, side), patch=Pixels(1, 7 * stride + 3, (side - 1) * stride + 3))
+    plan = replace(plan, tile=Pixels(1, 8, side), patch=Pixels(1, 7 * stride + 3, (side - 1) * stride + 3))
     banks = [stride * (y * plan.patch.x + x) % 8 for y in range(8) for x in range(side)]
     passes = [max(Counter(banks[first : first + 8]).values()) for first in range(0, len(banks), 8)]
     assert bank_conflicts(plan, problem) == pytest.approx(fmean(passes), rel=0.01)
@@ -105,7 +106,7 @@ def test_modelled_bank_conflicts_are_those_of_ldmatrixs_rows(side, stride):
 
 def test_a_streamed_layer_follows_the_cards_bandwidth():
     problem = channels_last(LAYERS["Classifier1"], 1, "fp16").problem
-    slow, fast = (selection.estimate(cost.choose(problem, card), problem, card) for card in (H100, H200))
+    slow, fast = (selection.choose(problem, card).estimate(problem, card) for card in (H100, H200))
     assert slow.bottleneck == "DRAM bandwidth"
     assert 1.2 < slow.nanoseconds / fast.nanoseconds < H200.dram_gbs / H100.dram_gbs
 

@@ -11,20 +11,13 @@ import torch
 
 from vggkernels.planner.describe import describe_conv2d
 from vggkernels.planner.machine import H100, H200
-from vggkernels.planner.plans import (
-    ROW_BYTES,
-    DirectPlan,
-    HopperPlan,
-    Loader,
-    MatvecPlan,
-    Pixels,
-    Schedule,
-    StreamPlan,
-    TiledPlan,
-)
-from vggkernels.planner.registry import WIDE_CHANNELS, candidates, refusals, with_stages
+from vggkernels.planner.plans import ROW_BYTES, DirectPlan, Pixels
+from vggkernels.planner.registry import WIDE_CHANNELS, candidates, refusals
 from vggkernels.planner.selection import choose, ranked
-from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES
+from vggkernels.planner.sm90.matvec import MatvecPlan
+from vggkernels.planner.sm90.stream import StreamPlan
+from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES, Loader
+from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY
 from vggkernels.runtime.operands import operands
 
@@ -115,7 +108,7 @@ def test_every_3x3_and_linear_layer_has_a_hopper_plan_with_a_small_workspace(pre
         batch, inputs, outputs = (round(2 ** rng.uniform(0, most)) for most in (5, 10, 11))
         options = {"padding": 1} if sides else {}
         problem, plan = planned((batch, inputs, *sides), outputs, precision, rng.choice(["nchw", "nhwc"]), **options)
-        assert isinstance(plan, HopperPlan) or min(inputs, outputs) < WIDE_CHANNELS
+        assert fuzzer.is_hopper(plan) or min(inputs, outputs) < WIDE_CHANNELS
         assert not isinstance(plan, DirectPlan)
         assert plan.workspace_bytes <= 2 * problem.weight.elements * problem.dtype.bytes + 32e6
 
@@ -149,10 +142,10 @@ def test_another_kernel_takes_what_is_beyond_tma(options):
 
 def test_stages_can_be_forced_as_far_as_they_fit():
     _, plan = planned((16, 256, 56, 56), 256, padding=1)
-    assert with_stages(plan, 2).shared.weights.slots == 2
-    assert with_stages(plan, 2).shared.bytes < plan.shared.bytes
+    assert plan.with_stages(2).shared.weights.slots == 2
+    assert plan.with_stages(2).shared.bytes < plan.shared.bytes
     with pytest.raises(ValueError, match="shared memory"):
-        with_stages(plan, 24)
+        plan.with_stages(24)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +156,7 @@ def test_stages_can_be_forced_as_far_as_they_fit():
 def test_a_card_gets_only_instructions_that_it_has(precision, capability, has_mma):
     for shape in ((1, 64, 16, 16), (1, 25088)):
         _, plan = planned(shape, 64, precision, machine=replace(H100, capability=capability))
-        assert not isinstance(plan, HopperPlan)
+        assert not fuzzer.is_hopper(plan)
         assert isinstance(plan, DirectPlan) != has_mma
 
 

@@ -9,8 +9,8 @@ from oracle import LAYOUTS, assert_same, check_exact, float64, integers, layer, 
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planner.plans import TiledPlan
 from vggkernels.planner.registry import candidates
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 SHAPES = [(1, 512, 14, 14), (6, 64, 112, 112), (4, 3, 64, 64), (8, 4096), (100, 2048)]
 

@@ -7,7 +7,8 @@ from views import VIEWS, among_nans, shifted
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planner.plans import DirectPlan, Loader
+from vggkernels.planner.plans import DirectPlan
+from vggkernels.planner.sm90.tiled.loading import Loader
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -11,8 +11,12 @@ from oracle import LAYOUTS, PRECISIONS
 
 from vggkernels.planner.describe import describe_conv2d, describe_linear
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import DirectPlan, FirstLayerPlan, HopperPlan, MmaPlan, Store, TiledPlan
-from vggkernels.planner.registry import candidates
+from vggkernels.planner.plans import DirectPlan
+from vggkernels.planner.registry import HOPPER_KERNELS, candidates
+from vggkernels.planner.sm80.mma import MmaPlan
+from vggkernels.planner.sm90.first_layer import FirstLayerPlan
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
+from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.runtime.operands import operands
 
 CASES = 200
@@ -55,6 +59,10 @@ def problem_of(case, precision):
     return describe(*checked, tf32=precision == "tf32", **case.options).problem
 
 
+def is_hopper(plan):
+    return plan.kernel in {kernel.name for kernel in HOPPER_KERNELS}
+
+
 def variants(plan, problem):
     """The compiled instances and the combinations of code paths that a plan runs."""
     if isinstance(plan, FirstLayerPlan):
@@ -87,7 +95,7 @@ def schedule(precision):
         problem = problem_of(case, precision)
         plans = candidates(problem, replace(H100, multiprocessors=case.multiprocessors))
         offered = {
-            plan: variants(plan, problem) for plan in plans if isinstance(plan, HopperPlan | MmaPlan | DirectPlan)
+            plan: variants(plan, problem) for plan in plans if is_hopper(plan) or isinstance(plan, MmaPlan | DirectPlan)
         }
         possible.update(*offered.values())
         picked = []

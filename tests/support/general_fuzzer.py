@@ -8,9 +8,10 @@ from oracle import PRECISIONS
 from raw_calls import LAYOUTS, Epilogue, Layer
 
 from vggkernels.planner.machine import H100
-from vggkernels.planner.plans import Loader, Store
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
+from vggkernels.planner.sm90.tiled.loading import Loader
 from vggkernels.planner.sm90.tiled.search import tiled_plans
+from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 from vggkernels.planner.sm90.weight_gradient import WeightGradientPlan, weight_gradient_plans
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.planner.plans import DirectPlan, TiledPlan
+from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.registry import candidates
-from vggkernels.planner.selection import nanoseconds
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "tf32": torch.float32, "fp32": torch.float32}
 ERROR_LIMITS = {"fp16": 4e-4, "bf16": 3e-3, "tf32": 5e-4, "fp32": 1e-6}
@@ -92,7 +92,7 @@ def every_kernel(*operands, **options):
     best = {}
 
     def survey(problem, machine):
-        for plan in sorted(candidates(problem, machine), key=lambda plan: nanoseconds(plan, problem, machine)):
+        for plan in sorted(candidates(problem, machine), key=lambda plan: plan.nanoseconds(problem, machine)):
             best.setdefault(kind_of(plan), plan)
         return DirectPlan()
 

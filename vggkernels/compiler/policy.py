@@ -107,7 +107,7 @@ def _problems(match: Match, step: LayerStep) -> Iterator[Problem]:
 
 @functools.lru_cache(runtime.CACHED_CALLS)
 def _our_nanoseconds(problem: Problem, machine: Machine) -> float:
-    return selection.nanoseconds(cost.choose(problem, machine), problem, machine)
+    return selection.choose(problem, machine).nanoseconds(problem, machine)
 
 
 def _vendor_nanoseconds(problem: Problem, machine: Machine) -> float:

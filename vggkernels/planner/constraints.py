@@ -9,15 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from vggkernels.planner import plans, registry, selection
+from vggkernels.planner import plans, registry
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import BLOCK_SHAPES, DirectPlan, MmaPlan, TiledPlan
+from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.problem import Problem
-from vggkernels.planner.sm90.weight_gradient import UNIT, WeightGradientPlan
 
 DIRECTIONS = ("forward", "input_gradient", "weight_gradient")
 SETTINGS = ("kernel", "tile", "split_k", "name", "stages")
-_FAMILIES = ("gather", "depthwise")  # with a kernel for each direction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,15 +80,23 @@ def listed(problem: Problem, sums: Problem | None, machine: Machine | None, dire
     found = list(_fast(problem, machine))
     if sums and not found:
         found = list(_fast(sums, machine))
-    found.append((DirectPlan(), problem, None))
+    found.append((DirectPlan.kernel, DirectPlan(), problem, None))
     seen: Counter[str] = Counter()
     result = []
-    for plan, solved, microseconds in found:
+    for kernel, plan, solved, microseconds in found:
         name = f"{plan}" + ", then the epilogue" * (solved is not problem)
         seen[name] += 1
         name += f" #{seen[name]}" * (seen[name] > 1)
-        kernel = next((family for family in _FAMILIES if plan.kernel.startswith(family)), plan.kernel)
-        public = Plan(direction=direction, kernel=kernel, name=name, microseconds=microseconds, **_settings(plan))
+        tile, stages, split_k = plan.settings
+        public = Plan(
+            direction=direction,
+            kernel=kernel,
+            tile=tile and tuple(tile),
+            stages=stages,
+            split_k=split_k,
+            name=name,
+            microseconds=microseconds,
+        )
         result.append(Candidate(plan, solved, public))
     return result
 
@@ -117,7 +123,7 @@ def _restaged(offered: list[Candidate], stages: int) -> Candidate:
         if candidate.public.stages == stages:
             return candidate
         try:
-            plan = registry.with_stages(candidate.plan, stages)
+            plan = candidate.plan.with_stages(stages)
         except ValueError as error:
             reasons.append(str(error))
         else:
@@ -125,23 +131,13 @@ def _restaged(offered: list[Candidate], stages: int) -> Candidate:
     raise ValueError(f"plan asks for stages={stages}, which cannot run this call: {reasons[0]}")
 
 
-def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[plans.Plan, Problem, float | None]]:
+def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[str, plans.Plan, Problem, float | None]]:
+    """The plans with their kernels' names and their microseconds, family by family and fastest first."""
     if machine:
         for family in registry.families(problem, machine):
-            timed = [(plan, problem, selection.nanoseconds(plan, problem, machine) / 1e3) for plan in family]
-            yield from sorted(timed, key=lambda entry: entry[2])
-
-
-def _settings(plan: plans.Plan) -> dict[str, Any]:
-    """Tile, stages and split-K, under the names that each kernel has for them."""
-    values: tuple[Any, Any, Any]
-    if isinstance(plan, TiledPlan):
-        values = plan.tiling.tile, plan.shared.weights.slots, plan.ranks
-    elif isinstance(plan, MmaPlan):
-        values = plan.tile, BLOCK_SHAPES[plan.shape].stages, 1
-    elif isinstance(plan, WeightGradientPlan):
-        outputs = 1 if plan.share_outputs else plan.groups
-        values = (outputs * UNIT, plan.groups // outputs * plan.units * UNIT), plan.pipeline.slots, plan.splits
-    else:
-        values = getattr(plan, "tile", None), getattr(plan, "stages", None), getattr(plan, "split_k", 1)
-    return {"tile": values[0] and tuple(values[0]), "stages": values[1], "split_k": values[2]}
+            timed = [
+                (kernel.name, plan, problem, plan.nanoseconds(problem, machine) / 1e3)
+                for kernel in family
+                for plan in kernel.plans(problem, machine)
+            ]
+            yield from sorted(timed, key=lambda entry: entry[3])

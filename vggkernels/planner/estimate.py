@@ -52,7 +52,7 @@ def fetched(capacity: float, rungs: Iterable[Reuse]) -> float:
     return min(rung.fetched for rung in rungs if rung.working_set <= capacity)
 
 
-def slowest(*times: float, power: int = PIPELINED) -> float:
+def slowest(*times: float, power: float = PIPELINED) -> float:
     """A maximum with rounded corners: two resources that are both nearly full get in each other's way.
 
     A pipeline's stages have buffers between them, and a sharp corner. Warps that queue and wait have a wide one.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vggkernels.planner.arguments import dense
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.problem import Layout, Problem
-from vggkernels.planner.selection import choose, nanoseconds
+from vggkernels.planner.selection import choose
 
 
 def masks_while_loading(problem: Problem, machine: Machine) -> bool:
@@ -16,5 +16,5 @@ def masks_while_loading(problem: Problem, machine: Machine) -> bool:
     passed = dense((*problem.input.size[:2], *problem.input_mask), 2, channels_last=problem.input.stride.c == 1)
     apart = replace(problem, input=Layout.of(passed.shape, passed.strides), input_mask=None)
     moved = (problem.input.elements + apart.input.elements) * problem.dtype.bytes
-    fused, rest = (nanoseconds(choose(each, machine), each, machine) for each in (problem, apart))
+    fused, rest = (choose(each, machine).nanoseconds(each, machine) for each in (problem, apart))
     return fused < rest + machine.launch_ns + moved / machine.dram_gbs

@@ -1,6 +1,6 @@
 """What the tensor-core kernels cannot take. The direct kernel takes it instead."""
 
-from vggkernels.planner.problem import Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Keep, Mask, Problem
 
 # They count sides, pixels of a row and jobs in 32 bits. Whole tensors may be larger.
 MAX_COUNT = 2**30
@@ -11,3 +11,14 @@ MAX_STEPS, MAX_SPLIT_STEPS, MAX_MATVEC_STEPS = 4096, 7200, 512
 def packed_weight_limit(problem: Problem) -> int:
     """Twice the weights, and some slack for padding their channels."""
     return 2 * problem.weight.elements * problem.dtype.bytes + 12 * 2**20
+
+
+def row_vectors(problem: Problem) -> int:
+    """The vectors in a row of a linear layer whose weights can go straight into registers; 0 for any other problem."""
+    vectors = problem.input.has_vectors(problem.dtype) and problem.weight.has_vectors(problem.dtype)
+    return (problem.linear and problem.plain and vectors) * problem.input.size.c * problem.dtype.bytes // VECTOR_BYTES
+
+
+def stores_one_tensor(problem: Problem) -> bool:
+    """Whether the epilogue has no pool, no mask and no second output."""
+    return problem.pool == 1 and problem.extras.keep is Keep.nothing and problem.extras.mask is Mask.none

@@ -12,9 +12,11 @@ from vggkernels.bench.outputs import text
 from vggkernels.bench.records import Measurement, Prediction, Report
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import WARP, ProductPlan, ceil_div
+from vggkernels.planner.plans import WARP, ceil_div
+from vggkernels.planner.sm80 import mma
 from vggkernels.planner.study.cost import work_items
 from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.planner.study.product import ProductPlan
 
 STUDY, FULL_GRID, PRODUCTS = "the study's launch", "a grid that fills the chip", "accumulated matrix products"
 SWITCHES = {
@@ -41,8 +43,8 @@ def ladder(layer: Layer, batch: int, machine: Machine) -> Iterator[Trial]:
     yield Trial(case, VENDOR, None)
     for precision, step in TENSOR_CORES.items():
         case = channels_last(layer, batch, precision)
-        if mma := selection.fastest_mma(case.problem, machine):
-            yield Trial(case, step, mma)
+        if fastest := selection.fastest_of(mma.KERNEL, case.problem, machine):
+            yield Trial(case, step, fastest)
             yield Trial(case, VENDOR, None)
     if machine.hopper:
         yield Trial(case, HOPPER, selection.choose(case.problem, machine))

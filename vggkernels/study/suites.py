@@ -10,10 +10,12 @@ from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, c
 from vggkernels.bench.measuring.trials import VENDOR, Trial
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Plan, ProductPlan, TiledPlan
+from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Pair
-from vggkernels.planner.sm80.mma import mma_plans
+from vggkernels.planner.sm80 import mma
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
 from vggkernels.planner.study.cost import launches
+from vggkernels.planner.study.product import ProductPlan
 from vggkernels.study.ladder import ladder
 
 CHOSEN, RIVAL = "chosen plan", "rival"
@@ -30,7 +32,7 @@ def sweep(machine: Machine) -> Iterator[Trial]:
     for taps, stride in product((1, 3, 5, 7), (1, 2, 3)):
         geometry = (Pair(side, side) for side in (96, taps, stride, taps // 2))
         case = channels_last(Layer(f"{taps}x{taps} stride {stride}", 128, 128, *geometry), 16, "fp16")  # type: ignore[arg-type]
-        if plan := selection.fastest_mma(case.problem, machine):
+        if plan := selection.fastest_of(mma.KERNEL, case.problem, machine):
             yield Trial(case, "mma.sync", plan)
             yield Trial(case, VENDOR, None)
 
@@ -47,7 +49,7 @@ def validation(machine: Machine) -> Iterator[Trial]:
     for number in range(MMA_TRIALS):
         layer = _random_layer(rng, f"mma {number + 1}", number % 5 == 4, scale=2)
         (case,) = cases(layer, rng.choice((3, 12)), [rng.choice(["fp16", "tf32"])], [rng.choice(LAYOUTS)])
-        if plans := list(mma_plans(case.problem, machine)):
+        if plans := list(mma.mma_plans(case.problem, machine)):
             yield Trial(case, "mma.sync", rng.choice(plans))
     for number in range(CHOICES):
         layer = _random_layer(rng, f"choice {number + 1}", number % 5 == 4, scale=3)

@@ -27,7 +27,7 @@ Kernel = StudyLaunch | Plan
 def estimate(kernel: Kernel, case: Case, machine: Machine) -> Estimate | None:
     if isinstance(kernel, StudyLaunch):
         return estimate_study(case.layer.study_kernel or "", kernel, case.problem, machine)
-    return selection.estimate(kernel, case.problem, machine)
+    return kernel.estimate(case.problem, machine)
 
 
 @dataclass(frozen=True)

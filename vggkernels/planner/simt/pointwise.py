@@ -41,19 +41,12 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DirectPointwisePlan:
+class DirectPointwisePlan(Plan):
     """Element by element: for float64, and for what the tiles' indices cannot count."""
 
     float_input: bool
     channel_sums: bool
-
-    @property
-    def kernel(self) -> str:
-        return "direct_pointwise"
-
-    @property
-    def workspace_bytes(self) -> int:
-        return 0
+    kernel = "direct_pointwise"
 
     def __str__(self) -> str:
         return self.kernel.replace("_", " ") + " with channel sums" * self.channel_sums
@@ -69,10 +62,7 @@ class PointwisePlan(DirectPointwisePlan):
     residual: View
     kept: View
     mask_stride: Dims
-
-    @property
-    def kernel(self) -> str:
-        return "pointwise"
+    kernel = "pointwise"
 
     @property
     def workspace_bytes(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from vggkernels.planner.estimate import (
     DRAM,
@@ -18,10 +18,10 @@ from vggkernels.planner.estimate import (
 )
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ROW_BYTES, WARP, Pipeline, ceil_div, round_up
+from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Plan, Settings, ceil_div, round_up
 from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.sm90.tiled.loading import folds, tma_reads
-from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES
+from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES, Pipeline, check_stages
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 
 UNIT = 64  # channels
@@ -44,7 +44,8 @@ SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks r
 PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
 
 
-class WeightGradientPlan(NamedTuple):
+@dataclass(frozen=True)
+class WeightGradientPlan(Plan):
     groups: int
     units: int
     share_outputs: bool
@@ -55,11 +56,8 @@ class WeightGradientPlan(NamedTuple):
     jobs: int
     loads: int
     load_bytes: int
-    workspace_bytes: int
-
-    @property
-    def kernel(self) -> str:
-        return "weight_gradient"
+    workspace_bytes: int = 0
+    kernel = "weight_gradient"
 
     @property
     def through_workspace(self) -> bool:
@@ -73,10 +71,26 @@ class WeightGradientPlan(NamedTuple):
     def shared_bytes(self) -> int:
         return self.pipeline.end + BARRIER_BYTES
 
-    def __str__(self) -> str:
+    @property
+    def tile(self) -> tuple[int, int]:
+        """A block's output channels and input channels."""
         outputs = 1 if self.share_outputs else self.groups
+        return outputs * UNIT, self.groups // outputs * self.units * UNIT
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile, self.pipeline.slots, self.splits)
+
+    def with_stages(self, stages: int) -> WeightGradientPlan:
+        check_stages(stages)
+        changed = replace(self, pipeline=self.pipeline._replace(slots=stages))
+        if changed.shared_bytes > CAPACITY:
+            raise ValueError(f"stages={stages} needs more shared memory than a block has, with {self}")
+        return changed
+
+    def __str__(self) -> str:
         loading = f"tiles of {self.tile_rows}×{TILE_WIDTH}" if self.tile_rows else "im2col"
-        block = f"{outputs * UNIT}×{self.groups // outputs * self.units * UNIT} in {self.groups} warpgroups"
+        block = f"{self.tile[0]}×{self.tile[1]} in {self.groups} warpgroups"
         return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
@@ -170,3 +184,10 @@ def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[in
     first = ceil_div(jobs * least, machine.multiprocessors)
     filling = (int(waves * machine.multiprocessors) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
     return {min(max(count, least), loads) for count in (least, *filling)}
+
+
+KERNEL = Kernel(
+    "weight_gradient",
+    weight_gradient_plans,
+    takes="16-bit channels_last weight gradients of one group, with multiples of 8 channels",
+)

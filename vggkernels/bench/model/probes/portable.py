@@ -5,9 +5,10 @@ from __future__ import annotations
 from vggkernels.bench.measuring.trials import Trial
 from vggkernels.bench.model.probes.pairs import Probe, Probes, case_of, trial_of
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import BLOCK_SHAPES, Math, ProductPlan
-from vggkernels.planner.sm80.mma import mma_plans
+from vggkernels.planner.plans import Math
+from vggkernels.planner.sm80.mma import BLOCK_SHAPES, mma_plans
 from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.planner.study.product import ProductPlan
 
 
 def fp32_probes(everywhere: int) -> Probes:

@@ -9,8 +9,11 @@ from vggkernels.bench.layers import PRECISIONS
 from vggkernels.bench.measuring.trials import Trial
 from vggkernels.bench.model.probes.pairs import Probe, Probes, case_of, trial_of
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import GROUP_CHANNELS, FirstLayerPlan, Math, MatvecPlan, StreamPlan
-from vggkernels.planner.registry import STREAM_ROWS, candidates
+from vggkernels.planner.plans import GROUP_CHANNELS, Math
+from vggkernels.planner.registry import candidates
+from vggkernels.planner.sm90.first_layer import FirstLayerPlan
+from vggkernels.planner.sm90.matvec import MatvecPlan
+from vggkernels.planner.sm90.stream import STREAM_ROWS, StreamPlan
 
 
 def register_probes(card: Machine) -> Probes:

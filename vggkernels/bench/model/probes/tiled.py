@@ -10,8 +10,8 @@ from typing import Any
 from vggkernels.bench.model.probes.pairs import Probe, Probes
 from vggkernels.bench.model.probes.tiled_launch import background, trial_with
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Loader, Schedule
-from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, MANY_WARPS
+from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, MANY_WARPS, Loader
+from vggkernels.planner.sm90.tiled.plan import Schedule
 
 BACKGROUNDS, MOST_DRAWS = 20, 400
 

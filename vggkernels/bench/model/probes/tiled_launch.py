@@ -10,10 +10,10 @@ from vggkernels.bench.layers import Case
 from vggkernels.bench.measuring.trials import Trial
 from vggkernels.bench.model.probes.pairs import case_of, trial_of
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math, Pixels, Schedule
-from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, loadings
-from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, plans_of_loading, with_stages
-from vggkernels.planner.sm90.tiled.tiles import OCTET
+from vggkernels.planner.plans import GROUP_CHANNELS, OCTET, ROW_BYTES, Math, Pixels
+from vggkernels.planner.sm90.tiled.loading import FEW_WARPS, Loader, loadings
+from vggkernels.planner.sm90.tiled.plan import Schedule
+from vggkernels.planner.sm90.tiled.search import COLUMNS, RANKS, plans_of_loading
 
 
 class Settings(NamedTuple):
@@ -74,7 +74,7 @@ def trial_with(settings: Settings, card: Machine) -> Trial | None:
     if not fitting:
         return None
     plan = fitting[settings.variant % len(fitting)]
-    return trial_of(case, with_stages(plan, settings.stages) if settings.stages else plan)
+    return trial_of(case, plan.with_stages(settings.stages) if settings.stages else plan)
 
 
 def _case(settings: Settings, card: Machine) -> Case:

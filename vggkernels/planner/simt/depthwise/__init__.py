@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from vggkernels.planner.estimate import Estimate
+from vggkernels.planner.limits import stores_one_tensor
 from vggkernels.planner.machine import HOPPER, Machine
-from vggkernels.planner.plans import WARP, Plan, ceil_div
-from vggkernels.planner.problem import Dtype, Form, Keep, Mask, Problem
+from vggkernels.planner.plans import WARP, Kernel, Plan, Settings, ceil_div
+from vggkernels.planner.problem import Dtype, Form, Problem
 from vggkernels.planner.simt.depthwise.cost import estimate_depthwise
 from vggkernels.planner.simt.depthwise.segments import LONG_SEGMENT, MEDIUM_SEGMENT, SHORT_SEGMENT, Walk
 from vggkernels.planner.simt.thread_group import (
@@ -32,7 +33,7 @@ MOST_GRADIENT_ROUNDS = {2: 1024, 4: 32}  # by element size: they bound the lengt
 
 
 @dataclass(frozen=True)
-class DepthwisePlan:
+class DepthwisePlan(Plan):
     kernel: str
     threads: ThreadGroup
     vectors: bool
@@ -59,6 +60,10 @@ class DepthwisePlan:
             *["quads of inputs"] * (self.width > 1),
         ]
         return f"{self.kernel.replace('_', ' ')} ({', '.join(notes)})"
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile)
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         walk = Walk(problem, self.vectors, self.width, self.segment_taps, self.along_y, self.spread)
@@ -90,7 +95,7 @@ def _suits(problem: Problem) -> bool:
     extras, weight = problem.extras, problem.weight
     if problem.groups == 1 or weight.size.c > WIDEST_GROUP or problem.dtype is Dtype.float64:
         return False
-    if problem.pool > 1 or extras.keep is not Keep.nothing or extras.mask is not Mask.none:
+    if not stores_one_tensor(problem):
         return False
     axes = zip(problem.filter, problem.stride, problem.padding, problem.dilation, strict=True)
     margin = max(
@@ -159,3 +164,6 @@ def _gradient_thread_groups(walk: Walk, machine: Machine) -> Iterator[tuple[Thre
             shares = max(blocks // walk.column_blocks(threads, parts), 1)
             rounds = min(ceil_div(walk.runs, lanes * shares), MOST_GRADIENT_ROUNDS[walk.problem.dtype.bytes])
             yield threads._replace(rounds=rounds), parts
+
+
+KERNEL = Kernel("depthwise", depthwise_plans, takes="layers of narrow groups, without pool, mask or second output")

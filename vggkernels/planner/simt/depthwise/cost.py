@@ -15,6 +15,7 @@ from vggkernels.planner.estimate import (
     Estimate,
     Level,
     operand_bytes,
+    slowest,
 )
 from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planner.plans import WARP, ceil_div
@@ -80,7 +81,7 @@ def estimate_depthwise(walk: Walk, threads: ThreadGroup, parts: int, machine: Ma
         LATENCY: waves * (work.waits * machine.l2_latency_ns + work.instructions * fit.lone * cycle),
         DRAM: moved * fit.dram / machine.dram_gbs,
     }
-    busy = sum(time**fit.sharpness for time in bounds.values()) ** (1 / fit.sharpness)
+    busy = slowest(*bounds.values(), power=fit.sharpness)
     totals = threads.columns * QUAD * walk.width * walk.axes[2].taps / walk.segments * gradient
     scatter = per_sm * totals * fit.scatter * machine.line_ns
     launches = fit.start_ns + fit.second_pass_ns * bool(partials)

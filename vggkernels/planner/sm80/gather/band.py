@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from vggkernels.planner.estimate import LINE_BYTES, Estimate
 from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import WARP, Math, ceil_div
+from vggkernels.planner.plans import WARP, Math, Plan, Settings, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Layout, Problem, Triple
+from vggkernels.planner.sm80 import SIDE, SLICE_BYTES
 from vggkernels.planner.sm80.gather.cost import Work, launch_estimate, memory_ns, run_waste
-from vggkernels.planner.sm80.gather.product import LoadMode
-from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
+from vggkernels.planner.sm80.gather.product import LoadMode, phases_of
+from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SITE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.tiling import Tile, patch_of, tiles_of
 
 # As in csrc/sm80/gather/band.cu.
@@ -24,7 +25,7 @@ BLOCK_NS, ITEM_NS, TAP_NS = 400, 650, 55
 
 
 @dataclass(frozen=True)
-class BandPlan:
+class BandPlan(Plan):
     math: Math
     tile: Triple
     images: int
@@ -32,11 +33,14 @@ class BandPlan:
     other: LoadMode
     shared_bytes: int
     kernel = "gather_band"
-    workspace_bytes = 0
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile)
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         tile, size, width = Tile(self.images, self.tile), problem.dtype.bytes, problem.weight.size.c
-        phases, taps = _phases(problem).volume, problem.filter.volume
+        phases, taps = phases_of(problem).volume, problem.filter.volume
         loads = ceil_div(tile.pixels, WARP)
         slices, group_bytes = BAND_CHANNELS * size // SLICE_BYTES, width * size
         products = WARP // SIDE * slices * max(width // 8, SLICE_BYTES // group_bytes)
@@ -59,7 +63,7 @@ class BandPlan:
         )
         work = own.and_then(tap, loads * taps).and_then(band_fill(_patch(tile, problem), self.input, size, machine))
         resident = machine.resident_blocks(THREADS, 128 if width == 4 else 80, self.shared_bytes)
-        waste = run_waste(problem.output, self.tile.x, problem) ** _phases(problem).x ** 2
+        waste = run_waste(problem.output, self.tile.x, problem) ** phases_of(problem).x ** 2
         return launch_estimate(work, _blocks(tile, problem), resident, self.shared_bytes, 0, problem, machine, waste)
 
     def __str__(self) -> str:
@@ -98,7 +102,7 @@ def band_fill(pixels: int, load_mode: LoadMode, size: int, machine: Machine) -> 
 
 
 def band_plans(problem: Problem, machine: Machine) -> Iterator[BandPlan]:
-    fits = problem.filter.volume <= MOST_TAPS and _phases(problem).volume <= MOST_PHASES
+    fits = problem.filter.volume <= MOST_TAPS and phases_of(problem).volume <= MOST_PHASES
     if problem.form is Form.weight_gradient or not has_bands(problem) or not fits:
         return
     group_bytes, weight = problem.weight.size.c * problem.dtype.bytes, problem.weight.stride
@@ -108,18 +112,14 @@ def band_plans(problem: Problem, machine: Machine) -> Iterator[BandPlan]:
         LoadMode.down if abs(weight.n) < abs(weight.c) else LoadMode.across,
     )
     for tile in tiles_of(problem.output.size.n, _image(problem), (2 * THREADS, THREADS, THREADS // 2, THREADS // 4)):
-        stages = min(WARPS, ceil_div(tile.pixels, WARP) * _phases(problem).volume) * STAGE_BYTES
+        stages = min(WARPS, ceil_div(tile.pixels, WARP) * phases_of(problem).volume) * STAGE_BYTES
         shared_bytes = BAND_CHANNELS * CHANNEL_BYTES + weights + _patch(tile, problem) * band_pitch(problem) + stages
         if shared_bytes <= machine.shared_bytes and _blocks(tile, problem) <= MAX_COUNT:
             yield BandPlan(Math.of(problem), tile.box, tile.images, *load_modes, shared_bytes)
 
 
-def _phases(problem: Problem) -> Triple:
-    return problem.stride if problem.form is Form.transposed else Triple(1, 1, 1)
-
-
 def _image(problem: Problem) -> Triple:
-    return Triple(*map(ceil_div, problem.output.size.pixels, _phases(problem)))
+    return Triple(*map(ceil_div, problem.output.size.pixels, phases_of(problem)))
 
 
 def _blocks(tile: Tile, problem: Problem) -> int:

@@ -80,7 +80,7 @@ def launch_estimate(
     bounds[estimate.L2] = l2_nanoseconds(traffic, busiest / blocks, machine)
     bounds[estimate.DRAM] = dram_waste * moved / machine.dram_gbs / DRAM_SHARE
     bounds[estimate.LATENCY] = ceil_div(busiest, resident) * (work.waiting_ns + slowest(*own.values()))
-    busy = sum(time**3 for time in bounds.values()) ** (1 / 3)
+    busy = slowest(*bounds.values(), power=estimate.QUEUEING)
     bounds[estimate.LAUNCH] = machine.launch_ns + passes_ns
     return Estimate(
         bounds[estimate.LAUNCH] + busy,

@@ -6,12 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vggkernels.planner.estimate import Estimate
+from vggkernels.planner.estimate import LINE_BYTES, SECTOR_BYTES, Estimate
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Math, ceil_div, round_up
+from vggkernels.planner.plans import WARP, Math, Plan, Settings, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
-from vggkernels.planner.sm80.gather.gemm_model import estimate_gemm
+from vggkernels.planner.sm80 import SIDE, SLICE_BYTES, SLICES
+from vggkernels.planner.sm80.gather.cost import (
+    PASS_NS,
+    Work,
+    instructions_per_fragment,
+    launch_estimate,
+    memory_ns,
+    parts_ns,
+    products_per_mma,
+)
 from vggkernels.planner.sm80.gather.limits import workspace_limit
 from vggkernels.planner.sm80.gather.product import (
     LoadMode,
@@ -23,13 +32,17 @@ from vggkernels.planner.sm80.gather.product import (
     product_of,
     strides_of,
 )
-from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES, SLICES, THREADS, Shape
+from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES, THREADS, WARPS, Shape
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS
 
 BOUNDS_BITS = 30
 MAX_RUNS = 256  # that one block adds up in full fp32
 MANY_RESULTS = 100_000  # whose scattered stores take longer than another kernel
 WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tightest are not worth a plan
+# Instructions of one warp.
+BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 275, 80, 55
+VECTOR_INSTRUCTIONS, ELEMENT_INSTRUCTIONS = 8, 7
+BLOCK_NS, STEP_NS = 550, 200  # of chains of dependent instructions and barriers
 
 
 class Source(NamedTuple):
@@ -38,7 +51,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GemmPlan:
+class GemmPlan(Plan):
     kernel: str
     math: Math
     shape: int
@@ -51,15 +64,56 @@ class GemmPlan:
     input: Source
     other: Source
     shared_bytes: int
-    workspace_bytes: int
     product: Product
+    workspace_bytes: int = 0
 
     @property
     def tile(self) -> tuple[int, int]:
         return SHAPES[self.shape][:2]
 
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile, self.stages, self.split_k)
+
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
-        return estimate_gemm(self, problem, machine)
+        shape, product, size = SHAPES[self.shape], self.product, problem.dtype.bytes
+        steps = ceil_div(shape.steps(round(product.mean_length), size), self.split_k)
+        operands, load_modes = operands_of(problem), (self.input.load_mode, self.other.load_mode)
+        used = (min(shape.rows, product.rows), min(shape.columns, product.columns))
+        planars = self.planar, self.planar and problem.form is Form.weight_gradient
+        fills = [
+            _fill(operand, load_mode, planar, lines * SLICES * SLICE_BYTES, real / lines, machine)
+            for operand, load_mode, planar, lines, real in zip(
+                operands, load_modes, planars, shape[:2], used, strict=True
+            )
+        ]
+        fill = fills[0].and_then(fills[1])
+        fragments = SLICES * (shape.rows * WARPS // shape.row_warps + shape.columns * shape.row_warps) / SIDE
+        products = SLICES * shape.rows * shape.columns / (SIDE * 8) * products_per_mma(self.math)
+        instructions = WARPS * STEP_INSTRUCTIONS + fragments * instructions_per_fragment(self.math) + products
+        quads = shape.rows * shape.columns / (4 * WARP)
+        latency = memory_ns(machine)
+        residuals = quads / WARPS * bool(problem.extras.residual)  # a warp waits for each in turn
+        work = Work(
+            WARPS * BLOCK_INSTRUCTIONS + quads * QUAD_INSTRUCTIONS + steps * (instructions + fill.instructions),
+            steps * products,
+            quads * 20 + steps * (4 * fragments + fill.wavefronts),
+            steps * fill.l2_bytes + used[0] * used[1] * (4 if self.parts else size),
+            BLOCK_NS
+            + (1 + residuals) * latency
+            + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (self.stages - 1))),
+        )
+        moved = [
+            2 * operand.packed_bytes
+            for operand, load_mode in zip(operands, load_modes, strict=True)
+            if load_mode is LoadMode.packed
+        ]
+        passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)
+        results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
+        passes += parts_ns(results, self.split_k, machine) * self.parts
+        resident = machine.resident_blocks(THREADS, shape.registers(self.math), self.shared_bytes)
+        blocks = shape.tiles(product) * self.split_k
+        return launch_estimate(work, blocks, resident, self.shared_bytes, passes, problem, machine)
 
     def __str__(self) -> str:
         shape, other = SHAPES[self.shape], "weights" if self.kernel == "gather_convolution" else "gradient"
@@ -130,8 +184,8 @@ def gemm_plan(
         input,
         other,
         shared_bytes(stages),
-        end,
         product,
+        end,
     )
 
 
@@ -160,3 +214,28 @@ def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) 
     filling = [machine.multiprocessors * each // shape.tiles(product) for each in (1, 2, shape.resident_blocks)]
     counts = {least, *(max(least, min(count, steps // 2)) for count in filling)}
     return sorted({ceil_div(steps, ceil_div(steps, count)) for count in counts})
+
+
+def _fill(
+    operand: Operand, load_mode: LoadMode, planar: bool, tile_bytes: int, real_share: float, machine: Machine
+) -> Work:
+    """Of one operand's tile."""
+    size, real_bytes = operand.element_bytes, tile_bytes * real_share
+    vectors = tile_bytes / VECTOR_BYTES / WARP
+    if not load_mode.by_element:
+        run = LINE_BYTES if planar else min(LINE_BYTES, operand.padded_channels * size)
+        lines = real_bytes / run + tile_bytes / LINE_BYTES
+        return Work(vectors * VECTOR_INSTRUCTIONS, 0, lines, real_bytes * max(1, SECTOR_BYTES / run), 0)
+    loads = tile_bytes / size / WARP
+    step = (
+        operand.line_step
+        if planar or load_mode is LoadMode.down
+        else abs(operand.layout.stride.c) * (8 if size == 2 else 1)
+    )
+    lines_per_load = min(2 + WARP * step * size / LINE_BYTES, 8 if step * size <= LINE_BYTES and not planar else WARP)
+    waits = ceil_div(tile_bytes, 2 * THREADS * VECTOR_BYTES) * (size == 2)
+    wavefronts = (
+        loads * (real_share * lines_per_load + 12 * (size == 4 and load_mode is LoadMode.down))
+        + tile_bytes / LINE_BYTES
+    )
+    return Work(loads * ELEMENT_INSTRUCTIONS, 0, wavefronts, real_bytes, waits * machine.dram_latency_ns)

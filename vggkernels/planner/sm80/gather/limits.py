@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from vggkernels.planner.estimate import operand_bytes
-from vggkernels.planner.limits import MAX_COUNT
+from vggkernels.planner.limits import MAX_COUNT, stores_one_tensor
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math
-from vggkernels.planner.problem import Dtype, Form, Keep, Layout, Mask, Problem
+from vggkernels.planner.problem import Dtype, Form, Layout, Problem
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES, is_vgg_like
 
 MAX_OFFSET = 2**31 - 1  # in elements
@@ -15,9 +15,9 @@ SPARE_WORKSPACE_BYTES = 8 * 2**20
 
 def in_reach(problem: Problem, machine: Machine) -> bool:
     extras = problem.extras
-    if problem.dtype is Dtype.float64 or machine.capability < (75 if Math.of(problem) is Math.fp16 else 80):
+    if problem.dtype is Dtype.float64 or machine.capability < Math.of(problem).least_capability:
         return False
-    if problem.pool > 1 or extras.keep is not Keep.nothing or extras.mask is not Mask.none:
+    if not stores_one_tensor(problem):
         return False
     weight = problem.weight._replace(size=problem.weight.size._replace(n=problem.output.size.c // problem.groups))
     spans = [_span(layout) for layout in (problem.input, problem.output, extras.residual) if layout]

@@ -9,13 +9,14 @@ from itertools import product
 from vggkernels.planner.estimate import LINE_BYTES, Estimate
 from vggkernels.planner.limits import MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import WARP, Math, ceil_div
+from vggkernels.planner.plans import WARP, Math, Plan, Settings, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Problem, Triple
+from vggkernels.planner.sm80 import SIDE, SLICE_BYTES
 from vggkernels.planner.sm80.gather.band import BAND_CHANNELS, band_fill, band_load_mode, band_pitch, has_bands
 from vggkernels.planner.sm80.gather.cost import Work, instructions_per_fragment, launch_estimate, parts_ns, run_waste
 from vggkernels.planner.sm80.gather.limits import workspace_limit
 from vggkernels.planner.sm80.gather.product import LoadMode
-from vggkernels.planner.sm80.gather.shapes import SIDE, SITE_BYTES, SLICE_BYTES, THREADS, WARPS
+from vggkernels.planner.sm80.gather.shapes import SITE_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.stem import thin_bytes, thin_fill, thin_units
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
 
@@ -26,7 +27,7 @@ BLOCK_NS, TILE_NS = 2000, 330
 
 
 @dataclass(frozen=True)
-class PatchGradientPlan:
+class PatchGradientPlan(Plan):
     kernel: str
     math: Math
     channels: int
@@ -37,7 +38,11 @@ class PatchGradientPlan:
     input: LoadMode
     other: LoadMode
     shared_bytes: int
-    workspace_bytes: int
+    workspace_bytes: int = 0
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile, split_k=self.split_k)
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         tile, size, output = Tile(self.images, self.tile), problem.dtype.bytes, problem.output.size

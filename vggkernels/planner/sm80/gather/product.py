@@ -114,8 +114,13 @@ class Product(NamedTuple):
     bounds_bits: int  # that the phase's taps take in a site
 
 
+def phases_of(problem: Problem, stride: Triple | None = None) -> Triple:
+    """A transposed layer is one ordinary layer for each position within its stride."""
+    return (stride or problem.stride) if problem.form is Form.transposed else Triple(1, 1, 1)
+
+
 def product_of(problem: Problem, stride: Triple, channels: int) -> Product:
-    phases = stride if problem.form is Form.transposed else Triple(1, 1, 1)
+    phases = phases_of(problem, stride)
     skips = [step // math.gcd(step, dilation) for step, dilation in zip(phases, problem.dilation, strict=True)]
     taps = list(map(ceil_div, problem.filter, skips))
     bits = sum(2 * (count - 1).bit_length() + 2 for count in taps)

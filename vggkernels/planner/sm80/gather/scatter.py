@@ -8,8 +8,9 @@ from math import gcd
 
 from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import REGISTERS, Machine
-from vggkernels.planner.plans import WARP, Math, ceil_div, round_up
+from vggkernels.planner.plans import WARP, Math, Plan, Settings, ceil_div, even_share, round_up
 from vggkernels.planner.problem import Form, Pair, Problem
+from vggkernels.planner.sm80 import SIDE, SLICE_BYTES
 from vggkernels.planner.sm80.gather.cost import (
     Work,
     instructions_per_fragment,
@@ -19,8 +20,8 @@ from vggkernels.planner.sm80.gather.cost import (
     run_waste,
 )
 from vggkernels.planner.sm80.gather.product import operands_of
-from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, SLICE_BYTES, THREADS, WARPS
-from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, even_side, walkers
+from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, THREADS, WARPS
+from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, walkers
 
 # As in csrc/sm80/gather/scatter.cu.
 CHUNK_BYTES, MOST_PHASES = 2 * SLICE_BYTES, 32
@@ -33,7 +34,7 @@ BLOCK_NS, TILE_NS = 1000, 750
 
 
 @dataclass(frozen=True)
-class ScatterPlan:
+class ScatterPlan(Plan):
     math: Math
     columns: int
     tile: Pair
@@ -41,7 +42,10 @@ class ScatterPlan:
     vectors: bool
     shared_bytes: int
     kernel = "gather_scatter"
-    workspace_bytes = 0
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile)
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         stride, size, halo = problem.stride, problem.dtype.bytes, _halo(problem)
@@ -89,8 +93,8 @@ def scatter_plans(problem: Problem, machine: Machine) -> Iterator[ScatterPlan]:
     halo, (_, height, width) = _halo(problem), map(ceil_div, problem.output.size.pixels, problem.stride)
     columns = 32 if Math.of(problem) is Math.fp32 or _columns(problem) <= 32 else 64
     tiles = {
-        Pair(even_side(height, rows), x)
-        for x in {even_side(width, box - halo.x) for box in (16, 18, 21, 25, 32, 64, THREADS) if box > halo.x}
+        Pair(even_share(height, rows), x)
+        for x in {even_share(width, box - halo.x) for box in (16, 18, 21, 25, 32, 64, THREADS) if box > halo.x}
         for pixels in BOXES
         if (rows := pixels // (x + halo.x) - halo.y) > 0
     }

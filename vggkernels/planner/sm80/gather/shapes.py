@@ -7,12 +7,12 @@ from typing import NamedTuple
 from vggkernels.planner.machine import REGISTERS
 from vggkernels.planner.plans import WARP, Math, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.sm80 import SLICE_BYTES, SLICES
 from vggkernels.planner.sm80.gather.product import Product
 
-THREADS, SLICES, MOST_STAGES = 256, 4, 5
+THREADS, MOST_STAGES = 256, 5
 PLANAR_SHAPES = 3
 WARPS = THREADS // WARP
-SIDE, SLICE_BYTES = 16, 32  # of one fragment
 SITE_BYTES, CHANNEL_BYTES, PHASE_BYTES = 8, 12, 84
 
 

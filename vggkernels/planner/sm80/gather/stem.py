@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import REGISTERS, Machine
-from vggkernels.planner.plans import WARP, Math, ceil_div
+from vggkernels.planner.plans import WARP, Math, Plan, Settings, ceil_div
 from vggkernels.planner.problem import Form, Problem, Triple
+from vggkernels.planner.sm80 import SIDE
 from vggkernels.planner.sm80.gather.cost import (
     Work,
     launch_estimate,
@@ -17,7 +18,7 @@ from vggkernels.planner.sm80.gather.cost import (
     run_waste,
     split_instructions,
 )
-from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, SIDE, THREADS, WARPS
+from vggkernels.planner.sm80.gather.shapes import CHANNEL_BYTES, THREADS, WARPS
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, Tile, patch_of, tiles_of, walkers
 
 FRAGMENT_BYTES, TABLE_BYTES = 512, 8 * THREADS + WARPS * 8 * (WARP + 4) * 4
@@ -28,7 +29,7 @@ BLOCK_NS, TILE_NS = 450, 800
 
 
 @dataclass(frozen=True)
-class StemPlan:
+class StemPlan(Plan):
     math: Math
     channels: int
     tile: Triple
@@ -36,7 +37,10 @@ class StemPlan:
     blocks: int
     shared_bytes: int
     kernel = "gather_stem"
-    workspace_bytes = 0
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.tile)
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         output, size = problem.output.size, problem.dtype.bytes

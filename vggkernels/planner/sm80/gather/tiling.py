@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ceil_div, round_up
+from vggkernels.planner.plans import ceil_div, even_share
 from vggkernels.planner.problem import Problem, Triple
 
 FEW_CHANNELS = 4
@@ -29,11 +29,6 @@ class Tile(NamedTuple):
         return "×".join(map(str, (self.images, *self.box)))
 
 
-def even_side(size: int, most: int, grain: int = 1) -> int:
-    """The shortest side that needs no more tiles than `most` does."""
-    return round_up(ceil_div(size, ceil_div(size, most // grain * grain)), grain)
-
-
 def tiles_of(batch: int, image: Triple, sizes: Iterable[int], grain: int = 1) -> list[Tile]:
     """For each limit on the pixels, the tiles that cover the batch best. Their widths are multiples of `grain`."""
 
@@ -44,10 +39,10 @@ def tiles_of(batch: int, image: Triple, sizes: Iterable[int], grain: int = 1) ->
     best = []
     for pixels in sizes:
         tiles = set()
-        for x in {even_side(image.x, most, grain) for most in (8, 16, 20, 32, 64, pixels) if most <= pixels}:
-            for z in {even_side(image.z, most) for most in (1, 2, 4, pixels // x) if most <= pixels // x}:
-                box = Triple(z, even_side(image.y, pixels // (x * z)), x)
-                tiles.add(Tile(even_side(batch, pixels // box.volume), box))
+        for x in {even_share(image.x, most, grain) for most in (8, 16, 20, 32, 64, pixels) if most <= pixels}:
+            for z in {even_share(image.z, most) for most in (1, 2, 4, pixels // x) if most <= pixels // x}:
+                box = Triple(z, even_share(image.y, pixels // (x * z)), x)
+                tiles.add(Tile(even_share(batch, pixels // box.volume), box))
         best += [tile for _, tile in sorted((cost(tile, pixels), tile) for tile in tiles)[:TILES_PER_SIZE]]
     return sorted(set(best))
 
@@ -60,4 +55,4 @@ def patch_of(tile: Tile, problem: Problem) -> int:
 
 def walkers(tiles: int, sets: int, resident: int, machine: Machine) -> int:
     """How many blocks of each of `sets` walk over the tiles, so that all are resident and have equal shares."""
-    return even_side(tiles, max(1, machine.multiprocessors * resident // sets))
+    return even_share(tiles, max(1, machine.multiprocessors * resident // sets))

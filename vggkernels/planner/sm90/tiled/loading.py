@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from enum import Enum
 from itertools import pairwise
 from math import gcd
+from typing import NamedTuple
 
 from vggkernels.planner.limits import MAX_COUNT, packed_weight_limit
-from vggkernels.planner.plans import ROW_BYTES, Loader, Loading, Math, ceil_div
+from vggkernels.planner.plans import ROW_BYTES, Math, ceil_div
 from vggkernels.planner.problem import Dims, Form, Layout, Pair, Problem
 from vggkernels.planner.sm90.tiled.unfolding import MAX_STRIDE, unfolding
 
@@ -18,6 +20,36 @@ K_STEPS = 4  # wgmmas across one row
 MAX_BOXES, MAX_BOX_TAPS = 12, 50
 MAX_TMA_STRIDE_BYTES = 2**40
 MAX_PACKED_INPUT_BYTES = 16 * 2**20  # a copy this small stays in L2
+
+
+class Loader(Enum):
+    tma = 0
+    planes = 1
+    quads = 2
+    gather = 3
+    transpose = 4
+    im2col = 5
+
+    @property
+    def copies(self) -> bool:
+        """Whether TMA fills the input's slots as they are, with no warps that convert."""
+        return self in (Loader.tma, Loader.im2col)
+
+
+class Loading(NamedTuple):
+    """How the operands reach shared memory."""
+
+    loader: Loader
+    input_warps: int
+    pack_input: bool
+    pack_weight: bool
+    weights_across: bool
+    chunks: int
+    half_last_chunk: bool
+    taps: int  # of the whole filter, as the main loop walks it; on average, where there are phases
+    packed_input_offset: int
+    workspace_bytes: int
+    input_mask: Pair = Pair(0, 0)
 
 
 def is_flat(problem: Problem) -> bool:

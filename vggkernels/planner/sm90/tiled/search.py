@@ -7,34 +7,30 @@ from itertools import product
 
 from vggkernels.planner.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import (
-    GROUP_CHANNELS,
-    ROW_BYTES,
-    WARP,
-    Loader,
-    Loading,
-    Math,
-    Pixels,
-    Schedule,
-    Store,
-    TiledPlan,
-    Tiling,
-    ceil_div,
-    round_up,
-)
+from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Kernel, Math, Pixels, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Pair, Problem
 from vggkernels.planner.sm90.tiled.loading import (
     FEW_WARPS,
     K_STEPS,
     MANY_WARPS,
     MAX_BOXES,
+    Loader,
+    Loading,
     is_vgg_like,
     loadings,
     sharing,
 )
-from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot, lay_out
-from vggkernels.planner.sm90.tiled.stores import fits_general_store, float_stage, general_store, lone_store, plane_grain
-from vggkernels.planner.sm90.tiled.tiles import MAX_BOX_SIDE, TileSpace, best_tiling
+from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
+from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot
+from vggkernels.planner.sm90.tiled.stores import (
+    Store,
+    fits_general_store,
+    float_stage,
+    general_store,
+    lone_store,
+    plane_grain,
+)
+from vggkernels.planner.sm90.tiled.tiles import MAX_BOX_SIDE, TileSpace, Tiling, best_tiling
 from vggkernels.planner.sm90.tiled.unfolding import runs, unfolding
 
 # The values of wgmma's N that csrc/sm90/tiled_kernel.cu is built for.
@@ -125,8 +121,7 @@ class _Launches:
 
     def of(self, schedule: Schedule, tiling: Tiling) -> Iterator[TiledPlan]:
         problem, machine, loading = self.problem, self.machine, self.loading
-        job_channels = GROUP_CHANNELS * (2 if schedule is Schedule.cooperative_channels else 1)
-        channel_blocks = ceil_div(problem.output.size.c, job_channels)
+        channel_blocks = ceil_div(problem.output.size.c, schedule.job_channels)
         jobs = tiling.tiles.volume * channel_blocks
         raw_box_width = _raw_box_width(problem, tiling) if loading.loader is Loader.transpose else 0
         if raw_box_width and not _raw_box_fits(problem, tiling, raw_box_width):
@@ -141,7 +136,7 @@ class _Launches:
             for stages, depth in product(_stage_counts(schedule, block_jobs, ranks), (2, 3) if raw_box_width else (0,)):
                 demand = Demand(
                     tiling,
-                    weight_slot_bytes=job_channels * ROW_BYTES,
+                    weight_slot_bytes=schedule.job_channels * ROW_BYTES,
                     stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
                     stages=stages,
                     taps_per_job=max(ceil_div(loading.chunks, ranks) * loading.taps, 2 * self.phased),
@@ -155,24 +150,9 @@ class _Launches:
                     raw_box_width=raw_box_width,
                 )
                 if shared := allot(demand):
-                    yield TiledPlan(self.math, loading, schedule, tiling, shared, jobs, blocks, ranks, store, floats)
-
-
-def with_stages(plan: TiledPlan, stages: int) -> TiledPlan:
-    """The plan with that many slots of weights, and the room that they leave for inputs."""
-    shared = plan.shared
-    if not 2 <= stages <= MAX_SLOTS:
-        raise ValueError(f"stages must be between 2 and {MAX_SLOTS}, but is {stages}")
-    for inputs in range(shared.inputs.slots, min(shared.inputs.slots, 2) - 1, -1):
-        pipelines = (
-            shared.inputs._replace(slots=inputs),
-            shared.weights._replace(slots=stages),
-            shared.stages,
-            shared.raw_boxes,
-        )
-        if laid := lay_out(plan.tiling, *pipelines, shared.raw_box_width, resident=False, clustered=plan.ranks > 1):
-            return plan._replace(shared=laid)
-    raise ValueError(f"stages={stages} needs more shared memory than a block has, with {plan}")
+                    yield TiledPlan(
+                        self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats
+                    )
 
 
 def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
@@ -207,3 +187,10 @@ def _stage_counts(schedule: Schedule, block_jobs: int, ranks: int) -> tuple[int,
     if schedule is Schedule.ping_pong and block_jobs == 1:
         return (1,)
     return (2,) if ranks > 1 else (2, 1)
+
+
+KERNEL = Kernel(
+    "tiled",
+    tiled_plans,
+    takes="layers and input gradients of one group within TMA's limits, and pooling only at stride 1 in 2-D",
+)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from vggkernels.planner.plans import ROW_BYTES, Pipeline, SharedMemory, Tiling, round_up
+from vggkernels.planner.plans import ROW_BYTES, round_up
 from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.sm90.tiled.tiles import Tiling
 
 CAPACITY = 227 * 1024
 BARRIER_BYTES = 1280  # two pipelines, the stage and the raw boxes
@@ -14,6 +15,27 @@ MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a pipeline within 
 MAX_WRITTEN_SLOTS = 16  # of a pipeline that warps fill: see Pipeline::await_writable in csrc/sm90/pipeline.cuh
 # Weights that are asked for sooner than their latency needs only hold up the block's other loads.
 PACKED_WEIGHT_SLOTS, COLD_WEIGHT_SLOTS = 6, 9  # from L2, and from DRAM
+
+
+class Pipeline(NamedTuple):
+    offset: int
+    slot_bytes: int
+    slots: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.slot_bytes * self.slots
+
+
+class SharedMemory(NamedTuple):
+    inputs: Pipeline
+    weights: Pipeline
+    stages: Pipeline
+    raw_boxes: Pipeline
+    raw_box_width: int
+    resident: bool
+    barrier_offset: int
+    bytes: int
 
 
 class Demand(NamedTuple):
@@ -32,6 +54,11 @@ class Demand(NamedTuple):
     packed_weights: bool
     raw_boxes: int  # for the transposing loader
     raw_box_width: int
+
+
+def check_stages(stages: int) -> None:
+    if not 2 <= stages <= MAX_SLOTS:
+        raise ValueError(f"stages must be between 2 and {MAX_SLOTS}, but is {stages}")
 
 
 def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:

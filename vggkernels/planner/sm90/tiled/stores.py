@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
-from vggkernels.planner.plans import Store
+from enum import Enum
+
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Form, Keep, Layout, Mask, Problem
 from vggkernels.planner.sm90.tiled.loading import folds, in_tma_range
 
 MAX_GENERAL_SPAN = 2**32  # elements: the general store's offsets have 32 bits
 _SLOPED = (Activation.leaky_relu, Activation.prelu)
+
+
+class Store(Enum):
+    plain = 0
+    general = 1
+    packed = 2
+    tma_rows = 3
+    tma_planes = 4
+
+    @property
+    def copies(self) -> bool:
+        """Whether TMA stores the stage as it is."""
+        return self in (Store.tma_rows, Store.tma_planes)
 
 
 def general_store(problem: Problem, ranks: int) -> bool:

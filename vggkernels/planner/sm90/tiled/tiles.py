@@ -6,12 +6,32 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from vggkernels.planner.plans import Pixels, Tiling, ceil_div, round_up
+from vggkernels.planner.plans import OCTET, Pixels, ceil_div, even_share
 from vggkernels.planner.problem import Pair
 
 MAX_BOX_SIDE = 256  # TMA's limit
-OCTET = 8  # wgmma reads its columns from shared memory in runs of eight rows
 WIDTHS = (8, 14, 16, 28, 32, 56, 64, 128, 256)
+
+
+class Tiling(NamedTuple):
+    """How the output's pixels are cut into tiles, and how a tile's input lies in shared memory."""
+
+    style: str
+    columns: int
+    tile: Pixels
+    part: Pixels
+    second_part: Pixels
+    tiles: Pixels
+    column_step: Pixels
+    box: Pixels
+    row_step: Pixels
+    octet_step: int
+    shifts: int
+    transposed: bool
+
+    @property
+    def dense(self) -> bool:
+        return self.style == "dense"
 
 
 class TileSpace(NamedTuple):
@@ -25,12 +45,6 @@ class TileSpace(NamedTuple):
     loads: int = 1  # for each chunk, unless each filter column has its own
     stride: int = 1  # the larger of the two
     stacks: bool = True  # a tile may hold several images
-
-
-def even_share(total: int, most: int, grain: int) -> int:
-    """The smallest side that covers `total` in as few tiles as `most` does; 0 if none fits."""
-    most -= most % grain
-    return round_up(ceil_div(total, ceil_div(total, most)), grain) if most > 0 else 0
 
 
 def _assemble(tile_space: TileSpace, style: str, columns: int, part: Pixels, second: Pixels) -> Tiling:
@@ -71,7 +85,7 @@ def _rows(tile_space: TileSpace, style: str, columns: int, halves: int, width: i
     rows = (columns - width) // pitch + 1
     if rows >= size.y and size.n >= halves and tile_space.stacks:
         image_rows = size.y + tile_space.halo.y + (style == "wrapped")
-        images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1, 1)
+        images = even_share(ceil_div(size.n, halves), (rows - size.y) // image_rows + 1)
         yield _assemble(tile_space, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
     elif height := even_share(ceil_div(size.y, halves), rows, tile_space.grain):
         yield _assemble(tile_space, style, columns, Pixels(1, height, width), Pixels(0, (halves - 1) * height, 0))

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vggkernels.planner.limits import MAX_COUNT
-from vggkernels.planner.plans import Pixels, Tiling, ceil_div
+from vggkernels.planner.plans import OCTET, Pixels, ceil_div
 from vggkernels.planner.problem import Form, Problem
-from vggkernels.planner.sm90.tiled.tiles import OCTET
+from vggkernels.planner.sm90.tiled.tiles import Tiling
 
 MAX_STRIDE = 8
 OFFSET_BITS = (16, 8, 5)  # of corners and offsets, where the tensor map has one, two or three axes of pixels

@@ -5,15 +5,21 @@ Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or o
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from vggkernels.planner.estimate import DRAM, LAUNCH, Estimate, Level, blockwise_dram, operand_bytes, slowest
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ROW_BYTES, Loader, TiledPlan
+from vggkernels.planner.plans import ROW_BYTES
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.sm90.tiled.cost.epilogue import turns
 from vggkernels.planner.sm90.tiled.cost.launch import launching
 from vggkernels.planner.sm90.tiled.cost.loaders import latency
 from vggkernels.planner.sm90.tiled.cost.loop import LOADERS, Chunk, chunk_of
 from vggkernels.planner.sm90.tiled.cost.work import Work, work_of
+from vggkernels.planner.sm90.tiled.loading import Loader
+
+if TYPE_CHECKING:
+    from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 FIRST_BOXES = 3
 FIRST_CHUNK_SHARE = 0.5  # of a later one's time: nothing else uses the multiprocessor yet

@@ -6,16 +6,16 @@ from math import gcd, sqrt
 from typing import NamedTuple
 
 from vggkernels.planner.estimate import LINE_BYTES, SECTOR_BYTES, slowest
-from vggkernels.planner.plans import ROW_BYTES, WARP, Loader, Math, ceil_div
+from vggkernels.planner.plans import OCTET, ROW_BYTES, WARP, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.sm90.tiled.cost.work import Work
-from vggkernels.planner.sm90.tiled.tiles import OCTET
+from vggkernels.planner.sm90.tiled.loading import Loader
 
 QUAD = 4  # as in csrc/sm90/rows.cuh
 READ_PASSES, WRITE_PASSES = 3, 6  # that a warp waits for each of its own through shared memory, beside the tensor cores
 
 
-class Loading(NamedTuple):
+class Conversion(NamedTuple):
     """Of one chunk."""
 
     nanoseconds: float = 0
@@ -28,20 +28,20 @@ def latency(work: Work) -> float:
     return machine.dram_latency_ns + machine.l2_latency_ns + work.busy * machine.costs.queue_ns
 
 
-def loaders_time(work: Work) -> Loading:
+def loaders_time(work: Work) -> Conversion:
     loader = work.plan.loading.loader
     if loader.copies:
-        return Loading()
+        return Conversion()
     return _transposing(work) if loader is Loader.transpose else _reading(work)
 
 
-def _reading(work: Work) -> Loading:
+def _reading(work: Work) -> Conversion:
     """A warp's loads go out together and come back together, so their latency and their lines add up."""
     plan, problem, machine = work.plan, work.problem, work.machine
     loading, tiling, box, costs = plan.loading, plan.tiling, plan.tiling.box, machine.costs
     loads, real = float(plan.math.chunk_channels), work.channels
     # Other blocks of output channels find their input in L2, and other taps theirs in L1.
-    fetches = 1 + tiling.tiles.volume / plan.jobs
+    fetches = 1 + 1 / plan.channel_blocks
     if loading.loader is Loader.quads:
         loads, real = loads / QUAD, real / 2 / QUAD  # two loads share a sector
     elif loading.loader is Loader.gather:
@@ -57,10 +57,10 @@ def _reading(work: Work) -> Loading:
     trips = max(bundles / loading.input_warps, 1 / plan.shared.inputs.slots)
     trip = costs.trip_ns + loads * costs.element_ns + (plan.math is Math.fp32) * costs.splitting_ns
     time = trips * trip + lines * machine.line_ns + sectors * fetches * work.busy * costs.fresh_line_ns
-    return Loading(time, lines, lines / 2)
+    return Conversion(time, lines, lines / 2)
 
 
-def _transposing(work: Work) -> Loading:
+def _transposing(work: Work) -> Conversion:
     """Neighbouring lanes take neighbouring rows of the box, which share banks if they lie an even step apart."""
     plan, machine, size = work.plan, work.machine, work.problem.dtype.bytes
     box, warps, costs = plan.tiling.box, plan.loading.input_warps, machine.costs
@@ -76,4 +76,4 @@ def _transposing(work: Work) -> Loading:
     )
     wait = latency(work) / (plan.shared.raw_boxes.slots - warps)
     rows = plan.math.chunk_channels * box.y * plan.shared.raw_box_width * size / ROW_BYTES
-    return Loading(raw_boxes * slowest(raw_box / warps, wait), raw_boxes * (reads + writes), rows)
+    return Conversion(raw_boxes * slowest(raw_box / warps, wait), raw_boxes * (reads + writes), rows)

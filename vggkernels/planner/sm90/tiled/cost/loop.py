@@ -6,11 +6,11 @@ from math import sqrt
 from typing import NamedTuple
 
 from vggkernels.planner.estimate import CROWDED, ISSUE, L2, LATENCY, SHARED, TENSOR_CORES, slowest
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Loader, Math
+from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Math
 from vggkernels.planner.sm90.tiled.cost.loaders import latency, loaders_time
 from vggkernels.planner.sm90.tiled.cost.traffic import fetching
 from vggkernels.planner.sm90.tiled.cost.work import Work
-from vggkernels.planner.sm90.tiled.loading import MANY_WARPS
+from vggkernels.planner.sm90.tiled.loading import MANY_WARPS, Loader
 
 LOADERS = "loading warps"
 STAGES = 5  # for `slowest`

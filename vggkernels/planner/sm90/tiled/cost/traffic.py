@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vggkernels.planner.estimate import CROWDED, LINE_BYTES, SECTOR_BYTES, slowest
-from vggkernels.planner.plans import ROW_BYTES, Loader
+from vggkernels.planner.plans import ROW_BYTES
 from vggkernels.planner.problem import Layout
-from vggkernels.planner.sm90.tiled.cost.loaders import Loading
+from vggkernels.planner.sm90.tiled.cost.loaders import Conversion
 from vggkernels.planner.sm90.tiled.cost.work import Work
+from vggkernels.planner.sm90.tiled.loading import Loader
 
 SHARING = 1 / 3  # a row that n blocks want costs each of them n ** -SHARING of a row of its own
 DRIFT = 2  # blocks with many jobs fall out of step, and their odd rows then cost this many times more
@@ -21,7 +22,7 @@ class _Fetch(NamedTuple):
     crowd: float  # of L2, where all multiprocessors do the same
 
 
-def fetching(work: Work, loader: Loading, inputs: int, weights: int) -> float:
+def fetching(work: Work, loader: Conversion, inputs: int, weights: int) -> float:
     """The time that a chunk's rows need through one multiprocessor's port, or out of L2 with everyone else's."""
     plan, problem = work.plan, work.problem
     weight, input = _weight_row(work), _inputs(work, loader, inputs)
@@ -35,7 +36,7 @@ def fetching(work: Work, loader: Loading, inputs: int, weights: int) -> float:
 def _weight_row(work: Work) -> _Fetch:
     plan, problem, costs = work.plan, work.problem, work.machine.costs
     loading, tiles = plan.loading, plan.tiling.tiles.volume
-    channel_blocks, slot = plan.jobs // tiles, plan.shared.weights.slot_bytes // ROW_BYTES
+    channel_blocks, slot = plan.channel_blocks, plan.shared.weights.slot_bytes // ROW_BYTES
     odd = 0 if loading.pack_weight or loading.weights_across else _misalignment(work, problem.weight) / 2
     # TMA fills the weights of outputs beyond the last with zeros. A block keeps its outputs, or takes all in turn.
     absent = -problem.output.size.c % slot / slot * costs.absent_row_ns
@@ -46,10 +47,10 @@ def _weight_row(work: Work) -> _Fetch:
     return _Fetch(port, shared + (odd + absent / channel_blocks) * (1 + DRIFT * (1 - 1 / work.jobs)))
 
 
-def _inputs(work: Work, loader: Loading, rows: int) -> _Fetch:
+def _inputs(work: Work, loader: Conversion, rows: int) -> _Fetch:
     plan, costs = work.plan, work.machine.costs
     loading, port_row = plan.loading, ROW_BYTES / work.machine.port_gbs
-    sharers: float = plan.jobs // plan.tiling.tiles.volume
+    sharers: float = plan.channel_blocks
     if loading.loader is Loader.im2col:  # its many short loads are shared only while the blocks are in step
         port_row, sharers = 2 * port_row, 1 + (sharers - 1) / work.jobs
     crowded_row = costs.crowded_row_ns / sharers**SHARING

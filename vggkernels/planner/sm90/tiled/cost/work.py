@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Math, Schedule, TiledPlan, ceil_div
+from vggkernels.planner.plans import Math, ceil_div
 from vggkernels.planner.problem import Problem
+
+if TYPE_CHECKING:
+    from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 
 class Work(NamedTuple):
@@ -27,7 +30,7 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
     loading, whole = plan.loading, plan.math.chunk_channels
     blocks = min(plan.blocks, machine.concurrent_blocks(plan.ranks))
     jobs, chunks = ceil_div(plan.jobs * plan.ranks, blocks), ceil_div(loading.chunks, plan.ranks)
-    groups = 1 if plan.schedule is Schedule.ping_pong else 2
+    groups = plan.job_warpgroups
     # The short last chunk helps only if no other rank has as many chunks.
     short = (plan.ranks == 1 or loading.chunks % plan.ranks == 1) / chunks
     channels = whole - short * (-problem.input.size.c % whole)
