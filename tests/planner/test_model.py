@@ -54,7 +54,7 @@ def conv1_sectors(side, channels, tn, ti):
 
 @pytest.mark.parametrize("capacity", [1_000, 2_500, 6_500, 30_000])
 def test_modelled_traffic_is_that_of_a_simulated_cache(capacity):
-    """One size for each rung: no reuse, whole sectors, the register tile, and the whole patch."""
+    """One size for each level of reuse: no reuse, whole sectors, the register tile, and the whole patch."""
     cache, misses = OrderedDict(), 0
     for sector in conv1_sectors(8, 48, tn=8, ti=16):
         misses += cache.pop(sector, True)

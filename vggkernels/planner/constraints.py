@@ -1,4 +1,4 @@
-"""Plans as a user sees them, and the search for the candidate that a user's constraints mean."""
+"""Plans as a user sees them, and the search for the candidate that meets a user's constraints."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Candidate(NamedTuple):
 
 
 def encode(wanted_plans: Plan | Sequence[Plan] | None) -> str | None:
-    """As text, which an operator can take."""
+    """Write the constraints as text, because an operator's schema has no type for them."""
     if wanted_plans is None:
         return None
     listed = list(wanted_plans) if isinstance(wanted_plans, (list, tuple)) else [wanted_plans]
@@ -76,7 +76,10 @@ def decode(text: str | None, direction: str) -> Plan | None:
 
 
 def listed(problem: Problem, sums: Problem | None, machine: Machine | None, direction: str) -> list[Candidate]:
-    """Every candidate, the default first. Those for `sums` count only if no fast kernel takes the whole problem."""
+    """Every candidate, with the default first.
+
+    `sums` is the problem without its epilogue. Its plans count only if no fast kernel takes the whole problem.
+    """
     found = list(_fast(problem, machine))
     if sums and not found:
         found = list(_fast(sums, machine))

@@ -1,4 +1,4 @@
-"""What the model says of one launch, and the parts that all kernels' models share."""
+"""What the model says of one launch, and the parts that all kernels' costs share."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ SECTOR_BYTES, LINE_BYTES = 32, 128
 DRAM, L2, L1, LATENCY, LAUNCH = "DRAM bandwidth", "L2 bandwidth", "L1 throughput", "latency", "launch"
 ISSUE, TENSOR_CORES, SHARED = "instruction issue", "tensor cores", "shared memory"
 LONE_PASS = 2  # a pass through L1 delays its own load twice as long as it holds up others
-PIPELINED, CROWDED, QUEUEING = 8, 4, 3  # for `slowest`
+PIPELINED, CROWDED, QUEUEING = 8, 4, 3  # powers for `slowest`, from the sharpest maximum to the softest
 
 
 class Level(NamedTuple):
-    """`traffic` is what this level hands to the one above it, or takes from it."""
+    """One level of the memory hierarchy. `traffic` is the bytes that pass between it and the level above."""
 
     working_set: float  # what it must hold for the tiles' reuse
     traffic: float
@@ -33,7 +33,7 @@ class Estimate(NamedTuple):
 
     @property
     def bottleneck(self) -> str:
-        """Idle multiprocessors come first where putting them to work would gain a third or more."""
+        """The busiest resource. Idle multiprocessors are named first if using them would save a third or more."""
         name = max(self.bounds, key=self.bounds.__getitem__)
         shared_by_all = max(self.bounds.get(DRAM, 0), self.bounds.get(LAUNCH, 0))
         spread = max(self.bounds[name] * self.busy_share, shared_by_all)
@@ -47,15 +47,15 @@ class Reuse(NamedTuple):
     fetched: float
 
 
-def fetched(capacity: float, rungs: Iterable[Reuse]) -> float:
-    """Each loop of a kernel is a rung: the wider the loop whose data fits, the less is fetched."""
-    return min(rung.fetched for rung in rungs if rung.working_set <= capacity)
+def fetched(capacity: float, loops: Iterable[Reuse]) -> float:
+    """The bytes that a cache fetches. Each loop offers some reuse, and the outermost one whose data fits decides."""
+    return min(loop.fetched for loop in loops if loop.working_set <= capacity)
 
 
 def slowest(*times: float, power: float = PIPELINED) -> float:
-    """A maximum with rounded corners: two resources that are both nearly full get in each other's way.
+    """A smooth maximum (the p-norm), because two resources that are both nearly full get in each other's way.
 
-    A pipeline's stages have buffers between them, and a sharp corner. Warps that queue and wait have a wide one.
+    The stages of a pipeline have buffers between them, and take a high power. Warps that queue take a low one.
     """
     return float(sum(time**power for time in times) ** (1 / power))
 
@@ -76,5 +76,5 @@ def blockwise_dram(problem: Problem, machine: Machine, waves: float) -> tuple[fl
 
 
 def l2_nanoseconds(traffic: float, busiest_share: float, machine: Machine) -> float:
-    """L2 itself, or the port of the multiprocessor that has the largest share of the work."""
+    """The time for that traffic through L2 or through the busiest multiprocessor's port, whichever is longer."""
     return traffic * max(1 / machine.l2_gbs, busiest_share / machine.port_gbs)

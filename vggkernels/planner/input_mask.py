@@ -11,7 +11,7 @@ from vggkernels.planner.selection import choose
 
 
 def masks_while_loading(problem: Problem, machine: Machine) -> bool:
-    """Loading warps are slower than TMA, which the saved pass over memory has to pay for."""
+    """Only loading warps can apply a mask. They are slower than TMA, so the pass that they save must cost more."""
     assert problem.input_mask
     passed = dense((*problem.input.size[:2], *problem.input_mask), 2, channels_last=problem.input.stride.c == 1)
     apart = replace(problem, input=Layout.of(passed.shape, passed.strides), input_mask=None)

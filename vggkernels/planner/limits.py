@@ -1,15 +1,15 @@
-"""What the tensor-core kernels cannot take. The direct kernel takes it instead."""
+"""Limits that several kernels share. The direct kernel takes whatever is beyond all the others."""
 
 from vggkernels.planner.problem import VECTOR_BYTES, Keep, Mask, Problem
 
-# They count sides, pixels of a row and jobs in 32 bits. Whole tensors may be larger.
+# The kernels count sides, the pixels of a row, and jobs in 32 bits. Whole tensors may be larger.
 MAX_COUNT = 2**30
-# Rounding error grows with the length of a sum. These many tensor-core steps keep each precision's promise.
+# Rounding error grows with the length of a sum. Up to this many steps, it stays within each precision's limit.
 MAX_STEPS, MAX_SPLIT_STEPS, MAX_MATVEC_STEPS = 4096, 7200, 512
 
 
 def packed_weight_limit(problem: Problem) -> int:
-    """Twice the weights, and some slack for padding their channels."""
+    """A packed copy may take twice the weights' bytes, plus some slack for padding their channels."""
     return 2 * problem.weight.elements * problem.dtype.bytes + 12 * 2**20
 
 

@@ -24,7 +24,7 @@ class Machine:
     """A file's numbers must lie in these ranges, which admit any GPU but not a number in the wrong unit."""
 
     name: str
-    source: str  # of the rates and latencies
+    source: str  # where the rates and latencies come from
     capability: Annotated[int, Meta(ge=30, le=200)]  # 90 for compute capability 9.0
     multiprocessors: Annotated[int, Meta(ge=1, le=1000)]
     l1_bytes: Annotated[int, Meta(ge=16 * KIB, le=16 * MIB)]  # of one multiprocessor, its shared memory included
@@ -72,7 +72,7 @@ TITAN_V, H100, H200 = MACHINES.values()
 
 
 def resembling(name: str, capability: int, multiprocessors: int, shared_bytes: int, l2_bytes: int) -> Machine:
-    """A card with these sizes, and the rates of a Hopper card's multiprocessors. They only have to rank plans."""
+    """A card with these sizes, and the rates of a Hopper card's multiprocessors. Those are enough to rank plans."""
     known = H200 if "H200" in name else H100
     share = multiprocessors / known.multiprocessors
     rates = {rate: getattr(known, rate) * share for rate in ("fp32_tflops", "mma_tflops", "dram_gbs", "l2_gbs")}

@@ -39,7 +39,7 @@ class Math(Enum):
     fp16 = 0
     bf16 = 1
     tf32 = 2
-    fp32 = 3  # rebuilt from split products
+    fp32 = 3  # full precision, as a sum of products of split operands
 
     @classmethod
     def of(cls, problem: Problem) -> Math:

@@ -12,7 +12,8 @@ from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import DirectPlan, Kernel, Math, Plan
 from vggkernels.planner.problem import Dtype, Problem
-from vggkernels.planner.sm80 import mma
+from vggkernels.planner.simt import depthwise
+from vggkernels.planner.sm80 import gather, mma
 from vggkernels.planner.sm90 import first_layer, matvec, stream, weight_gradient
 from vggkernels.planner.sm90.tiled import search as tiled
 from vggkernels.planner.sm90.tiled.loading import is_vgg_like

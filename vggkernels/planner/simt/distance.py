@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vggkernels.planner.problem import VECTOR_BYTES, Dtype
 
 SAVED_REALS, SUBTOTALS = 4, 128
-THREADS = 1 << 18  # their loads in flight cover the latency of a large card's memory
+THREADS = 1 << 18  # this many threads have enough loads in flight to cover the latency of a large card's memory
 
 
 class Metric(Enum):
@@ -45,7 +45,7 @@ class DistanceProblem(NamedTuple):
 def describe_distance(
     distance: Distance, dtype: Dtype, shape: tuple[int, ...], channels_last: bool, narrow: bool
 ) -> DistanceProblem:
-    """The channels must fill whole vectors."""
+    """The caller has checked that the channels fill whole vectors."""
     images, channels, height, width = shape
     pixels, vector = images * height * width, VECTOR_BYTES // dtype.bytes
     if distance.metric is Metric.unit:

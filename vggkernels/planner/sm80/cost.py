@@ -1,6 +1,6 @@
-"""The portable kernels that work in blocks: the ladder's matrix products, and mma.sync.
+"""From one block's cost to a launch's, for the mma.sync kernel and the ladder's matrix products.
 
-Blocks that share a multiprocessor add up on each of its resources, but wait for memory side by side.
+Blocks that share a multiprocessor add to the load on each of its resources, but their waits for memory overlap.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from vggkernels.planner.problem import Problem
 
 
 class Block(NamedTuple):
-    """One block's needs."""
+    """What one block needs."""
 
     resident: int  # blocks that a multiprocessor can hold
     busy_ns: Mapping[str, float]  # on each resource of its multiprocessor
@@ -36,7 +36,7 @@ class Block(NamedTuple):
     l2_read: float
 
     def wave_ns(self, count: int) -> float:
-        """Of that many blocks on one multiprocessor."""
+        """The time of that many blocks at once on one multiprocessor."""
         busy = slowest(*self.busy_ns.values())
         added = slowest(self.alone_ns, count * busy, power=CROWDED) - slowest(self.alone_ns, busy, power=CROWDED)
         return self.alone_ns + added if count else 0

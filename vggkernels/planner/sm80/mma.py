@@ -1,4 +1,4 @@
-"""The mma.sync kernel's plans: each block shape, with the tile that covers the output in the fewest blocks."""
+"""The plans and the cost of the mma.sync kernel. Each block shape gets the tile that needs the fewest blocks."""
 
 from __future__ import annotations
 
@@ -191,7 +191,7 @@ def bank_conflicts(plan: MmaPlan, problem: Problem) -> float:
 
 
 def _rows_moved(plan: MmaPlan, problem: Problem) -> float:
-    """For one chunk. In NCHW each line of a patch drags in about half a cache line that it does not need."""
+    """The rows that one chunk moves. In NCHW, each row of a patch also fetches about half a cache line in vain."""
     ragged = (problem.input.stride.x == 1) * plan.patch.n * plan.patch.y * ROW_BYTES // problem.dtype.bytes // 2
     read = problem.filter.volume * BLOCK_SHAPES[plan.shape].pixels * bank_conflicts(plan, problem)
     return plan.patch.volume + ragged + read
@@ -219,7 +219,7 @@ def _plan(problem: Problem, math: Math, index: int, tile: Pixels, workspace: int
     patch = Pixels(tile.n, *sides)
     tiles = Pixels(*map(ceil_div, (size.n, size.y * pool, size.x * pool), tile))
     chunks = ceil_div(problem.input.size.c, math.chunk_channels)
-    # The chunk in use, and those that the copies have reached.
+    # There is a slot for the chunk in use, and one for each chunk that the copies have reached.
     slots = min(chunks, 1 + ceil_div(shape.stages - 1, problem.filter.y * problem.filter.x))
     pipelines = (shape.stages * shape.channels + slots * patch.volume) * PITCH
     stage = shape.pixels * (shape.channels * problem.dtype.bytes + VECTOR_BYTES)

@@ -1,4 +1,4 @@
-"""The plans of the Hopper kernel for weight gradients, and their model. csrc/sm90/weight_gradient.cu has the idea."""
+"""The plans and the cost of the Hopper kernel for weight gradients. csrc/sm90/weight_gradient.cu explains it."""
 
 from __future__ import annotations
 
@@ -24,20 +24,20 @@ from vggkernels.planner.sm90.tiled.loading import folds, tma_reads
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES, Pipeline, check_stages
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 
-UNIT = 64  # channels
+UNIT = 64  # a unit is this many input channels of one tap
 RUN_PIXELS, STEP_PIXELS = 64, 16
 TILE_WIDTH, TILE_GRAIN, MOST_TILE_ROWS, HALO = 8, 4, 16, 2
 MOST_SLOTS = 8
 WORKSPACE_SLACK = 32 * 2**20
-REGISTERS = (64, 96, 128, 160)  # by units
+REGISTERS = (64, 96, 128, 160)  # of a thread, by its warpgroup's units
 # (warpgroups, units of each, whether they have the same output channels)
 WARPGROUP_SHAPES = [(1, 1, True), (1, 2, True)] + [
     (groups, units, shared) for groups in (2, 3) for units in (1, 2, 3, 4)[: 6 - groups] for shared in (False, True)
 ]
 
-STEP_CYCLES = 32  # of one unit by 16 pixels
+STEP_CYCLES = 32  # to multiply one unit by 16 pixels
 READ_CYCLES = 16  # for shared memory to deliver as much of either operand
-ROW_CYCLES, RAGGED_ROW_CYCLES = 2.6, 5.0  # of TMA's im2col mode for one pixel, and if its row has fewer channels
+ROW_CYCLES, RAGGED_ROW_CYCLES = 2.6, 5.0  # for TMA's im2col mode to load one pixel's full row, and a short one
 LOAD_CYCLES = 200  # to issue a slot's loads
 BUSY_CLOCK = 0.85  # the share of its clock that the card keeps while all tensor cores work
 SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks read the same lines
@@ -180,7 +180,7 @@ def _plans(
 
 
 def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[int]:
-    """The fewest that the precision allows, and those that fill half the card or a few whole waves."""
+    """The fewest splits that the precision allows, and those that fill half the card or a few whole waves."""
     first = ceil_div(jobs * least, machine.multiprocessors)
     filling = (int(waves * machine.multiprocessors) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
     return {min(max(count, least), loads) for count in (least, *filling)}

@@ -1,7 +1,7 @@
-"""The study's kernels. Their innermost loop is two dependent scalar loads and one multiply-add.
+"""The cost of the study's kernels. Their innermost loop is two dependent scalar loads and one multiply-add.
 
 The threads of a warp, of a multiprocessor or of the whole card form a thread group that spans some output channels and
-some pixel tiles (or rows of the batch). A cache serves its thread group once for all the loops whose data it can hold.
+some pixel tiles (or rows of the batch). A cache fetches only once for the loops whose data it can hold.
 """
 
 from __future__ import annotations
@@ -55,8 +55,8 @@ class ThreadGroup(NamedTuple):
     """Neighbouring threads, each doing one work item."""
 
     rows: float  # separate rows of inputs or weights that they read in one trip of the innermost loop
-    tile: Reuse  # that of the loop over the register tile
-    whole: Reuse  # that of all its loops
+    tile: Reuse  # within the loop over the register tile
+    whole: Reuse  # across all its loops
 
 
 class Warp(NamedTuple):
@@ -169,13 +169,13 @@ class _Walk:
     def fetched(self, threads: float, capacity: float) -> float:
         """The bytes that all thread groups of this size draw through a cache."""
         thread_group = self.thread_group(threads)
-        rungs = [
+        loops = [
             Reuse(0, thread_group.rows * self.trips * SECTOR_BYTES),
             Reuse(thread_group.rows * SECTOR_BYTES, thread_group.rows * self.trips * FLOAT),
             thread_group.tile,
             thread_group.whole,
         ]
-        return fetched(capacity, rungs) * self.items / threads
+        return fetched(capacity, loops) * self.items / threads
 
 
 def work_items(kernel: str, launch: StudyLaunch, problem: Problem) -> int:
@@ -183,7 +183,7 @@ def work_items(kernel: str, launch: StudyLaunch, problem: Problem) -> int:
 
 
 def _trip_ns(walk: _Walk, warp: Warp, passes: float, l1_misses: float, l2_misses: float, machine: Machine) -> float:
-    """A trip of a warp that has its multiprocessor to itself. It waits for the slowest of its lanes."""
+    """The time of one trip for a warp that has its multiprocessor to itself. It waits for the slowest of its lanes."""
     cycles = walk.code.cycles + walk.code.run_cycles / walk.ti
     hit = machine.l1_latency_ns + LONE_PASS * passes * machine.line_ns + cycles / machine.clock_ghz
     l1_misses = max(l1_misses, warp.fresh * FLOAT / SECTOR_BYTES)

@@ -20,7 +20,7 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class StudyLaunch:
-    """The defaults are the study's own. Without a grid, each thread gets one work item."""
+    """The defaults are those of the original study. Without a grid, each thread gets one work item."""
 
     tn: int = 32
     ti: int = 32

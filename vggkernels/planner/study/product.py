@@ -74,7 +74,7 @@ class ProductPlan(Plan):
         return grid_estimate(block, pixel_blocks * channel_blocks, channel_blocks, machine.launch_ns, problem, machine)
 
     def _reuse(self, problem: Problem, pixels: int) -> list[Reuse]:
-        """A block's input. Taps meet in L1 only if it holds all that the inner loop reads between them."""
+        """The reuse of a block's input. Taps share it only if L1 holds all that the inner loop reads between them."""
         (_, channels, _, height, width), across = problem.input.size, problem.output.size.x
         (_, taps_y, taps_x), (_, stride_y, stride_x) = problem.filter, problem.stride
         rows, columns = max(1, pixels / across), min(pixels, across)

@@ -108,7 +108,7 @@ def _suits(problem: Problem) -> bool:
 
 
 def _walks(problem: Problem) -> Iterator[Walk]:
-    """Lanes lie along the axis that is adjacent in memory, and a thread's run along another."""
+    """A warp's lanes lie along the axis that is adjacent in memory, and each thread's run of pixels along another."""
     group = (problem.weight.size.c, problem.output.size.c // problem.groups)
     width = QUAD if math.gcd(*group) % QUAD == 0 else 1
     images = [tensor for tensor in (problem.input, problem.output, problem.extras.residual) if tensor]

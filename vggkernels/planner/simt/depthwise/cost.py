@@ -1,4 +1,4 @@
-"""The time of the depthwise kernels."""
+"""The cost of the depthwise kernels."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from vggkernels.planner.simt.thread_group import QUAD, TILE_PIXELS, ThreadGroup
 
 
 class Fit(NamedTuple):
-    """Fitted to timings of the candidate plans of 22 layers on an H100."""
+    """Constants that are fitted to timings of the candidate plans of 22 layers on an H100."""
 
     block: float  # instructions of a thread, once
     shared: float  # for each quad of weights that it stages, or of totals that it adds up
@@ -35,7 +35,7 @@ class Fit(NamedTuple):
     load: float
     issue: float  # cycles of a scheduler for each instruction
     lone: float  # cycles of a warp for each instruction, where it has the scheduler to itself
-    block_waits: float  # in L2's latency
+    block_waits: float  # as a multiple of L2's latency
     run_waits: float
     segment_waits: float
     lines: float  # L1's time for a line, as a multiple of the machine's
@@ -43,7 +43,7 @@ class Fit(NamedTuple):
     start_ns: float
     second_pass_ns: float
     scatter: float  # L1's lines for each total that a block writes
-    sharpness: float  # of the maximum over the bounds
+    sharpness: float  # the power for `slowest`
 
 
 FITS = {  # by whether it is a weight gradient
@@ -53,7 +53,7 @@ FITS = {  # by whether it is a weight gradient
 
 
 class Work(NamedTuple):
-    """Of one thread."""
+    """The work of one thread."""
 
     instructions: float
     waits: float

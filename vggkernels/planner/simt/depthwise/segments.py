@@ -33,7 +33,7 @@ class Walk:
 
     @cached_property
     def axes(self) -> tuple[Axis, Axis, Axis]:
-        """Depth, across a run and along it."""
+        """The depth axis, the axis across a thread's run, and the axis along it."""
         p = self.problem
         z, y, x = map(Axis, p.filter, p.stride, p.dilation, p.input.size.pixels, p.output.size.pixels)
         return (z, x, y) if self.along_y else (z, y, x)
@@ -48,7 +48,7 @@ class Walk:
 
     @cached_property
     def tap_step(self) -> int:
-        """From one tap of a segment to the next."""
+        """The distance from one tap of a segment to the next."""
         along = self.axes[2]
         return self.spread * along.stride // math.gcd(along.stride, along.dilation)
 
@@ -69,7 +69,7 @@ class Walk:
 
     @property
     def segments(self) -> int:
-        """Of one row of the filter."""
+        """The segments of one row of the filter."""
         return self.residues * ceil_div(self.axes[2].taps, self.tap_step * self.segment_taps)
 
     @property
@@ -80,7 +80,7 @@ class Walk:
 
     @property
     def registers(self) -> int:
-        """Of a thread, roughly as compiled."""
+        """A thread's registers, roughly as compiled."""
         products, gradient = self.segment_taps * self.width, self.problem.form is Form.weight_gradient
         if gradient and self.vectors and self.problem.dtype.bytes == 2:
             return 96 if products <= MEDIUM_SEGMENT else 120

@@ -1,4 +1,4 @@
-"""The plans of the kernel for narrow groups, and its time."""
+"""The plans and the cost of the kernel for narrow groups."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def band_pitch(problem: Problem) -> int:
 
 
 def band_fill(pixels: int, load_mode: LoadMode, size: int, machine: Machine) -> Work:
-    """Of a patch."""
+    """The work of loading a patch."""
     loads, moved = pixels / WARP, pixels * BAND_CHANNELS * size
     if load_mode is LoadMode.vectors:
         return Work(loads * size * PIXEL_INSTRUCTIONS, 0, 6 * moved / LINE_BYTES, moved, memory_ns(machine))

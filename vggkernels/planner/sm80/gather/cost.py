@@ -1,4 +1,4 @@
-"""What the gathering kernels' models share: from the work of one block to the time of a launch."""
+"""From one block's work to a launch's time. The gathering kernels' constants are fitted to timings on an H100."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planner.plans import Math, ceil_div
 from vggkernels.planner.problem import Layout, Problem
 
-MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16. One in TF32 takes as long
-PASS_NS = 1500  # that one more kernel costs, however small
-RUN_BYTES = 16  # that each run of adjacent bytes costs memory on top of its own
-ISSUE_SHARE, DRAM_SHARE = 0.68, 0.78  # of the peaks, that these kernels reach
+MMA_FLOP = 2 * 16 * 8 * 16  # of one instruction in fp16; one in TF32 takes as long
+PASS_NS = 1500  # what one more kernel costs, however small
+RUN_BYTES = 16  # what each run of adjacent bytes costs DRAM beyond its own length
+ISSUE_SHARE, DRAM_SHARE = 0.68, 0.78  # the shares of the peak rates that these kernels reach
 
 
 class Work(NamedTuple):
-    """Of one block."""
+    """The work of one block."""
 
     instructions: float  # of all its warps
     products: float  # mma instructions
@@ -34,12 +34,12 @@ def products_per_mma(math: Math) -> int:
 
 
 def split_instructions(math: Math) -> int:
-    """For sixteen rows of a slice."""
+    """The instructions that split sixteen rows of a slice for full fp32."""
     return 36 if math is Math.fp32 else 0
 
 
 def instructions_per_fragment(math: Math) -> int:
-    """To load sixteen rows of a slice, and to round or split them."""
+    """The instructions that load sixteen rows of a slice, and round or split them."""
     return 1 + 8 * (math is Math.tf32) + split_instructions(math)
 
 
@@ -54,7 +54,7 @@ def run_waste(layout: Layout, pixels: int, problem: Problem) -> float:
 
 
 def parts_ns(results: int, splits: int, machine: Machine) -> float:
-    """Of the kernel that adds the parts of split sums."""
+    """The time of the kernel that adds the parts of split sums."""
     return PASS_NS + 4 * results * (splits + 3) / machine.dram_gbs
 
 

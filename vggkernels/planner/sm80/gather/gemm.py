@@ -1,4 +1,4 @@
-"""The plans of the gathered product: block shapes, load modes and splits."""
+"""The plans and the cost of the implicit GEMM. A plan picks a block shape, load modes and a split."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SH
 from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS
 
 BOUNDS_BITS = 30
-MAX_RUNS = 256  # that one block adds up in full fp32
-MANY_RESULTS = 100_000  # whose scattered stores take longer than another kernel
+MAX_RUNS = 256  # the most steps that one block may add up in full fp32
+MANY_RESULTS = 100_000  # from this many, scattered stores take longer than a second kernel does
 WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tightest are not worth a plan
 # Instructions of one warp.
 BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 275, 80, 55
@@ -158,7 +158,7 @@ def gemm_plan(
     def resident(stages: int) -> int:
         return machine.resident_blocks(THREADS, shape.registers(math), shared_bytes(stages))
 
-    # As many as cost no resident block that there is work for.
+    # Take as many stages as fit without losing a resident block that would have had work.
     wanted = min(resident(2), ceil_div(shape.tiles(product) * splits, machine.multiprocessors))
     roomy = [n for n in range(3, MOST_STAGES + 1) if shared_bytes(n) <= machine.shared_bytes and resident(n) >= wanted]
     stages = min(max(roomy, default=2), steps + 1)
@@ -208,7 +208,7 @@ def _shapes(product: Product, math: Math, planar: bool) -> list[int]:
 
 
 def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) -> list[int]:
-    """The fewest that keep the error down, and those that put one block, two or a full load on each multiprocessor."""
+    """The fewest splits that keep the error down, and those that give each SM one block, two or a full load."""
     steps = shape.steps(product.length, problem.dtype.bytes)
     least = ceil_div(steps, MAX_RUNS if Math.of(problem) is Math.fp32 else MAX_STEPS // SLICES)
     filling = [machine.multiprocessors * each // shape.tiles(product) for each in (1, 2, shape.resident_blocks)]
@@ -219,7 +219,7 @@ def _splits(problem: Problem, product: Product, shape: Shape, machine: Machine) 
 def _fill(
     operand: Operand, load_mode: LoadMode, planar: bool, tile_bytes: int, real_share: float, machine: Machine
 ) -> Work:
-    """Of one operand's tile."""
+    """The work of loading one operand's tile."""
     size, real_bytes = operand.element_bytes, tile_bytes * real_share
     vectors = tile_bytes / VECTOR_BYTES / WARP
     if not load_mode.by_element:

@@ -1,4 +1,4 @@
-"""The plans of the weight gradients of stems and of narrow groups, and their times."""
+"""The plans and the costs of the weight gradients of stems and of narrow groups."""
 
 from __future__ import annotations
 

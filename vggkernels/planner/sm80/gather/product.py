@@ -47,7 +47,7 @@ class Operand(NamedTuple):
 
     @property
     def element_load_mode(self) -> LoadMode:
-        """The one whose loads touch fewer lines of memory."""
+        """Of the two modes that load single elements, the one that touches fewer cache lines."""
         near = 0 < self.line_step * self.element_bytes <= VECTOR_BYTES // 2
         return LoadMode.down if near or 0 < self.line_step < abs(self.layout.stride.c) else LoadMode.across
 
@@ -89,7 +89,7 @@ def _planar_load_mode(layout: Layout, in_order: bool) -> LoadMode:
 
 
 def operands_of(problem: Problem) -> tuple[Operand, Operand]:
-    """The input, and the weight or the output's gradient."""
+    """The two operands: the input, and either the weight or the output's gradient."""
 
     def activations(layout: Layout, stride: int) -> Operand:
         channels = layout.size.c // problem.groups
@@ -104,14 +104,17 @@ def operands_of(problem: Problem) -> tuple[Operand, Operand]:
 
 
 class Product(NamedTuple):
-    """One for each group and phase. csrc/sm80/gather/geometry.cuh explains phases."""
+    """The sizes of a layer's matrix products, one for each group and phase.
+
+    csrc/sm80/gather/geometry.cuh explains phases.
+    """
 
     rows: int
     columns: int
     length: int  # of the longest sum
     mean_length: float
     matrices: int
-    bounds_bits: int  # that the phase's taps take in a site
+    bounds_bits: int  # that a pixel needs to record which of its phase's taps lie inside the image
 
 
 def phases_of(problem: Problem, stride: Triple | None = None) -> Triple:
@@ -133,7 +136,10 @@ def product_of(problem: Problem, stride: Triple, channels: int) -> Product:
 
 
 def strides_of(problem: Problem) -> set[Triple]:
-    """Any stride suits a lone coarse pixel. One as long as the fine side leaves each phase only the tap it needs."""
+    """The strides that give the same result.
+
+    Along an axis with one input pixel, any stride does. One as long as the output leaves each phase a single tap.
+    """
     if problem.form is not Form.transposed:
         return {problem.stride}
     axes = zip(problem.input.size.pixels, problem.output.size.pixels, problem.stride, strict=True)

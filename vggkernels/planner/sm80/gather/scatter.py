@@ -1,4 +1,4 @@
-"""The plans of the kernel for outputs with few channels, and its time."""
+"""The plans and the cost of the kernel for outputs with few channels."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from vggkernels.planner.sm80.gather.tiling import FEW_CHANNELS, walkers
 # As in csrc/sm80/gather/scatter.cu.
 CHUNK_BYTES, MOST_PHASES = 2 * SLICE_BYTES, 32
 TABLE_BYTES = FEW_CHANNELS * CHANNEL_BYTES + 8 * MOST_PHASES
-BOXES = (THREADS, 224, 192, 128)  # coarse pixels of a block. Fewer can make room for a second block
-MOST_CHUNKS = 256  # keep every precision's error limit
+BOXES = (THREADS, 224, 192, 128)  # input pixels of a block. Fewer can make room for a second block
+MOST_CHUNKS = 256  # a sum of this length stays within every precision's error limit
 # Instructions of one warp.
 BLOCK_INSTRUCTIONS, TILE_INSTRUCTIONS, PIXEL_INSTRUCTIONS, TAP_INSTRUCTIONS = 375, 300, 150, 14
 BLOCK_NS, TILE_NS = 1000, 750
@@ -112,7 +112,7 @@ def scatter_plan(problem: Problem, machine: Machine, columns: int, tile: Pair) -
 
 
 def _row_taps(problem: Problem) -> int:
-    """Of the phase that has most."""
+    """The filter rows of the phase that has the most."""
     return ceil_div(problem.filter.y, problem.stride.y // gcd(problem.stride.y, problem.dilation.y))
 
 
@@ -125,7 +125,7 @@ def _chunks(problem: Problem) -> int:
 
 
 def _halo(problem: Problem) -> Pair:
-    """The coarse pixels that a tile needs beyond its own. With a stride of 1, padding has no part in it."""
+    """The input pixels that a tile needs beyond its own. With a stride of 1, padding has no part in it."""
     stride, padding, span = problem.stride.x, problem.padding.x, (problem.filter.x - 1) * problem.dilation.x
     rows = (_row_taps(problem) - 1) * (problem.dilation.y // gcd(problem.stride.y, problem.dilation.y))
     return Pair(rows, (span - padding) // stride + ceil_div(padding, stride))

@@ -1,4 +1,4 @@
-"""The compiled instances of the gathered product, as in csrc/sm80/gather/gemm.cuh."""
+"""The compiled instances of the implicit GEMM, as in csrc/sm80/gather/gemm.cuh."""
 
 from __future__ import annotations
 

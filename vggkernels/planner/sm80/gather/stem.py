@@ -1,4 +1,4 @@
-"""The plans of the kernel for inputs with few channels, and its time."""
+"""The plans and the cost of the kernel for inputs with few channels."""
 
 from __future__ import annotations
 
@@ -101,12 +101,12 @@ def stem_plan(problem: Problem, machine: Machine, channels: int, tile: Tile) -> 
 
 
 def thin_units(problem: Problem) -> int:
-    """Of one filter. csrc/sm80/gather/patch.cuh says what a unit is."""
+    """The units of one filter. csrc/sm80/gather/patch.cuh says what a unit is."""
     return problem.filter.volume * (1 if problem.dtype.bytes == 2 else problem.input.size.c)
 
 
 def thin_bytes(pixels: int, problem: Problem) -> int:
-    """Of a patch, and the unit of zeros behind it."""
+    """The bytes of a patch, and of the unit of zeros behind it."""
     return pixels * (8 if problem.dtype.bytes == 2 else 4 * problem.input.size.c) + 8
 
 

@@ -1,4 +1,4 @@
-"""Tiles of pixels, for the kernels that keep what lies under a tile in shared memory."""
+"""Tiles of pixels, for the kernels that keep a tile's patch of input in shared memory."""
 
 from __future__ import annotations
 
@@ -48,11 +48,11 @@ def tiles_of(batch: int, image: Triple, sizes: Iterable[int], grain: int = 1) ->
 
 
 def patch_of(tile: Tile, problem: Problem) -> int:
-    """The fine pixels under a tile."""
+    """The number of input pixels that a tile's taps read."""
     axes = zip(tile.box, problem.stride, problem.filter, problem.dilation, strict=True)
     return tile.images * math.prod((side - 1) * step + (taps - 1) * gap + 1 for side, step, taps, gap in axes)
 
 
 def walkers(tiles: int, sets: int, resident: int, machine: Machine) -> int:
-    """How many blocks of each of `sets` walk over the tiles, so that all are resident and have equal shares."""
+    """How many persistent blocks each of `sets` gets, so that all are resident and have equal shares of the tiles."""
     return even_share(tiles, max(1, machine.multiprocessors * resident // sets))

@@ -13,7 +13,7 @@ from vggkernels.planner.plans import ROW_BYTES, Math, ceil_div
 from vggkernels.planner.problem import Dims, Form, Layout, Pair, Problem
 from vggkernels.planner.sm90.tiled.unfolding import MAX_STRIDE, unfolding
 
-FEW_WARPS, MANY_WARPS = 3, 7
+FEW_WARPS, MANY_WARPS = 3, 7  # that load the input
 GATHER_CHANNELS = 4
 INPUT_MASK_CHANNELS = 16  # in a word of a mask
 K_STEPS = 4  # wgmmas across one row
@@ -46,14 +46,14 @@ class Loading(NamedTuple):
     weights_across: bool
     chunks: int
     half_last_chunk: bool
-    taps: int  # of the whole filter, as the main loop walks it; on average, where there are phases
+    taps: int  # that the main loop walks for each chunk; an average, if a transposed layer has several phases
     packed_input_offset: int
     workspace_bytes: int
     input_mask: Pair = Pair(0, 0)
 
 
 def is_flat(problem: Problem) -> bool:
-    """2-D, and of stride 1."""
+    """Whether the layer is 2-D and has a stride of 1."""
     flat = (problem.input.size.z, problem.output.size.z, problem.filter.z, problem.padding.z) == (1, 1, 1, 0)
     return flat and problem.stride.volume == 1
 
@@ -75,7 +75,7 @@ def has_boxes(problem: Problem) -> bool:
 
 
 def is_vgg_like(problem: Problem) -> bool:
-    """A linear layer, or a 3×3 filter of stride 1."""
+    """Whether it is a linear layer, or a 3×3 filter of stride 1."""
     return problem.linear or (is_flat(problem) and (problem.filter, problem.dilation[1:]) == ((1, 3, 3), (1, 1)))
 
 
@@ -97,7 +97,7 @@ def folds(layout: Layout, axes: str) -> bool:
 
 
 def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, bool]]:
-    """(packed, across)"""
+    """For each way to load the weights: whether they are packed first, and whether their rows run along the outputs."""
     weight = problem.weight
     size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (weight.size, weight.stride))
     swapped = weight._replace(size=size, stride=stride)
@@ -129,7 +129,7 @@ def _loadings(problem: Problem, loader: Loader, warps: int, pack_input: bool = F
 
 
 def _packed_input_limit(problem: Problem) -> int:
-    """A VGG-like layer has converting loaders for a large input. Any other may copy it, if padding adds little."""
+    """A VGG-like layer's loading warps convert a large input. Other layers may copy theirs, if padding adds little."""
     copy = 0 if is_vgg_like(problem) else 3 * problem.input.elements * problem.dtype.bytes
     return min(MAX_PACKED_INPUT_BYTES + copy, MAX_COUNT * ROW_BYTES)
 

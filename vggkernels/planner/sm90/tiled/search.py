@@ -40,8 +40,8 @@ COLUMNS = {
     MANY_WARPS: (64, 104, 112, 128, 160, 192, 200),
 }
 SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/sm90/transpose.cuh
-RANKS = (1, 2, 3, 4, 6, 8)
-MAX_REACH = 2**24  # of padding and dilation, so that coordinates have 32 bits
+RANKS = (1, 2, 3, 4, 6, 8)  # the sizes of a cluster, whose blocks split each job's sum (split-K)
+MAX_REACH = 2**24  # of padding and dilation, so that coordinates fit in 32 bits
 
 
 def _left_padding(problem: Problem) -> int:
@@ -156,7 +156,7 @@ class _Launches:
 
 
 def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
-    """The box, widened to the aligned columns on either side of any tile."""
+    """TMA fetches NCHW rows in aligned vectors, so the raw box is the box widened to those, for any tile."""
     vector = VECTOR_BYTES // problem.dtype.bytes
     lead = max((tile * tiling.tile.x - _left_padding(problem)) % vector for tile in range(min(tiling.tiles.x, vector)))
     vectors = ceil_div(lead + tiling.box.x, vector)
@@ -170,14 +170,14 @@ def _raw_box_fits(problem: Problem, tiling: Tiling, width: int) -> bool:
 
 
 def _most_inputs(loading: Loading, tiling: Tiling) -> int:
-    """Loading warps need little slack, and plain loads need the L1 that shared memory leaves them."""
+    """The most input slots. Loading warps need few, and their loads need the L1 that shared memory leaves free."""
     if loading.loader.copies:
         return MAX_SLOTS
     return min(max(3, 1 + ceil_div(loading.input_warps * WARP, tiling.box.volume)), MAX_WRITTEN_SLOTS)
 
 
 def _persistent_blocks(jobs: int, channel_blocks: int, machine: Machine) -> int:
-    """One block per multiprocessor, or a few less where that lets each block keep its weights at no cost."""
+    """One block per multiprocessor, or a few fewer where that lets each block keep its weights at no cost."""
     blocks = min(jobs, machine.multiprocessors)
     even = blocks - blocks % channel_blocks
     return even if even and ceil_div(jobs, even) == ceil_div(jobs, blocks) else blocks

@@ -9,12 +9,12 @@ from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.sm90.tiled.tiles import Tiling
 
 CAPACITY = 227 * 1024
-BARRIER_BYTES = 1280  # two pipelines, the stage and the raw boxes
+BARRIER_BYTES = 1280  # for the barriers of both pipelines, the output stages and the raw boxes
 SWIZZLE_BYTES = 1024  # slots start on the swizzle's period
 MAX_SLOTS = 24  # with up to seven skipping warps, this keeps a pipeline within its 32 barriers
 MAX_WRITTEN_SLOTS = 16  # of a pipeline that warps fill: see Pipeline::await_writable in csrc/sm90/pipeline.cuh
-# Weights that are asked for sooner than their latency needs only hold up the block's other loads.
-PACKED_WEIGHT_SLOTS, COLD_WEIGHT_SLOTS = 6, 9  # from L2, and from DRAM
+# More slots of weights than their latency needs would only hold up the block's other loads.
+PACKED_WEIGHT_SLOTS, COLD_WEIGHT_SLOTS = 6, 9  # packed weights come from L2, and others from DRAM
 
 
 class Pipeline(NamedTuple):
@@ -49,7 +49,7 @@ class Demand(NamedTuple):
     loads_per_job: int
     jobs: int
     same_weights: bool  # all the block's jobs have the same output channels
-    clustered: bool  # the stages may lie over the pipelines
+    clustered: bool  # the output stages may then reuse the pipelines' memory
     most_inputs: int
     packed_weights: bool
     raw_boxes: int  # for the transposing loader
@@ -62,7 +62,7 @@ def check_stages(stages: int) -> None:
 
 
 def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool] | None:
-    """Input slots, weight slots, and whether the weights stay."""
+    """The numbers of input slots and weight slots, and whether the weights stay resident."""
     weight_bytes, job_taps = demand.weight_slot_bytes, demand.taps_per_job
     taps = job_taps // demand.loads_per_job
     most_inputs = min(demand.loads_per_job * demand.jobs, demand.most_inputs)
@@ -71,7 +71,7 @@ def _slots(demand: Demand, input_bytes: int, room: int) -> tuple[int, int, bool]
         if inputs >= 2:
             return inputs, job_taps, True
 
-    # The pipeline is as deep as its shallower pipeline, counted in the taps that it can run ahead.
+    # Loading runs only as far ahead as the shallower of the two pipelines allows, counted in taps.
     most_weights = min(job_taps * demand.jobs, MAX_SLOTS)
     useful = PACKED_WEIGHT_SLOTS if demand.packed_weights else COLD_WEIGHT_SLOTS
     best, best_depth = None, (0, 0)

@@ -42,8 +42,8 @@ class TileSpace(NamedTuple):
     grain: int  # a tile's sides are multiples of this, so that no pooling window crosses tiles
     zero_sides: bool  # the input is as wide as the tile space, and has zeros just beyond both sides
     wide_grain: int = 1  # a wide tile's width is a multiple of this too
-    loads: int = 1  # for each chunk, unless each filter column has its own
-    stride: int = 1  # the larger of the two
+    loads: int = 1  # boxes of input for each chunk, unless each filter column has its own
+    stride: int = 1  # the larger of the two axes' strides
     stacks: bool = True  # a tile may hold several images
 
 
@@ -68,7 +68,7 @@ def _assemble(tile_space: TileSpace, style: str, columns: int, part: Pixels, sec
 
 
 def _strips(tile_space: TileSpace, style: str, columns: int, halves: int) -> Iterator[Tiling]:
-    """Eight pixels across and any number along: the step between octets skips the halo."""
+    """Tiles that are eight pixels across and of any length. The step between octets skips the halo."""
     length = tile_space.size.y if style == "tall" else tile_space.size.x
     side = even_share(length, columns // OCTET, max(tile_space.grain, tile_space.wide_grain if style == "wide" else 1))
     if not side:
@@ -79,7 +79,7 @@ def _strips(tile_space: TileSpace, style: str, columns: int, halves: int) -> Ite
 
 
 def _rows(tile_space: TileSpace, style: str, columns: int, halves: int, width: int) -> Iterator[Tiling]:
-    """Whole rows end to end, and whole images where they fit. Columns between the rows are computed and dropped."""
+    """Tiles of whole rows end to end, or of whole images. The columns between rows are computed and dropped."""
     size = tile_space.size
     pitch = width + {"dense": 0, "wrapped": 1}.get(style, tile_space.halo.x)
     rows = (columns - width) // pitch + 1
@@ -89,7 +89,7 @@ def _rows(tile_space: TileSpace, style: str, columns: int, halves: int, width: i
         yield _assemble(tile_space, style, columns, Pixels(images, size.y, width), Pixels((halves - 1) * images, 0, 0))
     elif height := even_share(ceil_div(size.y, halves), rows, tile_space.grain):
         yield _assemble(tile_space, style, columns, Pixels(1, height, width), Pixels(0, (halves - 1) * height, 0))
-    if halves == 2 and size.y == 1:  # a single row has no halves but its left and right
+    if halves == 2 and size.y == 1:  # a single row can only be halved into left and right
         yield _assemble(tile_space, style, columns, Pixels(1, 1, width), Pixels(0, 0, width))
 
 
@@ -109,7 +109,7 @@ def _of_style(tile_space: TileSpace, style: str, columns: int, halves: int) -> I
 
 @lru_cache(maxsize=4096)
 def best_tiling(tile_space: TileSpace, style: str, columns: int, halves: int) -> Tiling | None:
-    """Of one style, the tiling with the fewest tiles and then the least input, where `halves` warpgroups share a tile.
+    """The tiling of one style with the fewest tiles, and then the least input. `halves` warpgroups share a tile.
 
     tall, wide   a strip eight pixels across
     flat         rows with their halo columns

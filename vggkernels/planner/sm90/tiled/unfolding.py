@@ -1,4 +1,4 @@
-"""A problem as TMA's im2col mode walks it, and whether it can. csrc/sm90/unfolding.cuh has the method."""
+"""How TMA's im2col mode walks a problem, and whether it can. csrc/sm90/unfolding.cuh explains the method."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def unfolding(problem: Problem) -> Unfolding | None:
 
 
 def runs(unfolded: Unfolding, taps: int, widths: tuple[int, ...], halves: int) -> Iterator[Tiling]:
-    """Tilings into runs of pixels: of those that need equally many, the narrowest. A tile's y is its phase."""
+    """Tilings into runs of consecutive pixels, with the narrowest one for each count of tiles. y counts the phases."""
     narrowest = {ceil_div(unfolded.pixels, columns * halves): columns for columns in reversed(widths)}
     for count, columns in narrowest.items():
         tile, part, step = Pixels(1, 1, columns * halves), Pixels(1, 1, columns), Pixels(0, 0, 1)

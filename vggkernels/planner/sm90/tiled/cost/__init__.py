@@ -1,4 +1,4 @@
-"""The Hopper tiled kernel. Its pipeline runs at the pace of the slowest stage, between ends that nothing hides.
+"""The cost of the tiled kernel: a pipeline at the pace of its slowest stage, plus a start and an end.
 
 Traffic is counted in rows of 128 bytes: one chunk of one pixel's channels, or of one output's weights.
 """
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 FIRST_BOXES = 3
-FIRST_CHUNK_SHARE = 0.5  # of a later one's time: nothing else uses the multiprocessor yet
+FIRST_CHUNK_SHARE = 0.5  # of a later chunk's time, because nothing else uses the multiprocessor yet
 LAST_SHARE = 0.75  # of the last epilogue, during which no other block uses DRAM
 
 

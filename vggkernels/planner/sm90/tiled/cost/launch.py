@@ -1,4 +1,4 @@
-"""What passes before the tiled kernel's first load: its launch, and the kernel that packs its operands."""
+"""The time before the tiled kernel's first load: its launch, and the kernel that packs its operands."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from vggkernels.planner.plans import ROW_BYTES, WARP, ceil_div
 from vggkernels.planner.sm90.tiled.cost.work import Work
 
 PACK_BLOCK_BYTES = 4 * WARP * ROW_BYTES  # as in csrc/sm90/pack.cu
-SPILL_SHARE = 0.7  # of a copy's trip through DRAM, that the packing does not hide
-CLUSTER_ROOM = 0.9  # of the multiprocessors, that clusters of three or more can use
-FEW_LATE = 8  # blocks: the multiprocessors that come free first take as many without delay
+SPILL_SHARE = 0.7  # the share of a packed copy's trip through DRAM that the packing does not hide
+CLUSTER_ROOM = 0.9  # the share of the multiprocessors that clusters of three or more can use
+FEW_LATE = 8  # about this many late blocks start on the multiprocessors that come free first
 
 
 def launching(work: Work) -> float:
@@ -16,13 +16,13 @@ def launching(work: Work) -> float:
 
 
 def _crowding(work: Work) -> float:
-    """A launch prepares during the one before it, but only on the multiprocessors that that one leaves free."""
+    """A launch overlaps its start with the previous one, but only on the multiprocessors that are free."""
     plan, costs, everywhere = work.plan, work.machine.costs, work.machine.multiprocessors
     before = ceil_div(plan.workspace_bytes, PACK_BLOCK_BYTES) or plan.blocks
     room = everywhere * (CLUSTER_ROOM if plan.ranks > 2 else 1)
     late = min(work.blocks, max(0, work.blocks + min(before, everywhere) - room))
     delay = min(late / FEW_LATE, 1) * costs.late_block_ns + late / everywhere * costs.crowding_ns
-    # The last blocks to start may have a job less than the first.
+    # The last blocks to start may have one job fewer than the first.
     return delay * (1 if work.jobs == 1 else ((plan.jobs * plan.ranks - 1) % work.blocks + 1) / everywhere)
 
 

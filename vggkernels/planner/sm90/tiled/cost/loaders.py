@@ -1,4 +1,4 @@
-"""The warps that convert an input on its way into shared memory."""
+"""The cost of the warps that convert an input on its way into shared memory."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import Loader
 
 QUAD = 4  # as in csrc/sm90/rows.cuh
-READ_PASSES, WRITE_PASSES = 3, 6  # that a warp waits for each of its own through shared memory, beside the tensor cores
+READ_PASSES, WRITE_PASSES = 3, 6  # shared-memory passes that a warp waits for each of its own, while wgmma runs
 
 
 class Conversion(NamedTuple):
-    """Of one chunk."""
+    """The loading warps' work on one chunk."""
 
     nanoseconds: float = 0
     passes: float = 0  # through L1 and shared memory

@@ -13,16 +13,16 @@ from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import MANY_WARPS, Loader
 
 LOADERS = "loading warps"
-STAGES = 5  # for `slowest`
-ISSUING_SHARE = 1 / 8  # of its wgmmas' time, for which a warpgroup is still handing them over
-HELD_TAPS = 2  # for which a slot of weights is in use: its tap is issued while the one before it still runs
+STAGES = 5  # a power for `slowest`
+ISSUING_SHARE = 1 / 8  # the share of its wgmmas' time that a warpgroup spends issuing them
+HELD_TAPS = 2  # a slot of weights is held for two taps, since its own is issued while the previous one runs
 
 
 class Chunk(NamedTuple):
     nanoseconds: float
-    unhindered: float  # if it never had to wait for the loading warps
-    stolen: float  # the part of that which they take from the warpgroups
-    stages: dict[str, float]  # the time that each would need alone
+    unhindered: float  # its time if it never had to wait for the loading warps
+    stolen: float  # the part of that time which the loading warps take from the warpgroups
+    stages: dict[str, float]  # the time that each stage would need alone
     fetched_rows: int
     moved_rows: float  # through shared memory
 
@@ -58,7 +58,7 @@ def chunk_of(work: Work) -> Chunk:
 
 
 def _loop_overhead(work: Work) -> float:
-    """A warpgroup's barriers, descriptors and branches."""
+    """The time that a warpgroup spends on barriers, descriptors and branches."""
     plan, costs = work.plan, work.machine.costs
     tap = costs.tap_ns + (work.problem.dtype.bytes == 2) * costs.half_tap_ns + (work.groups - 1) * costs.teamed_tap_ns
     tap += (plan.loading.input_warps == MANY_WARPS) * costs.many_warps_tap_ns
@@ -66,7 +66,7 @@ def _loop_overhead(work: Work) -> float:
 
 
 def _waiting(work: Work, in_use: float) -> float:
-    """Each slot of a pipeline goes round: it waits for its load, and is then read. `in_use` is the time of a chunk."""
+    """A chunk's time if latency limits it: each slot waits for its load, and is then read for its part of `in_use`."""
     plan, count = work.plan, work.jobs * work.chunks
     taps, boxes, shared = plan.loading.taps, plan.tiling.shifts, plan.shared
     wait = 0.0

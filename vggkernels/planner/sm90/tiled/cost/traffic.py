@@ -1,4 +1,4 @@
-"""The rows that one chunk takes from L2."""
+"""The time that one chunk needs to fetch its rows from L2."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import Loader
 
 SHARING = 1 / 3  # a row that n blocks want costs each of them n ** -SHARING of a row of its own
-DRIFT = 2  # blocks with many jobs fall out of step, and their odd rows then cost this many times more
+DRIFT = 2  # blocks with many jobs fall out of step, and their misaligned rows then cost this many times more
 
 
 class _Fetch(NamedTuple):
-    """Two limits on its time."""
+    """The two limits on a fetch's time."""
 
-    port: float  # of one multiprocessor
-    crowd: float  # of L2, where all multiprocessors do the same
+    port: float  # through one multiprocessor's port
+    crowd: float  # out of L2, while all multiprocessors do the same
 
 
 def fetching(work: Work, loader: Conversion, inputs: int, weights: int) -> float:

@@ -1,4 +1,4 @@
-"""What falls to the busiest block of a launch, and how full the card is meanwhile."""
+"""The work of a launch's busiest block, and how full the card is meanwhile."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Work(NamedTuple):
     groups: int  # warpgroups that share a job
     channels: float  # of the input, in an average chunk
     products: float  # whole rows of wgmmas in an average chunk
-    busy: float  # the share of the multiprocessors that works, on average
+    busy: float  # the average share of the multiprocessors that is busy
     lopsided: float  # how much longer than the average block the slowest one waits for DRAM
 
 
@@ -42,7 +42,7 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
 
 
 def _lopsided(plan: TiledPlan, machine: Machine) -> float:
-    """A launch takes the multiprocessors that the one before it leaves. With half of them, its GPCs differ most."""
+    """A launch gets the multiprocessors that the previous one leaves. On half the card, GPCs are the most uneven."""
     share = plan.blocks / machine.multiprocessors
     if plan.workspace_bytes or (plan.ranks == 1 and share <= 1 / 2):
         return 0
