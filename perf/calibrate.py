@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from vggkernels.bench import command
@@ -27,8 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     require_outputs([(path, Content(Kind.MACHINE))])
     stamp = f" at commit {name}" if (name := commit()) else ""
     card = calibrate(hardware.card(device), device, f"Measured by perf/calibrate.py on {today()}{stamp}.")
-    document = {"format": MACHINE_FILE.name, "version": MACHINE_FILE.version, **asdict(card)}
-    return command.keep(json.dumps(document, indent=1), MACHINE_FILE, card, path)
+    return command.keep(MACHINE_FILE.text(card), MACHINE_FILE, card, path)
 
 
 if __name__ == "__main__":

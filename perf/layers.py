@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = flags.output or suite_path(HERE.parent / "reports", environment, "layers")
     require_stores([path], Content(Kind.SURVEY, environment.gpu), inputs=[source])
     result = survey(layers, device, say)
-    faults = [f"{duel.layer.name}, {duel.mode}" for duel in result.duels if not duel.passed]
+    faults = [f"{race.layer.name}, {race.mode}" for race in result.races if not race.passed]
     return command.keep(terminal_text(result), SURVEY, result, path, faults)
 
 

@@ -2,9 +2,10 @@
 
 import csv
 import json
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 
@@ -51,7 +52,7 @@ def assert_holds(read, stored):
 
 @pytest.mark.parametrize("name", READERS)
 def test_a_json_file_opens_whole(name):
-    assert_holds(asdict(READERS[name](STORED / name)), members(name))
+    assert_holds(msgspec.to_builtins(READERS[name](STORED / name)), members(name))
 
 
 def test_a_report_still_gives_its_speedup():
@@ -68,7 +69,7 @@ def test_counters_open():
 
 @pytest.mark.parametrize("name", ["host.csv", "predictions.csv"])
 def test_a_table_of_results_serves_as_a_layers_file(name):
-    layers = {layer for layer, _ in read_layers(STORED / name, lambda _: None)}
+    layers = {replace(layer, batch=None) for layer in read_layers(STORED / name, lambda _: None)}
     assert layers == {read_report(STORED / "host.json").measurements[0].shape}
 
 

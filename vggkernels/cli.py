@@ -86,7 +86,7 @@ def _prediction_writers(
 ) -> list[command.Writer]:
     cells = [predictions.sheet_row(row, target) for row in rows]
     return [
-        (flags.json, partial(predictions.write_predictions, cells, target)),
+        (flags.json, partial(predictions.PREDICTIONS.write, predictions.Predictions(target, cells))),
         (flags.csv, partial(text.write_spreadsheet, cells)),
     ]
 

@@ -1,6 +1,7 @@
 """Users' own layers: from flags, and from CSV files as spreadsheets save them."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,15 +13,14 @@ from vggkernels.bench.inputs.layer_file import read_layers
 from vggkernels.bench.layers import Layer
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.records import read_report
-from vggkernels.planner.problem import Pair
 
 CLEAN = (
     "name,inputs,outputs,size,filter,stride,batch\nstème,3,64,224,7,2,8\nwide,64,96,17x20,1x7,,\nfc,25088,1000,,,,\n"
 )
 LAYERS = [
-    (Layer("stème", 3, 64, Pair(224, 224), Pair(7, 7), Pair(2, 2), Pair(3, 3)), 8),
-    (Layer("wide", 64, 96, Pair(17, 20), Pair(1, 7), padding=Pair(0, 3)), None),
-    (Layer("fc", 25088, 1000), None),
+    Layer("stème", 3, 64, (224, 224), (7, 7), (2, 2), (3, 3), batch=8),
+    Layer("wide", 64, 96, (17, 20), (1, 7), padding=(0, 3)),
+    Layer("fc", 25088, 1000),
 ]
 MARKDOWN = """# Inputs and outputs
 
@@ -84,7 +84,7 @@ def test_a_saved_file_reads_as_the_clean_one(tmp_path, form):
 def test_a_table_from_numpy(tmp_path, delimiter, between_titles, numbers):
     header = between_titles.join(["inputs", "outputs", "size"])
     np.savetxt(tmp_path / "t.txt", [[3, 64, 224], [25088, 10, np.nan]], numbers, delimiter, header=header, footer="end")
-    layers = [layer for layer, _ in read_layers(tmp_path / "t.txt", pytest.fail)]
+    layers = read_layers(tmp_path / "t.txt", pytest.fail)
     assert layers == [Layer.vgg("line 2", 3, 64, 224, 224), Layer("line 3", 25088, 10)]
 
 
@@ -101,7 +101,7 @@ def test_a_total_or_a_row_that_is_commented_out_is_skipped_and_named(tmp_path, s
 )
 def test_a_column_of_notes_is_ignored_and_named(tmp_path, title, cell):
     notes, content = [], f"{title},inputs,outputs,height,width\n{cell},8,8,5,6\n"
-    assert read(tmp_path, content.encode(), notes.append) == [(Layer.vgg("line 2", 8, 8, 5, 6), None)]
+    assert read(tmp_path, content.encode(), notes.append) == [Layer.vgg("line 2", 8, 8, 5, 6)]
     assert repr(title) in notes[0]
 
 
@@ -133,7 +133,7 @@ def from_flags(*words):
 
 def from_cells(tmp_path, **cells):
     cells = {"inputs": "8", "outputs": "8", "size": "9"} | cells
-    return read(tmp_path, f"{';'.join(cells)}\n{';'.join(cells.values())}\n".encode())[0][0]
+    return read(tmp_path, f"{';'.join(cells)}\n{';'.join(cells.values())}\n".encode())[0]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_run_takes_a_file_and_flags_and_writes_text_as_text(tmp_path, monkeypatc
     assert report.measurements[0].flop == 2 * 2 * 4 * 4 * 4 * 3 * 5 * 3
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text("utf-8-sig").splitlines()))
     assert [(row["name"], row["batch"]) for row in rows[::2]] == [("layer", "2"), ("'=1+1", "2"), ("Conv1", "3")]
-    assert read_layers(tmp_path / "out.csv", print)[0] == (report.measurements[0].shape, 2)
+    assert read_layers(tmp_path / "out.csv", print)[0] == replace(report.measurements[0].shape, batch=2)
 
 
 @pytest.mark.parametrize("action", ["run", "model"])

@@ -79,8 +79,8 @@ def test_a_number_in_another_unit_or_no_number_is_refused_by_name(tmp_path, name
 COSTS = asdict(H100.costs)
 
 
-def costs_without(name):
-    return {other: value for other, value in COSTS.items() if other != name}
+def costs_without(*names):
+    return {other: value for other, value in COSTS.items() if other not in names}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def costs_without(name):
         ({"capability": 8.65}, "capability"),
         ({"capability": 900}, "capability"),
         ({"kernel_costs": ..., "kernel_cost": COSTS}, "`kernel_cost`: did you mean `kernel_costs`"),
-        ({"kernel_costs": costs_without("box_ns") | {"box_us": 1}}, "missing required field `box_ns`"),
+        ({"kernel_costs": costs_without("box_ns", "tap_ns") | {"box_us": 1}}, "required fields `tap_ns`, `box_ns` - "),
         ({"kernel_costs": COSTS | {"tap_ns": float("nan")}}, "tap_ns must be between"),
         ({"kernel_costs": COSTS | {"tap_ns": True}}, "kernel_costs.tap_ns"),
     ],

@@ -10,12 +10,13 @@ import torch
 
 import vggkernels as vk
 from vggkernels.bench import command
+from vggkernels.bench.layers import Layer
 from vggkernels.bench.measuring import hardware
-from vggkernels.bench.measuring.survey import LAYER_LIST, MODES, SURVEY, RealLayer
+from vggkernels.bench.measuring.survey import LAYER_LIST, MODES, SURVEY
 
 PERF = Path(__file__).parents[2] / "perf"
-GROUPED = RealLayer("grouped", 2, 8, 16, [9, 11], [3, 3], [2, 1], [1, 1], [1, 2], groups=2)
-UPSAMPLING = RealLayer("upsampling", 1, 8, 8, [3, 4, 5], [2, 2, 2], [2, 2, 2], [0, 0, 0], [1, 1, 1], 1, [1, 0, 0])
+GROUPED = Layer("grouped", 8, 16, (9, 11), (3, 3), (2, 1), (1, 1), (1, 2), groups=2, batch=2)
+UPSAMPLING = Layer("upsampling", 8, 8, (3, 4, 5), (2, 2, 2), (2, 2, 2), (0, 0, 0), (1, 1, 1), 1, (1, 0, 0), batch=1)
 
 
 @pytest.fixture
@@ -34,14 +35,15 @@ def race(tmp_path, monkeypatch, device):
 def test_every_listed_layer_is_a_convolution():
     layers = LAYER_LIST.read(PERF / "layers.json").layers
     assert len({layer.name for layer in layers}) == len(layers)
-    assert all(layer.shapes()[2][:2] == (layer.batch, layer.outputs) for layer in layers)
+    assert {len(layer.size) for layer in layers} == {1, 2, 3}
 
 
 def test_each_layer_races_in_each_mode(race, tmp_path, capsys):
     assert race(asdict(GROUPED), asdict(UPSAMPLING)) == 0
-    duels = SURVEY.read(tmp_path / "survey.json").duels
-    assert [(duel.mode, duel.layer) for duel in duels] == [(m, each) for m in MODES for each in (GROUPED, UPSAMPLING)]
-    assert [(len(duel.kernels), len(duel.errors)) for duel in duels[::2]] == [(1, 1), (1, 1), (3, 2)]
+    races = SURVEY.read(tmp_path / "survey.json").races
+    assert [(each.mode, each.layer) for each in races] == [(m, each) for m in MODES for each in (GROUPED, UPSAMPLING)]
+    assert [(len(each.kernels), len(each.errors)) for each in races[::2]] == [(1, 1), (1, 1), (3, 2)]
+    assert len(json.loads((tmp_path / "survey.json").read_text())["duels"]) == len(races)
     assert "2 of 9×11, 8 → 16, 3×3, stride 2×1, dilation 1×2, 2 groups" in capsys.readouterr().out
 
 
@@ -51,14 +53,14 @@ def test_a_wrong_result_is_not_stored_as_a_good_one(race, tmp_path, monkeypatch,
     assert race(asdict(GROUPED)) == 1
     assert "mismatch: grouped" in capsys.readouterr().err
     assert not (tmp_path / "survey.json").exists()
-    assert not any(duel.passed for duel in SURVEY.read(tmp_path / "survey.failed.json").duels)
+    assert not any(each.passed for each in SURVEY.read(tmp_path / "survey.failed.json").races)
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"groups": 0}, "batch, inputs, outputs and groups must be positive - at `$.layers[0]`"),
-        ({"size": []}, "size must have one to three sides - at `$.layers[0]`"),
+        ({"groups": 0}, "batch, inputs, outputs and groups must be positive"),
+        ({"size": []}, "size has one to three sides"),
         ({"filter": [30, 30]}, "'grouped' is no convolution"),
         ({"groups": 3}, "'grouped' is no convolution"),
         ({"stride": [0, 0]}, "'grouped' is no convolution"),
@@ -69,6 +71,11 @@ def test_a_wrong_result_is_not_stored_as_a_good_one(race, tmp_path, monkeypatch,
 def test_a_bad_layer_is_named(race, change, cause, capsys):
     assert race(asdict(GROUPED) | change) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_listed_layer_spells_out_its_geometry(race, capsys):
+    assert race({name: value for name, value in asdict(GROUPED).items() if name not in ("filter", "batch")}) == 2
+    assert "missing required fields `batch`, `filter` - at `$.layers[0]`" in capsys.readouterr().err
 
 
 def test_the_list_is_not_overwritten(race, capsys):

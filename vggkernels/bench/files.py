@@ -1,4 +1,4 @@
-"""Reading a file, and writing one whole or not at all."""
+"""Reading a file, writing one whole or not at all, and the versioned JSON formats."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import os
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -19,6 +19,10 @@ import msgspec
 from vggkernels.bench.errors import StudyError
 
 PROBE_BYTES = 4096  # a full disk still takes an empty file
+MISSPELT = 0.75  # difflib's likeness, from which an unknown member counts as a misspelling
+
+Record = TypeVar("Record")
+Members = dict[str, Any]
 
 
 def read_bytes(path: Path, most: int = -1) -> bytes:
@@ -69,12 +73,6 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.replace(os.path.realpath(path))
 
 
-Record = TypeVar("Record")
-Members = dict[str, Any]
-
-MISSPELT = 0.75  # difflib's likeness, from which an unknown member counts as a misspelling
-
-
 @dataclass(frozen=True)
 class _Versioned:
     version: Annotated[int, msgspec.Meta(ge=1)]
@@ -82,15 +80,20 @@ class _Versioned:
 
 @dataclass(frozen=True)
 class Format(Generic[Record]):
+    """A JSON file whose schema is a dataclass. A later release may add fields that have defaults."""
+
     name: str
     version: int
     noun: str
     schema: type[Record]
-    expand: Callable[[Members], Members] = dict  # spells out the short forms that a file may use
+    prepare: Callable[[Members], Members] = dict  # spells out short forms, and checks what the schema cannot
 
-    def write(self, record: Any, path: Path) -> None:
-        document = {"format": self.name, "version": self.version, **asdict(record)}
-        write_atomically(path, (json.dumps(document, indent=1, allow_nan=False) + "\n").encode())
+    def text(self, record: Record) -> str:
+        document = {"format": self.name, "version": self.version, **msgspec.to_builtins(record)}
+        return json.dumps(document, indent=1, allow_nan=False)
+
+    def write(self, record: Record, path: Path) -> None:
+        write_atomically(path, f"{self.text(record)}\n".encode())
 
     def read(self, path: Path) -> Record:
         try:
@@ -106,11 +109,17 @@ class Format(Generic[Record]):
                 raise StudyError(
                     f"{path} has format version {version}, and this release reads up to {self.version}: upgrade it"
                 )
-            record = msgspec.convert(self.expand(document), self.schema, strict=False)  # so 40e6 is a whole number
-            _check(record, document, "$")
+            record = msgspec.convert(self.prepare(document), self.schema, strict=False)  # so 40e6 is a whole number
+            _check(msgspec.to_builtins(record), document, "$")
         except (msgspec.ValidationError, ValueError) as error:
             raise StudyError(f"{path} is not a valid {self.noun} file: {error}") from error
         return record
+
+
+def require_members(members: object, names: Iterable[str], where: str) -> None:
+    """Name all the members that an object lacks. The schema would stop at the first."""
+    if isinstance(members, dict) and (missing := [name for name in names if name not in members]):
+        raise ValueError(f"Object missing required fields `{'`, `'.join(missing)}` - at `{where}`")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Members:
@@ -127,11 +136,10 @@ def _check(value: Any, written: Any, where: str) -> None:
     if isinstance(value, list | tuple):
         for index, item in enumerate(value):
             _check(item, written[index], f"{where}[{index}]")
-    elif is_dataclass(value):
-        names = [field.name for field in fields(value)]
-        unknown = {name.lower(): name for name in written if name not in names}
-        for name in names:
+    elif isinstance(value, dict):
+        unknown = {name.lower(): name for name in written if name not in value}
+        for name in value:
             if name in written:
-                _check(getattr(value, name), written[name], f"{where}.{name}")
+                _check(value[name], written[name], f"{where}.{name}")
             elif alike := get_close_matches(name, unknown, cutoff=MISSPELT):
                 raise ValueError(f"Unknown field `{unknown[alike[0]]}`: did you mean `{name}`? - at `{where}`")

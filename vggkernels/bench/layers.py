@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from vggkernels.planner.describe import Operand, dense_strides, describe_conv2d, describe_linear
-from vggkernels.planner.problem import Dtype, Pair, Problem
+from vggkernels.planner.problem import Dtype, Problem
 
 LAYOUTS = ("NHWC", "NCHW")
-ONE = Pair(1, 1)
+ONE = (1, 1)
+
+Sides = tuple[int, ...]  # one number for each axis of an image
+
+
+def spelled(sides: Sides) -> str:
+    return "x".join(map(str, sides))
 
 
 @dataclass(frozen=True)
@@ -24,38 +30,51 @@ class Layer:
     name: str
     inputs: int
     outputs: int
-    size: Pair | None = None
-    filter: Pair = ONE
-    stride: Pair = ONE
-    padding: Pair = Pair(0, 0)
-    dilation: Pair = ONE
+    size: Sides | None = None
+    filter: Sides = ONE
+    stride: Sides = ONE
+    padding: Sides = (0, 0)
+    dilation: Sides = ONE
     groups: int = 1
+    output_padding: Sides | None = None  # makes it a transposed convolution, which only the survey takes
+    batch: int | None = None  # where a list of layers gives one
 
     @classmethod
     def vgg(cls, name: str, inputs: int, outputs: int, height: int, width: int) -> Layer:
-        return cls(name, inputs, outputs, Pair(height, width), filter=Pair(3, 3), padding=ONE)
+        return cls(name, inputs, outputs, (height, width), filter=(3, 3), padding=ONE)
 
     @property
     def is_conv(self) -> bool:
         return self.size is not None
 
     @property
-    def pixels(self) -> tuple[int, ...]:
-        return tuple(self.size or ())
+    def transposed(self) -> bool:
+        return self.output_padding is not None
 
     @property
-    def output_pixels(self) -> tuple[int, ...]:
+    def pixels(self) -> Sides:
+        return self.size or ()
+
+    @property
+    def output_pixels(self) -> Sides:
         axes = zip(self.pixels, self.filter, self.stride, self.padding, self.dilation, strict=False)
         return tuple((side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in axes)
 
     @property
     def weight_shape(self) -> tuple[int, ...]:
-        return (self.outputs, self.inputs // self.groups, *(self.filter if self.is_conv else ()))
+        whole, grouped = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        return (whole, grouped // self.groups, *(self.filter if self.is_conv else ()))
 
     @property
     def geometry(self) -> dict[str, Any]:
-        """The keywords of `conv2d`."""
-        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups") if self.is_conv}
+        """The keywords of a convolution."""
+        names = ["stride", "padding", "dilation", "groups", *["output_padding"] * self.transposed]
+        return {name: getattr(self, name) for name in names if self.is_conv}
+
+    def operator(self, library: object) -> Callable[..., torch.Tensor]:
+        """The layer as a function from `vggkernels` or from `torch.nn.functional`."""
+        name = f"conv{'_transpose' * self.transposed}{len(self.pixels)}d" if self.is_conv else "linear"
+        return partial(getattr(library, name), **self.geometry)
 
     @property
     def study_kernel(self) -> str | None:
@@ -71,8 +90,8 @@ class Layer:
     def __str__(self) -> str:
         parts = [f"{self.inputs} to {self.outputs}"]
         if self.size:
-            pairs = {name: getattr(self, name) for name in ("size", "filter", "stride", "padding", "dilation")}
-            parts += [f"{name} {y}x{x}" for name, (y, x) in pairs.items() if name != "dilation" or (y, x) != ONE]
+            names = ["size", "filter", "stride", "padding", *["dilation"] * (self.dilation != ONE)]
+            parts += [f"{name} {spelled(getattr(self, name))}" for name in names]
         return ", ".join(parts + [f"{self.groups} groups"] * (self.groups > 1))
 
 
@@ -151,8 +170,8 @@ class Case:
 
     def strides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Of a dense operand in this case's layout."""
-        channels_last = self.layout == "NHWC" and len(shape) == 4
-        return dense_strides(shape, (1, 3, 2, 0) if channels_last else tuple(reversed(range(len(shape)))))
+        order = tuple(reversed(range(len(shape))))
+        return dense_strides(shape, (1, *order[:-2], 0) if self.layout == "NHWC" and len(shape) > 2 else order)
 
     @cached_property
     def problem(self) -> Problem:

@@ -11,7 +11,6 @@ from vggkernels.bench.measuring.trials import VENDOR, Trial
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
-from vggkernels.planner.problem import Pair
 from vggkernels.planner.sm80 import mma
 from vggkernels.planner.sm90.tiled.plan import TiledPlan
 from vggkernels.planner.study.cost import launches
@@ -30,7 +29,7 @@ def ladders(machine: Machine) -> Iterator[Trial]:
 def sweep(machine: Machine) -> Iterator[Trial]:
     """One layer with each filter and stride, all on the mma.sync kernel so that nothing else changes."""
     for taps, stride in product((1, 3, 5, 7), (1, 2, 3)):
-        geometry = (Pair(side, side) for side in (96, taps, stride, taps // 2))
+        geometry = ((side, side) for side in (96, taps, stride, taps // 2))
         case = channels_last(Layer(f"{taps}x{taps} stride {stride}", 128, 128, *geometry), 16, "fp16")  # type: ignore[arg-type]
         if plan := selection.fastest_of(mma.KERNEL, case.problem, machine):
             yield Trial(case, "mma.sync", plan)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
@@ -18,8 +19,7 @@ TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 Fields = list[str | None]  # of each column
 
 
-def read_layers(path: Path, notify: Callable[[str], None]) -> list[tuple[Layer, int | None]]:
-    """Each row's layer, and its batch if it has one."""
+def read_layers(path: Path, notify: Callable[[str], None]) -> list[Layer]:
     table = read_table(path, _known_titles)
     if table is None:
         raise StudyError(f"{path} has no header with the columns inputs and outputs: is it a CSV file of layers?")
@@ -93,7 +93,7 @@ def _require_fit(row: Row, table: Table) -> None:
             raise BadField(f"column {column}", f"{cell!r} has no header: does a cell hold the separator unquoted?")
 
 
-def _layer(fields: Fields, row: Row) -> tuple[Layer, int | None]:
+def _layer(fields: Fields, row: Row) -> Layer:
     values = {
         field: cell
         for field, cell in zip(fields, row.cells, strict=False)
@@ -106,9 +106,9 @@ def _layer(fields: Fields, row: Row) -> tuple[Layer, int | None]:
         values["size"] = "x".join(str(side(name, values[name])) for name in sides)
     layer = layer_from(values, f"line {row.line}")
     if "batch" not in values:
-        return layer, None
+        return layer
     refuse_list("batch", values["batch"])
-    return layer, count("batch", values["batch"])
+    return replace(layer, batch=count("batch", values["batch"]))
 
 
 def _decimal_commas(values: dict[str, str]) -> dict[str, str]:

@@ -7,9 +7,8 @@ import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 
-from vggkernels.bench.layers import ONE, Layer
+from vggkernels.bench.layers import ONE, Layer, Sides, spelled
 from vggkernels.planner.limits import MAX_COUNT
-from vggkernels.planner.problem import Pair
 
 FIELDS = {
     "name": "what the tables call it",
@@ -64,11 +63,11 @@ def side(field: str, text: str, least: int = 1) -> int:
     return number
 
 
-def _pair(field: str, text: str, least: int = 1) -> Pair:
+def _pair(field: str, text: str, least: int = 1) -> Sides:
     sides = _sides(field, " ".join(text.split()))
     if len(sides) > 2:
         raise BadField(field, f"{text!r} is neither one number nor two, as in 1x7")
-    return Pair(side(field, sides[0], least), side(field, sides[-1], least))
+    return side(field, sides[0], least), side(field, sides[-1], least)
 
 
 def _sides(field: str, text: str) -> list[str]:
@@ -87,12 +86,12 @@ def _sides(field: str, text: str) -> list[str]:
     return re.split(" ?, ?| ", text)
 
 
-def _padding(text: str | None, span: Pair, stride: Pair) -> Pair:
+def _padding(text: str | None, span: Sides, stride: Sides) -> Sides:
     word = text and text.strip().lower()
-    if word == "same" and (stride != ONE or not span.y % 2 == span.x % 2 == 1):
+    if word == "same" and (stride != ONE or not all(length % 2 for length in span)):
         raise BadField("padding", "'same' needs stride 1 and an odd filter: give the padding in pixels")
     if word is None or word == "same":
-        return Pair((span.y - 1) // 2, (span.x - 1) // 2)
+        return tuple((length - 1) // 2 for length in span)
     return _pair("padding", "0" if word == "valid" else word, least=0)
 
 
@@ -106,24 +105,20 @@ def layer_from(values: Mapping[str, str], default_name: str) -> Layer:
     inputs, outputs, groups = (count(field, values.get(field, "1")) for field in ("inputs", "outputs", "groups"))
     taps = _pair("filter", values.get("filter", "3" if "size" in values else "1"))
     stride, dilation = (_pair(field, values.get(field, "1")) for field in ("stride", "dilation"))
-    span = Pair(*((length - 1) * gap + 1 for length, gap in zip(taps, dilation, strict=True)))
+    span = tuple((length - 1) * gap + 1 for length, gap in zip(taps, dilation, strict=True))
     size = _pair("size", values["size"]) if "size" in values else None
-    layer = Layer(
-        name, inputs, outputs, size, taps, stride, _padding(values.get("padding"), span, stride), dilation, groups
-    )
+    padding = _padding(values.get("padding"), span, stride)
+    layer = Layer(name, inputs, outputs, size, taps, stride, padding, dilation, groups)
     if size is None and layer != Layer(name, inputs, outputs):
         raise BadField("size", "a convolution needs the size of its input image")
     if inputs % groups or outputs % groups:
         raise BadField("groups", f"{groups} does not divide both {inputs} inputs and {outputs} outputs")
     if size and (min(layer.output_pixels) < 1 or max(span) > MAX_COUNT):
-        raise BadField("filter", f"it spans {span.y}x{span.x} pixels, which is more than the padded image")
+        raise BadField("filter", f"it spans {spelled(span)} pixels, which is more than the padded image")
     return layer
 
 
 def layer_cells(layer: Layer, batch: int) -> dict[str, object]:
     """The columns of a layers file."""
-    cells: dict[str, object] = {field: getattr(layer, field) for field in FIELDS}
-    for field, value in cells.items():
-        if isinstance(value, Pair):
-            cells[field] = f"{value.y}x{value.x}" if layer.is_conv else None
-    return cells | {"batch": batch}
+    pairs = {field: spelled(getattr(layer, field)) if layer.is_conv else None for field in PAIRS}
+    return {field: getattr(layer, field) for field in FIELDS} | pairs | {"batch": batch}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -91,13 +92,14 @@ def launch_from(flags: argparse.Namespace) -> StudyLaunch:
 
 def workloads_from(flags: argparse.Namespace, notify: Callable[[str], None]) -> list[Workload]:
     """The named layers, then the one from flags, then the file's. A row's own batch comes before `--batch`."""
-    own: list[tuple[Layer, int | None]] = []
-    if given := {name: getattr(flags, name) for name in FIELDS if getattr(flags, name) is not None}:
-        own.append((_own_layer(given), None))
-    if flags.layers:
-        own += read_layers(flags.layers, notify)
-    named = [(LAYERS[name], None) for name in flags.kernel or ([] if own else LAYERS)]
-    return [(layer, batch) for layer, fixed in (*named, *own) for batch in ([fixed] if fixed else flags.batch)]
+    given = {name: getattr(flags, name) for name in FIELDS if getattr(flags, name) is not None}
+    own = ([_own_layer(given)] if given else []) + (read_layers(flags.layers, notify) if flags.layers else [])
+    layers = [LAYERS[name] for name in flags.kernel or ([] if own else LAYERS)] + own
+    return [
+        (replace(layer, batch=None), batch)
+        for layer in layers
+        for batch in ([layer.batch] if layer.batch else flags.batch)
+    ]
 
 
 def _own_layer(given: Mapping[str, Any]) -> Layer:

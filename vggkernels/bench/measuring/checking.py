@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vggkernels.bench.layers import Layer
-from vggkernels.bench.measuring.peers import Contender, Operands, pytorch_operator
+from vggkernels.bench.measuring.peers import Contender, Operands
 from vggkernels.bench.measuring.switches import autotuning
 from vggkernels.bench.records import Error
 
@@ -31,7 +31,7 @@ def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]
     sizes: dict[Contender, list[Tensor]] = {who: [] for who, got in outputs.items() if got.shape == expected_shape}
     for start in range(0, batch, step):
         with autotuning(False):
-            product = pytorch_operator(layer)(operands.input[start : start + step].double(), weight)
+            product = layer.operator(torch.nn.functional)(operands.input[start : start + step].double(), weight)
         activated = (product + bias).relu_()
         for who, slices in sizes.items():
             want = product if who.bare else activated

@@ -72,15 +72,15 @@ def _driver_version() -> str | None:
         return None
 
 
-def operand_sets(case: Case, device: torch.device) -> int:
+def operand_sets(traffic_bytes: int, device: torch.device) -> int:
     if device.type == "cpu":
         return 1
-    return sets_for_cold_cache(case.traffic_bytes, torch.cuda.get_device_properties(device).L2_cache_size)
+    return sets_for_cold_cache(traffic_bytes, torch.cuda.get_device_properties(device).L2_cache_size)
 
 
 def bytes_needed(case: Case, device: torch.device) -> int:
     """An estimate of the most memory that checking and timing the case take at once."""
-    sets = operand_sets(case, device)
+    sets = operand_sets(case.traffic_bytes, device)
     outputs = MOST_GRAPHS * (sets + 1) if device.type == "cuda" else 3
     vendor_workspace = 2 * case.traffic_bytes
     # float64 weights, one slice unfolded over the filter's taps, and a few slice-sized temporaries

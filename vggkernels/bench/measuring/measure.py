@@ -84,7 +84,7 @@ def counted(items: Collection[Item]) -> Iterator[tuple[str, Item]]:
 def operands_of(case: Case, seed: int, device: torch.device, count: int | None = None) -> Iterator[list[Operands]]:
     """By default enough sets for a cold cache. PyTorch's switches are set for the case."""
     with allocating(case), computing_in(case.precision), autotuning(True):
-        yield random_operands(case, count or hardware.operand_sets(case, device), seed, device)
+        yield random_operands(case, count or hardware.operand_sets(case.traffic_bytes, device), seed, device)
 
 
 def today() -> str:

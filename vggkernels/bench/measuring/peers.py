@@ -1,4 +1,4 @@
-"""The calls that compete on a layer: the study's kernel, ours, and the vendor's."""
+"""The calls that compete on a layer (the study's kernel, ours and the vendor's), and their random operands."""
 
 from __future__ import annotations
 
@@ -55,20 +55,13 @@ class Contender:
     bare: bool = False
 
 
-def pytorch_operator(layer: Layer) -> Callable[..., Tensor]:
-    """PyTorch's own operator for the layer, without the ReLU."""
-    return partial(functional.conv2d, **layer.geometry) if layer.is_conv else functional.linear
-
-
 def study(layer: Layer, launch: StudyLaunch) -> Contender:
     kernel = layer.study_kernel or ""
     return Contender(str(launch), lambda x, weight, bias: runtime.study_kernel(kernel, x, weight, bias, launch))
 
 
 def ours(layer: Layer) -> Contender:
-    if layer.is_conv:
-        return Contender("ours", partial(vk.conv2d, **layer.geometry, activation="relu"))
-    return Contender("ours", partial(vk.linear, activation="relu"))
+    return Contender("ours", partial(layer.operator(vk), activation="relu"))
 
 
 def forced(case: Case, plan: Plan) -> Contender:
@@ -106,7 +99,7 @@ def gpu_vendors(layer: Layer) -> list[Contender]:
     library, fused = "cuBLAS", _cublas_fused
     if layer.is_conv:
         library, fused = "cuDNN", partial(torch.cudnn_convolution_relu, **layer.geometry)
-    operator = pytorch_operator(layer)
+    operator = layer.operator(functional)
     return [
         Contender(f"{library} fused", fused),
         Contender(f"{library} bare", lambda x, weight, _: operator(x, weight), bare=True),
@@ -114,5 +107,5 @@ def gpu_vendors(layer: Layer) -> list[Contender]:
 
 
 def host_vendor(layer: Layer) -> Contender:
-    operator = pytorch_operator(layer)
+    operator = layer.operator(functional)
     return Contender("PyTorch", lambda x, weight, bias: operator(x, weight, bias).relu_())

@@ -8,88 +8,53 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.bench.errors import StudyError
-from vggkernels.bench.files import Format
-from vggkernels.bench.layers import PRECISIONS
+from vggkernels.bench.files import Format, Members, require_members
+from vggkernels.bench.inputs.layer_text import PAIRS
+from vggkernels.bench.layers import PRECISIONS, Case, Layer, spelled
 from vggkernels.bench.measuring import checking, hardware, switches
 from vggkernels.bench.measuring.measure import counted, today
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.outputs import text
 from vggkernels.bench.records import Environment, Error, Timing
-from vggkernels.planner.arguments import dense
 from vggkernels.runtime import timing
 
 ALGORITHMS = 10  # that cuDNN tries: PyTorch's default
-
-
-class Mode(NamedTuple):
-    precision: str
-    channels_last: bool
-    gradients: bool
-
-
-MODES = {
-    "bf16 NHWC, forward": Mode("bf16", True, False),
-    "tf32 NCHW, forward": Mode("tf32", False, False),
-    "bf16 NHWC, forward and both gradients": Mode("bf16", True, True),
+MODES = {  # the precision, the layout, and whether the gradients are computed
+    "bf16 NHWC, forward": ("bf16", "NHWC", False),
+    "tf32 NCHW, forward": ("tf32", "NCHW", False),
+    "bf16 NHWC, forward and both gradients": ("bf16", "NHWC", True),
 }
 
-
-@dataclass(frozen=True)
-class RealLayer:
-    name: str
-    batch: int
-    inputs: int
-    outputs: int
-    size: list[int]
-    filter: list[int]
-    stride: list[int]
-    padding: list[int]
-    dilation: list[int]
-    groups: int = 1
-    output_padding: list[int] | None = None  # of a transposed layer
-
-    def __post_init__(self) -> None:
-        if not 1 <= len(self.size) <= 3:
-            raise ValueError("size must have one to three sides")
-        if min(self.batch, self.inputs, self.outputs, self.groups) < 1:
-            raise ValueError("batch, inputs, outputs and groups must be positive")
-
-    @property
-    def transposed(self) -> bool:
-        return self.output_padding is not None
-
-    def function(self, library: Any) -> Callable[[Tensor, Tensor], Tensor]:
-        names = ["stride", "padding", "dilation", "groups", *["output_padding"] * self.transposed]
-        convolve = getattr(library, f"conv{'_transpose' * self.transposed}{len(self.size)}d")
-        return partial(convolve, **{name: getattr(self, name) for name in names})
-
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Of the input, the weight and the output."""
-        first, second = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-        shapes = [(self.batch, self.inputs, *self.size), (first, second // self.groups, *self.filter)]
-        try:
-            output = self.function(torch.nn.functional)(*(torch.empty(shape, device="meta") for shape in shapes))
-        except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
-            raise StudyError(f"the layer {self.name!r} is no convolution: {error}") from error
-        return [*shapes, tuple(output.shape)]
+Table = list[list[str]]  # the header first
 
 
 @dataclass(frozen=True)
 class LayerList:
-    layers: list[RealLayer]
+    layers: list[Layer]
+
+    def __post_init__(self) -> None:
+        for layer in self.layers:
+            _shapes(layer)
+
+
+def _without_defaults(members: Members) -> Members:
+    """A listed layer spells out its geometry, since the defaults suit only two axes."""
+    for index, layer in enumerate(msgspec.convert(members.get("layers", []), list)):
+        require_members(layer, ("batch", *PAIRS), f"$.layers[{index}]")
+    return members
 
 
 @dataclass(frozen=True)
-class Duel:
-    layer: RealLayer
+class Race:
+    layer: Layer
     mode: str
     kernels: list[str]
     ours: Timing
@@ -106,38 +71,31 @@ class Duel:
         return all(error.within(self.error_limit) for error in self.errors)
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(msgspec.Struct, frozen=True):
     date: str
     environment: Environment
-    duels: list[Duel]
+    races: list[Race] = msgspec.field(name="duels")
 
 
-LAYER_LIST = Format("vggkernels-layer-list", 1, "layer list", LayerList)
+LAYER_LIST = Format("vggkernels-layer-list", 1, "layer list", LayerList, _without_defaults)
 SURVEY = Format("vggkernels-survey", 1, "survey", Survey)
 
 
-def survey(layers: Sequence[RealLayer], device: torch.device, progress: Callable[[str], None]) -> Survey:
-    for layer in layers:
-        layer.shapes()
+def survey(layers: Sequence[Layer], device: torch.device, progress: Callable[[str], None]) -> Survey:
     torch.manual_seed(0)
-    duels = []
+    races = []
     for position, (mode, layer) in counted(list(product(MODES, layers))):
         progress(f"{position} {layer.name}: {mode}")
-        precision = PRECISIONS[MODES[mode].precision]
-        with (
-            allocating(f"the layer {layer.name!r}"),
-            switches.computing_in(precision),
-            switches.autotuning(True, ALGORITHMS),
-        ):
-            duels.append(_duel(layer, mode, device))
-    return Survey(today(), hardware.environment(device), duels)
+        precision, layout, _ = MODES[mode]
+        case = Case(layer, layer.batch or 1, PRECISIONS[precision], layout)
+        with allocating(case), switches.computing_in(case.precision), switches.autotuning(True, ALGORITHMS):
+            races.append(_race(case, mode, device))
+    return Survey(today(), hardware.environment(device), races)
 
 
-def _duel(layer: RealLayer, name: str, device: torch.device) -> Duel:
-    mode, precision = MODES[name], PRECISIONS[MODES[name].precision]
-    ours, vendor = (partial(_step, layer.function(library)) for library in (vk, torch.nn.functional))
-    sets = _operand_sets(layer, mode, device)
+def _race(case: Case, mode: str, device: torch.device) -> Race:
+    ours, vendor = (partial(_step, case.layer.operator(library)) for library in (vk, torch.nn.functional))
+    sets = _operand_sets(case, MODES[mode][2], device)
     with runtime.recording() as plans:
         results = ours(*sets[0])
     with switches.autotuning(False):
@@ -145,7 +103,7 @@ def _duel(layer: RealLayer, name: str, device: torch.device) -> Duel:
     errors = list(map(checking.error_of, results, exact))
     timer: Any = timing.GraphTimer if device.type == "cuda" else timing.wall_timer
     times = timing.race({step: timer(step, sets) for step in (ours, vendor)})
-    return Duel(layer, name, list(map(str, plans)), times[ours], times[vendor], errors, precision.error_limit)
+    return Race(case.layer, mode, list(map(str, plans)), times[ours], times[vendor], errors, case.precision.error_limit)
 
 
 def _step(convolve: Callable[..., Tensor], x: Tensor, w: Tensor, upstream: Tensor | None = None) -> Sequence[Tensor]:
@@ -155,30 +113,34 @@ def _step(convolve: Callable[..., Tensor], x: Tensor, w: Tensor, upstream: Tenso
     return torch.autograd.grad(convolve(*operands), operands, upstream)
 
 
-def _operand_sets(layer: RealLayer, mode: Mode, device: torch.device) -> list[tuple[Tensor, ...]]:
-    shapes, dtype, count = layer.shapes(), PRECISIONS[mode.precision].dtype, 1
-    if device.type == "cuda":
-        traffic = sum(map(math.prod, shapes)) * dtype.itemsize
-        count = timing.sets_for_cold_cache(traffic, hardware.card(device).l2_bytes)
-    operands = [dense(shape, len(layer.size), mode.channels_last) for shape in shapes[: 2 + mode.gradients]]
-    return [
-        tuple(torch.empty_strided(*operand[:2], dtype=dtype, device=device).normal_() for operand in operands)
-        for _ in range(count)
-    ]
+def _shapes(layer: Layer) -> list[tuple[int, ...]]:
+    """The shapes of the input, the weight and the output. PyTorch judges whether they make a convolution."""
+    try:
+        if not (layer.batch and layer.inputs and layer.outputs and layer.groups and 1 <= len(layer.pixels) <= 3):
+            raise ValueError("batch, inputs, outputs and groups must be positive, and size has one to three sides")
+        shapes = [(layer.batch, layer.inputs, *layer.pixels), layer.weight_shape]
+        output = layer.operator(torch.nn.functional)(*(torch.empty(shape, device="meta") for shape in shapes))
+    except (RuntimeError, ValueError, IndexError, ZeroDivisionError) as error:
+        raise ValueError(f"the layer {layer.name!r} is no convolution: {error}") from error
+    return [*shapes, tuple(output.shape)]
 
 
-Table = list[list[str]]  # the header first
+def _operand_sets(case: Case, gradients: bool, device: torch.device) -> list[tuple[Tensor, ...]]:
+    shapes, dtype = _shapes(case.layer), case.precision.dtype
+    empty = partial(torch.empty_strided, dtype=dtype, device=device)
+    count = hardware.operand_sets(sum(map(math.prod, shapes)) * dtype.itemsize, device)
+    return [tuple(empty(each, case.strides(each)).normal_() for each in shapes[: 2 + gradients]) for _ in range(count)]
 
 
-def by_mode(survey: Survey) -> dict[str, list[Duel]]:
-    modes = dict.fromkeys(duel.mode for duel in survey.duels)
-    return {mode: [duel for duel in survey.duels if duel.mode == mode] for mode in modes}
+def by_mode(survey: Survey) -> dict[str, list[Race]]:
+    modes = dict.fromkeys(race.mode for race in survey.races)
+    return {mode: [race for race in survey.races if race.mode == mode] for mode in modes}
 
 
 def summary(survey: Survey) -> Table:
     rows = [["Speed-up over cuDNN", "Layers", "Geometric mean", "Worst", "Median", "Best", "Lost"]]
-    for mode, duels in by_mode(survey).items():
-        ratios = [duel.speedup for duel in duels]
+    for mode, races in by_mode(survey).items():
+        ratios = [race.speedup for race in races]
         figures = (figure(ratios) for figure in (statistics.geometric_mean, min, statistics.median, max))
         rows.append([mode, str(len(ratios)), *map(text.ratio, figures), str(sum(ratio < 1 for ratio in ratios))])
     return rows
@@ -187,10 +149,10 @@ def summary(survey: Survey) -> Table:
 def each_layer(survey: Survey) -> Table:
     """The layer with the worst loss comes first."""
     modes = by_mode(survey)
-    layers = sorted(zip(*modes.values(), strict=True), key=lambda duels: min(duel.speedup for duel in duels))
+    layers = sorted(zip(*modes.values(), strict=True), key=lambda races: min(race.speedup for race in races))
     return [
         ["Layer", "Shape", *modes],
-        *([duels[0].layer.name, _shape(duels[0].layer), *map(_result, duels)] for duels in layers),
+        *([races[0].layer.name, _shape(races[0].layer), *map(_result, races)] for races in layers),
     ]
 
 
@@ -198,14 +160,12 @@ def terminal_text(survey: Survey) -> str:
     return "\n".join([*text.columns(each_layer(survey), 2), "", *text.columns(summary(survey), 1)])
 
 
-def _result(duel: Duel) -> str:
-    return f"{text.ratio(duel.speedup)} ({text.microseconds(duel.ours.median_us)} µs)"
+def _result(race: Race) -> str:
+    return f"{text.ratio(race.speedup)} ({text.microseconds(race.ours.median_us)} µs)"
 
 
-def _shape(layer: RealLayer) -> str:
-    def sides(values: list[int]) -> str:
-        return "×".join(map(str, values))
-
-    notes = [f"{layer.batch} of {sides(layer.size)}", f"{layer.inputs} → {layer.outputs}", sides(layer.filter)]
-    notes += [f"{name} {sides(steps)}" for name in ("stride", "dilation") if max(steps := getattr(layer, name)) > 1]
-    return ", ".join(notes + [f"{layer.groups} groups"] * (layer.groups > 1) + ["transposed"] * layer.transposed)
+def _shape(layer: Layer) -> str:
+    notes = [f"{layer.batch} of {spelled(layer.pixels)}", f"{layer.inputs} → {layer.outputs}", spelled(layer.filter)]
+    notes += [f"{name} {spelled(steps)}" for name in ("stride", "dilation") if max(steps := getattr(layer, name)) > 1]
+    notes += [f"{layer.groups} groups"] * (layer.groups > 1) + ["transposed"] * layer.transposed
+    return ", ".join(notes).replace("x", "×")

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
-from vggkernels.bench.files import write_atomically
+from vggkernels.bench.files import Format
 from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import Case
 from vggkernels.bench.outputs import text
@@ -19,9 +17,16 @@ from vggkernels.planner.plans import Plan
 from vggkernels.planner.study.cost import estimate_study, launches
 from vggkernels.planner.study.launch import StudyLaunch
 
-PREDICTIONS_FORMAT, PREDICTIONS_VERSION = "vggkernels-predictions", 1
-
 Kernel = StudyLaunch | Plan
+
+
+@dataclass(frozen=True)
+class Predictions:
+    machine: Machine
+    predictions: list[dict[str, object]]
+
+
+PREDICTIONS = Format("vggkernels-predictions", 1, "predictions", Predictions)
 
 
 def estimate(kernel: Kernel, case: Case, machine: Machine) -> Estimate | None:
@@ -110,9 +115,3 @@ def sheet_row(row: Modelled, machine: Machine) -> dict[str, object]:
         cells[f"{name.lower()}_traffic_bytes"] = level and round(level.traffic)
         cells[f"{name.lower()}_flop_per_byte"] = level and case.flop / level.traffic
     return cells
-
-
-def write_predictions(cells: Sequence[dict[str, object]], machine: Machine, path: Path) -> None:
-    stamp = {"format": PREDICTIONS_FORMAT, "version": PREDICTIONS_VERSION}
-    document = {**stamp, "machine": asdict(machine), "predictions": cells}
-    write_atomically(path, (json.dumps(document, indent=1) + "\n").encode())

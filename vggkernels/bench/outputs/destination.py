@@ -9,19 +9,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.files import read_bytes, require_writable
+from vggkernels.bench.files import Format, read_bytes, require_writable
 from vggkernels.bench.inputs.machine_file import MACHINE_FILE
 from vggkernels.bench.layers import Case
 from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY
-from vggkernels.bench.model.predictions import PREDICTIONS_FORMAT, PREDICTIONS_VERSION
+from vggkernels.bench.model.predictions import PREDICTIONS
 from vggkernels.bench.networks.network import NETWORK, NETWORKS
 from vggkernels.bench.records import MEASUREMENTS, Environment, read_report
-from vggkernels.study import counters
 
 SEARCHED_BYTES = 2**24
 HOST_DEVICE = re.compile(r" host, \d+ threads")
+PICTURE_FORMATS = ("png", "pdf", "svg", "eps", "jpg", "jpeg")
+FAILED_SUFFIX = ".failed.json"
+_NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|\d+gb|hbm\w*")
 
 
 class Kind(Enum):
@@ -50,18 +53,22 @@ class Content:
         return f"{self.kind.value}{' from a GPU' * self.gpu}{' as CSV' * self.csv}"
 
 
-_FORMATS = {
-    MEASUREMENTS.name: (Kind.RUN, MEASUREMENTS.version),
-    SURVEY.name: (Kind.SURVEY, SURVEY.version),
-    NETWORK.name: (Kind.NETWORK, NETWORK.version),
-    NETWORKS.name: (Kind.NETWORKS, NETWORKS.version),
-    MACHINE_FILE.name: (Kind.MACHINE, MACHINE_FILE.version),
-    LAYER_LIST.name: (Kind.LAYER_LIST, LAYER_LIST.version),
-    PREDICTIONS_FORMAT: (Kind.PREDICTIONS, PREDICTIONS_VERSION),
+PICTURE = Content(Kind.PICTURE)
+_KINDS: dict[Format[Any], Kind] = {
+    MEASUREMENTS: Kind.RUN,
+    SURVEY: Kind.SURVEY,
+    NETWORK: Kind.NETWORK,
+    NETWORKS: Kind.NETWORKS,
+    MACHINE_FILE: Kind.MACHINE,
+    LAYER_LIST: Kind.LAYER_LIST,
+    PREDICTIONS: Kind.PREDICTIONS,
 }
+
+Output = tuple[Path | None, Content]
 
 
 def content_of(path: Path) -> Content:
+    """What a file holds is told from its content, since its name is the user's choice."""
     if not path.is_file():
         return Content(Kind.OTHER)
     # All that tells our files apart is ASCII, which survives this in every encoding that an editor saves.
@@ -77,7 +84,7 @@ def _document(text: str) -> Content | None:
 
     if not (names := members("format", r'"(vggkernels-[\w-]+)"')):
         return None
-    kind, known = _FORMATS.get(names[0], (Kind.NEWER, 0))
+    kind, known = next(((_KINDS[each], each.version) for each in _KINDS if each.name == names[0]), (Kind.NEWER, 0))
     if any(float(version) > known for version in members("version", r'"?(\d+(?:\.\d+)?)')):
         return Content(Kind.NEWER)
     if kind is Kind.RUN and members("contender", '"trial"'):
@@ -95,7 +102,7 @@ def _table(text: str) -> Content | None:
     reader = csv.DictReader(lines, delimiter=delimiter[0], restval="")
     try:
         columns = set(reader.fieldnames or ())
-        if {counters.TRIAL, counters.TIME} <= columns:
+        if {"Trial", "gpu__time_duration.sum"} <= columns:
             return Content(Kind.COUNTERS, gpu=True, csv=True)
         if {"burst_us", "peak_bytes"} <= columns:  # the host has no figure for peak memory
             return Content(Kind.NETWORK, gpu=any(row["peak_bytes"] for row in reader), csv=True)
@@ -106,15 +113,6 @@ def _table(text: str) -> Content | None:
     except csv.Error:
         pass  # a cell is longer than any that we write
     return None
-
-
-PICTURE = Content(Kind.PICTURE)
-PICTURE_FORMATS = ("png", "pdf", "svg", "eps", "jpg", "jpeg")
-FAILED_SUFFIX = ".failed.json"
-
-_NOT_THE_MODEL = re.compile(r"nvidia|geforce|tesla|\d+gb|hbm\w*")
-
-Output = tuple[Path | None, Content]
 
 
 def require_outputs(outputs: Iterable[Output], inputs: Iterable[Path | None] = ()) -> None:

@@ -131,7 +131,7 @@ def _zero_line(evidence: Evidence) -> Verdict:
 
 def _filter_and_stride(evidence: Evidence) -> Verdict:
     reuse = {
-        (row.shape.filter.y, row.shape.stride.y): row.flop / evidence.counters("sweep", row).dram_read
+        (row.shape.filter[0], row.shape.stride[0]): row.flop / evidence.counters("sweep", row).dram_read
         for row in evidence.trials("sweep").of("trial")
         if row.shape
     }

@@ -33,8 +33,8 @@ def distribution(evidence: Evidence) -> Figure:
     axes = figure.subplots()
     axes.set(yscale="log", xlabel="Layers, from the worst to the best in each mode", ylabel="cuDNN's time over ours")
     legend: list[Line2D] = []
-    for (mode, duels), color in zip(by_mode(survey).items(), PALETTE, strict=False):
-        ratios = sorted(duel.speedup for duel in duels)
+    for (mode, races), color in zip(by_mode(survey).items(), PALETTE, strict=False):
+        ratios = sorted(race.speedup for race in races)
         legend += axes.plot(range(1, len(ratios) + 1), ratios, "o", ms=3.5, color=color, label=mode)
     axes.axhline(1, color=INK, linewidth=1)
     axes.yaxis.set(major_locator=FixedLocator(TICKS), minor_locator=NullLocator(), major_formatter=PLAIN_NUMBERS)
