@@ -88,7 +88,10 @@ def test_a_table_from_numpy(tmp_path, delimiter, between_titles, numbers):
     assert layers == [Layer.vgg("line 2", 3, 64, 224, 224), Layer("line 3", 25088, 10)]
 
 
-@pytest.mark.parametrize("start", ["# old", "#old", "  # old", '"# old"', "// old", "% old", "~~old~~", "#", "Total"])
+COMMENTED = ["# old", "#old", "  # old", '"# old"', "// old", "//old", "/* old", "% old", "~~old~~", "#"]
+
+
+@pytest.mark.parametrize("start", [*COMMENTED, "; old", ";old", ";", "-- old", "--old", "Total"])
 def test_a_total_or_a_row_that_is_commented_out_is_skipped_and_named(tmp_path, start):
     notes, row = [], f"{start},3,32,224,7,2\n"
     assert read(tmp_path, f"{row}{CLEAN}{row}".encode(), notes.append) == LAYERS
@@ -182,6 +185,40 @@ def test_a_list_and_a_grouped_number_are_not_taken_for_each_other(tmp_path):
         from_cells(tmp_path, batch="64,128")
     with pytest.raises(StudyError, match=r"\(height\): '224 224' is not one side"):
         from_cells(tmp_path, size="", height="224 224", width="224")
+
+
+def test_an_empty_first_cell_or_a_dash_is_no_comment(tmp_path):
+    assert len(read(tmp_path, b"name;inputs;outputs\n;8;4\n--;8;4\n")) == 2
+
+
+@pytest.mark.parametrize("field", ["inputs", "outputs"])
+def test_a_cell_of_channels_may_group_its_digits_but_hold_no_list(tmp_path, field):
+    for number in (1280, 4096, 8192, 9216, 10240, 12544, 16384, 18432, 32768, 50176, 100352):
+        assert getattr(from_cells(tmp_path, **{field: f"{number:,}"}), field) == number
+    for text in ("64,128", "64 128", "128,256", "64,512", "96,192", "100,200", "64,128,256"):
+        with pytest.raises(StudyError, match=rf"\({field}\): '{text}' looks like a list"):
+            from_cells(tmp_path, **{field: text})
+
+
+@pytest.mark.parametrize(
+    ("content", "pair"),
+    [
+        ("size,filter,stride\n8,8,540,960,3", "540,960"),
+        ("size,stride\n8,8,960,540", "960,540"),
+        ("size,name\n8,8,224,224", "224,224"),
+        ("size,notes\n8,8,540,960", "540,960"),
+        ("size,batch\n8,8,540,960,", "540,960"),
+        ("size,filter,stride\n8,8,17,3,1\n8,8,17x17,1,7,", "1,7"),
+    ],
+)
+def test_a_pair_that_spills_into_the_next_column_is_refused(tmp_path, content, pair):
+    with pytest.raises(StudyError, match=f"{pair} may be one pair"):
+        read(tmp_path, f"inputs,outputs,{content}\n".encode())
+
+
+def test_large_filters_are_no_spill(tmp_path):
+    layers = read(tmp_path, b"inputs,outputs,size,filter,\n3,8,224,32,\n8,8,7,7\n8,8,28x28,28\n")
+    assert [layer.filter for layer in layers] == [(32, 32), (7, 7), (28, 28)]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 MARKS = (",", ";", "\t", "|")
 SPACES = (r"\s{2,}", r"\s+")  # Where wide gaps align the columns, a cell may hold several words.
 DELIMITERS = (*MARKS, *SPACES)
-COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|%\s|~~|<!--)")  # but not a spreadsheet's #N/A or #REF!
+COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|//|/\*|;|--(?= *[\w(])|%\s|~~|<!--)")  # but not #N/A or #REF!
 HTML_COMMENT = re.compile(r"^ *<!--((?!<!--).)*?--> *\r?$", re.MULTILINE | re.DOTALL)  # of whole lines
 RULE = re.compile(r"[-=:+|\s]*|```\w*")  # an empty row, a line drawn between rows, or Markdown's code fence
 
@@ -38,7 +38,7 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     header: Row
     rows: list[Row]
-    spaced: bool  # Only spaces divide the cells, so an empty cell leaves no trace.
+    delimiter: str
 
 
 def read_table(path: Path, known_titles: Callable[[list[str]], int]) -> Table | None:
@@ -55,7 +55,7 @@ def read_table(path: Path, known_titles: Callable[[list[str]], int]) -> Table | 
     if header.commented or delimiter in SPACES:  # NumPy writes the header as it is given, whatever divides the numbers.
         delimiter = next((each for each in DELIMITERS if _divides(text, each, header)), delimiter)
     try:
-        return Table(header, [row for row in _rows(text, delimiter) if row.line > header.line], delimiter in SPACES)
+        return Table(header, [row for row in _rows(text, delimiter) if row.line > header.line], delimiter)
     except csv.Error as error:
         raise StudyError(f"{path}, {error}") from error
 
@@ -94,7 +94,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
     lines, line = io.StringIO(text, newline=""), 1
     mark = delimiter if delimiter in MARKS else "\t"
     for first in lines:
-        marker = COMMENT.match(first)
+        marker = None if first.lstrip().startswith(mark) else COMMENT.match(first)
         if delimiter in SPACES:
             first = re.sub(delimiter, mark, first[marker.end() if marker else 0 :].strip())
         # A quoted cell may go on over several lines, but a comment ends with its own.
@@ -105,6 +105,6 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
             raise csv.Error(f"line {line}: {error}") from error
         if any(cell.count(mark) > 1 and "\n" in cell for cell in cells):
             raise csv.Error(f"line {line}: a quote is left open, and takes in the rows below")
-        if not RULE.fullmatch(content := "".join(cells)):
-            yield Row(line, cells, bool(marker or COMMENT.match(content)))
+        if not RULE.fullmatch("".join(cells)):
+            yield Row(line, cells, bool(marker or COMMENT.match(next(filter(None, cells)))))
         line += reader.line_num

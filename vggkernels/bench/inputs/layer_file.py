@@ -5,16 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.inputs.delimited import Row, Table, read_table
+from vggkernels.bench.inputs.delimited import SPACES, Row, Table, read_table
 from vggkernels.bench.inputs.layer_columns import SIDES, fields_of, near_miss
-from vggkernels.bench.inputs.layer_text import PAIRS, BadField, count, layer_from, refuse_list, side
+from vggkernels.bench.inputs.layer_text import (
+    PAIRS,
+    BadField,
+    count,
+    layer_from,
+    refuse_channel_list,
+    refuse_list,
+    side,
+)
 from vggkernels.bench.layers import Layer
 
 BLANKS = ("", "-", "\u2013", "\u2014", "na", "n/a", "none", "null", "nan")
 TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+NOTES = re.compile("note|comment|remark|description", re.IGNORECASE)
+LARGEST_USUAL_FILTER, WIDEST_IMAGE = 16, 4  # in pixels, and as the ratio of its sides
 
 Fields = list[str | None]  # of each column
 
@@ -30,6 +41,8 @@ def read_layers(path: Path, notify: Callable[[str], None]) -> list[Layer]:
     for row in rows:
         try:
             _require_fit(row, table)
+            if table.delimiter == ",":
+                _refuse_split_pair(row, table, fields)
             layers.append(_layer(fields, row))
         except BadField as error:
             column = f"column {fields.index(error.field) + 1} ({error.field})" if error.field in fields else error.field
@@ -84,13 +97,30 @@ def _ignored_columns(header: Row, rows: list[Row], fields: Fields, path: Path) -
 def _require_fit(row: Row, table: Table) -> None:
     """A cell too many or too few would move the others under the wrong titles."""
     titles = table.header.cells
-    if table.spaced and len(row.cells) != len(titles):
+    if table.delimiter in SPACES and len(row.cells) != len(titles):
         problem = f"the header has {len(titles)}: where spaces divide the cells, write - for an empty one"
         raise BadField(f"{len(row.cells)} cells", problem)
     titled = max(column for column, title in enumerate(titles, start=1) if title)
     for column, cell in enumerate(row.cells[titled:], start=titled + 1):
         if cell[:1].isdigit() or (cell and column > len(titles)):
             raise BadField(f"column {column}", f"{cell!r} has no header: does a cell hold the separator unquoted?")
+
+
+def _refuse_split_pair(row: Row, table: Table, fields: Fields) -> None:
+    """An unquoted 540,960 is two cells. It shows as a row longer than the rest, or as an image's side out of place."""
+    titles, cells = table.header.cells, row.cells
+    longer = len(cells) > len(titles) and len(cells) > min(len(each.cells) for each in table.rows if not each.commented)
+    for column, (first, second) in enumerate(pairwise(cells[: len(titles)])):
+        if fields[column] in PAIRS and first.isdecimal() and second.isdecimal():
+            side_like = fields[column] == "size" and float(second) > max(
+                LARGEST_USUAL_FILTER, float(first) / WIDEST_IMAGE
+            )
+            misplaced = fields[column + 1] in (*PAIRS, "name") or NOTES.match(titles[column + 1])
+            if longer or (side_like and (misplaced or len(cells) > len(titles))):
+                advice = f"write {first}x{second} if it is, and {first}x{first} if it is not"
+                raise BadField(
+                    fields[column] or "", f"{first},{second} may be one pair that a comma has split: {advice}"
+                )
 
 
 def _layer(fields: Fields, row: Row) -> Layer:
@@ -100,6 +130,8 @@ def _layer(fields: Fields, row: Row) -> Layer:
         if field and (cell if field == "name" else cell.lower() not in BLANKS)
     }
     values |= _decimal_commas(values)
+    for field in ("inputs", "outputs", "groups"):
+        refuse_channel_list(field, values.get(field, ""))
     if sides := [name for name in SIDES if name in values]:
         if len(sides) == 1 or "size" in values:
             raise BadField(sides[0], "give either a size, or both a height and a width")

@@ -24,6 +24,7 @@ FIELDS = {
 PAIRS = ("size", "filter", "stride", "padding", "dilation")
 # A side that is written in groups of digits, such as 1,280, is believed up to here. So 540,960 is a pair.
 LARGEST_GROUPED_SIDE = 32_768
+ROUND_PARTS, ROUND_TOTAL = (8, 50), 4096  # what divides the usual numbers of channels, and the large ones
 
 
 class BadField(ValueError):
@@ -53,6 +54,16 @@ def refuse_list(field: str, text: str) -> None:
     """For places where people try lists: 64,128 may be two numbers, though 4,096 is not."""
     if re.fullmatch(r"\d{1,3}([, ][1-9]\d\d)+", text.strip()):
         raise BadField(field, f"{text!r} looks like a list: give one number, without separators")
+
+
+def refuse_channel_list(field: str, text: str) -> None:
+    """A spreadsheet does write 1,280 or 16,384. But the parts of 64,128 are rounder than the whole."""
+    if re.fullmatch(r"\d{1,3}([, ]\d{3})+", text):
+        parts = re.split("[, ]", text)
+        if int("".join(parts)) % ROUND_TOTAL and any(
+            all(int(part) % step == 0 for part in parts) for step in ROUND_PARTS
+        ):
+            refuse_list(field, text)
 
 
 def side(field: str, text: str, least: int = 1) -> int:
