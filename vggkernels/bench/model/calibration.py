@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,6 +10,7 @@ from itertools import chain
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.optimize import least_squares
 from torch import Tensor
 
 from vggkernels import runtime
@@ -19,7 +20,6 @@ from vggkernels.bench.model.predictions import estimate
 from vggkernels.bench.model.probes import launches, probes
 from vggkernels.bench.model.probes.pairs import Probe
 from vggkernels.bench.records import Timing
-from vggkernels.planner.kernel_costs import KernelCosts
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP
 from vggkernels.planner.problem import VECTOR_BYTES
@@ -32,7 +32,8 @@ LINE_WORDS = 32
 CHASE_ROUNDS = 2048
 LAUNCHES = 256  # in a graph, so that its own launch does not count
 MMA_FLOP = 2 * 16 * 8 * 16
-STEPS, LONGEST_STEP, DAMPING, NUDGE, LEAST_COST = 8, 1, 2e-5, 0.01, 0.001
+MOST_STEPS = 10  # of the solver
+LEAST_COST, MOST_FACTOR = 0.001, 3000  # a cost starts from at least the first, and moves by at most the second
 LEVEL_WEIGHT = 0.5  # of what a probe's launches miss in common, against what they miss in their difference
 OUTLYING = 0.03  # a miss beyond this counts less and less
 SPILL = 16  # times L2's size, for data that must come from DRAM
@@ -77,35 +78,28 @@ def calibrate(card: Machine, device: torch.device, source: str) -> Machine:
 def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callable[[Trial], float]) -> Machine:
     """The costs at which the model comes closest to the probes' times, by least squares on their logarithms.
 
-    A probe pays other costs than its own too, so all are found together, by damped steps of Gauss and Newton.
-    Each step weighs the probes anew, so that the few which the model cannot explain do not bend the costs.
+    A probe pays other costs than its own too, so all are found together. The loss is robust, so that the few probes
+    which the model cannot explain do not bend the costs.
     """
     names, trials = list(pairs), launches(pairs)
     measured = np.log([nanoseconds(trial) for trial in trials])
     places = {trial: index for index, trial in enumerate(trials)}
     short, long = np.transpose([(places[one or other], places[other]) for one, other in chain(*pairs.values())])
 
-    def card_with(logarithms: Vector) -> Machine:
-        return replace(
-            card, kernel_costs=replace(card.costs, **dict(zip(names, np.exp(logarithms).tolist(), strict=True)))
-        )
+    def card_with(costs: Iterable[float]) -> Machine:
+        return replace(card, kernel_costs=replace(card.costs, **dict(zip(names, costs, strict=True))))
 
     def misses(logarithms: Vector) -> Vector:
-        machine = card_with(logarithms)
+        machine = card_with(np.exp(logarithms).tolist())
         found = [trial.kernel and estimate(trial.kernel, trial.case, machine) for trial in trials]
         missed = np.log([each.nanoseconds for each in found if each]) - measured
         differences, levels = (missed[long] - missed[short]) / 2, (missed[long] + missed[short]) / 2
         return np.concatenate([differences, LEVEL_WEIGHT * levels])
 
-    costs, unit = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names]), np.eye(len(names))
-    for _ in range(STEPS):
-        here = misses(costs)
-        slopes = np.stack([(misses(costs + NUDGE * axis) - here) / NUDGE for axis in unit])
-        weighted = slopes / (1 + (here / OUTLYING) ** 2)
-        step = np.linalg.solve(weighted @ slopes.T + DAMPING * unit, weighted @ here)
-        costs = costs - np.clip(step, -LONGEST_STEP, LONGEST_STEP)
-    rounded = {name: _rounded(value) for name, value in vars(card_with(costs).costs).items()}
-    return replace(card, kernel_costs=KernelCosts(**rounded))
+    start = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names])
+    bounds = start - np.log(MOST_FACTOR), start + np.log(MOST_FACTOR)
+    fit = least_squares(misses, start, bounds=bounds, loss="cauchy", f_scale=OUTLYING, max_nfev=MOST_STEPS)
+    return card_with(map(_rounded, np.exp(fit.x)))
 
 
 def _rounded(value: float) -> float:

@@ -1,4 +1,4 @@
-"""Probes of the tiled kernel. Each is repeated on seeded backgrounds, so that no one setting colours its cost."""
+"""Probes of the tiled kernel. Each is repeated with other, random settings, so that no one setting biases its cost."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from vggkernels.planner.sm90.tiled.plan import Schedule
 
 BACKGROUNDS, MOST_DRAWS = 20, 400
 
-Changes = dict[str, Any]  # to a background. A pair has the values of the two launches, and a list those to draw from
+# What a probe changes in the random background. A pair holds the two launches' values, and a list those to draw from.
+Changes = dict[str, Any]
 
 _DEEPER: Changes = {"chunks": (2, 6)}
 _ONCE: Changes = {"jobs": 1, "ranks": 1}

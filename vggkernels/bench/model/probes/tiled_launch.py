@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from itertools import cycle, islice
 from math import isqrt
 from typing import NamedTuple
 
@@ -63,17 +64,16 @@ def trial_with(settings: Settings, card: Machine) -> Trial | None:
     """None where the kernel cannot run with these settings."""
     case = _case(settings, card)
     wanted = (settings.columns, settings.schedule, settings.ranks, "flat" if settings.linear else settings.style)
-    fitting = [
+    fitting = (
         plan
         for loading in loadings(case.problem)
         if (loading.loader, loading.input_warps) == (settings.loader, settings.warps)
         for plan in plans_of_loading(case.problem, card, loading)
         if (plan.tiling.columns, plan.schedule, plan.ranks, plan.tiling.style) == wanted
         and plan.shared.weights.slots >= settings.stages
-    ]
-    if not fitting:
+    )
+    if (plan := next(islice(cycle(fitting), settings.variant, None), None)) is None:
         return None
-    plan = fitting[settings.variant % len(fitting)]
     return trial_of(case, plan.with_stages(settings.stages) if settings.stages else plan)
 
 
