@@ -12,8 +12,8 @@ from vggkernels.bench.command import exit_status
 from vggkernels.bench.inputs.options import Parser, add_case_options
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.outputs.destination import Content, Kind, report_name, require_no_loss, require_stores
-from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
+from vggkernels.study.comparison import markdown_tables, measure_ceilings
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 
@@ -43,7 +43,8 @@ def compare(arguments: Sequence[str] | None = None) -> int:
     if not flags.output:
         require_no_loss(path, (case for _, case in request.steps()))
 
-    return command.store(command.measure_aloud(request), path)
+    report = command.measure_aloud(request)
+    return command.store(replace(report, ceilings=measure_ceilings()) if request.on_gpu else report, path)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def _ladder(flags: argparse.Namespace) -> int:
         for trial in trials:
             hardware.require_memory(trial.case, device)
         report = measure_trials(trials, target, flags.seed, device, say)
-        ladders, note = measured_ladders(report), f"Measured: {table.describe_machine(report)}."
+        ladders, note = measured_ladders(report), f"Measured: {report.environment}."
         writers, mismatches = _report_writers(report, flags), command.mismatches_of(report)
     else:
         if not flags.machine:

@@ -7,8 +7,8 @@ import pytest
 
 from vggkernels import cli
 from vggkernels.bench.measuring import hardware
-from vggkernels.bench.outputs.table import markdown_tables
 from vggkernels.bench.records import read_report
+from vggkernels.study.comparison import markdown_tables
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.outputs.destination import report_name
-from vggkernels.bench.outputs.table import markdown_tables, terminal_table
+from vggkernels.bench.outputs.table import terminal_table
 from vggkernels.bench.records import Error, Timing, read_report, write_report
+from vggkernels.study.comparison import markdown_tables
 
 # Every later release must read this text. Never edit it: add another for a new format. The figures are invented.
 FORMAT_1 = """{

@@ -1,4 +1,4 @@
-"""What the commands have in common: from flags to a request, and from a result to its files and its verdict."""
+"""What the commands have in common: errors in one line, exit statuses, and the way from flags to a result's files."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ from vggkernels.bench.outputs.destination import failed_path
 from vggkernels.bench.outputs.table import describe_failure, terminal_table
 from vggkernels.bench.records import MEASUREMENTS, Report
 
-BAD_REQUEST = 2
-INTERRUPTED = 130
+MISMATCH, BAD_REQUEST, INTERRUPTED = 1, 2, 130  # exit statuses
+
+Writer = tuple[Path | None, Callable[[Path], None]]
 
 
 def say(message: str) -> None:
@@ -75,11 +76,6 @@ def exit_status(command: Callable[[], int]) -> int:
             say("interrupted")
             return INTERRUPTED
     return status
-
-
-MISMATCH = 1
-
-Writer = tuple[Path | None, Callable[[Path], None]]
 
 
 def request_from(flags: argparse.Namespace) -> Request:

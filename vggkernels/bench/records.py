@@ -10,6 +10,7 @@ from typing import Literal
 
 from vggkernels.bench.files import Format
 from vggkernels.bench.layers import Layer
+from vggkernels.bench.outputs.text import printable
 
 WORST_ELEMENT_FACTOR = 4
 
@@ -85,6 +86,10 @@ class Measurement:
         return self.layer, self.batch, self.precision, self.layout
 
     @property
+    def variant(self) -> str:
+        return f"{self.precision} {self.layout or ''}".rstrip()
+
+    @property
     def passed(self) -> bool:
         return self.error_limit is None or self.error.within(self.error_limit)
 
@@ -111,6 +116,11 @@ class Environment:
     torch: str
     vggkernels: str
     commit: str | None = None
+
+    def __str__(self) -> str:
+        names = ("driver", "CUDA", "cuDNN", "torch", "vggkernels", "commit")
+        versions = (f"{name} {version}" for name in names if (version := getattr(self, name.lower())))
+        return printable(", ".join([self.device, *versions]))
 
 
 @dataclass(frozen=True)

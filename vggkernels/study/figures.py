@@ -1,4 +1,4 @@
-"""What all the pictures share: colours, layout, logarithmic axes and roofs."""
+"""What all the pictures share: colours, layout, logarithmic axes, roofs and labels."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import textalloc
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -36,6 +37,8 @@ LAYER_COLORS = dict(zip(LAYERS, PALETTE, strict=True))
 PRECISION_COLORS = dict(zip(PRECISIONS, PALETTE, strict=True))
 MARKERS = {"ours": "o", "vendor": "^", "study": "s"}
 PLAIN_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.10g}")
+LABEL_PLACES = 2000  # tried for each label
+MARGIN, NEAREST, FARTHEST = 0.004, 0.016, 0.45  # of a label, as shares of the axes
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -120,11 +123,6 @@ def key(contender: str, name: str, hollow: bool = False) -> Line2D:
     return Line2D([], [], label=name, **marker(contender, INK, hollow))
 
 
-CANDIDATES = 2000  # places tried for each label
-# As shares of the axes:
-MARGIN, NEAREST, FARTHEST = 0.004, 0.016, 0.45
-
-
 @dataclass(frozen=True)
 class Label:
     text: str
@@ -134,8 +132,6 @@ class Label:
 
 def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
     """Add the labels, off all markers and lines, with a thin leader to each point. The layout must be final."""
-    import textalloc  # measuring and the tables do without it
-
     points = np.concatenate([np.asarray(line.get_xydata()) for line in axes.lines if line.get_marker() != "None"])
     lines = [line for line in axes.lines if line.get_linestyle() != "None"]
     # The first places tried lie above a point, so going from the top down keeps neighbours' labels in their order.
@@ -154,7 +150,7 @@ def place_labels(axes: Axes, labels: Sequence[Label]) -> None:
         margin=MARGIN,
         min_distance=NEAREST,
         max_distance=FARTHEST,
-        nbr_candidates=CANDIDATES,
+        nbr_candidates=LABEL_PLACES,
         avoid_label_lines_overlap=True,
         textsize=FONT_SIZE,
         textcolor=colors,

@@ -12,7 +12,6 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from vggkernels.bench.errors import StudyError
-from vggkernels.bench.outputs.table import describe_machine
 from vggkernels.bench.records import Ceilings, Measurement, Report
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.study import published
@@ -74,7 +73,7 @@ def measured_roofline(report: Report) -> Figure:
         panels[axes] = _measured_points(axes, points)
     note = (
         "Intensity counts unavoidable traffic: each operand read once and the output written once. "
-        f"b is the batch.\n{describe_machine(report)}; {report.date}."
+        f"b is the batch.\n{report.environment}; {report.date}."
     )
     keys = [key("ours", "Ours"), key("vendor", "cuDNN or cuBLAS"), key("study", "The study's kernel")]
     finish(figure, [*roofs, *keys, key("ours", "Hollow: NCHW", hollow=True)], note)
@@ -110,7 +109,7 @@ def speedup_chart(report: Report) -> Figure:
             if ratio := ratios.get((layer, batch, precision, layout)):
                 x = place + (slot - (len(precisions) - 1) / 2) * width
                 _bar(axes, x, 0.92 * width, ratio, PRECISION_COLORS.get(precision, INK))
-    note = f"GPU time with a cold cache, in the same precision and layout.\n{describe_machine(report)}."
+    note = f"GPU time with a cold cache, in the same precision and layout.\n{report.environment}."
     finish(figure, [Patch(color=PRECISION_COLORS.get(name, INK), label=name) for name in precisions], note)
     return figure
 

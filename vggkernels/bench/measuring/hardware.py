@@ -21,6 +21,8 @@ from vggkernels.planner.machine import Machine
 from vggkernels.runtime.timing import sets_for_cold_cache
 
 MOST_GRAPHS = 4  # ours with and without overlapped launch, and the vendor's two calls
+CHECKOUT = Path(vk.__file__).resolve().parents[1]
+MEASURED_SOURCES = ("vggkernels", "csrc", "setup.py")
 
 
 def why_no_gpu() -> str | None:
@@ -91,10 +93,6 @@ def bytes_needed(case: Case, device: torch.device) -> int:
 
 def require_memory(case: Case, device: torch.device) -> None:
     require_room(case, bytes_needed(case, device), device)
-
-
-CHECKOUT = Path(vk.__file__).resolve().parents[1]
-MEASURED_SOURCES = ("vggkernels", "csrc", "setup.py")
 
 
 def commit() -> str | None:

@@ -7,19 +7,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.bench.ceilings import measure_ceilings
 from vggkernels.bench.layers import Case, Workload, cases, channels_last
 from vggkernels.bench.measuring import checking, hardware, peers
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.measuring.peers import Contender, Operands, random_operands
 from vggkernels.bench.measuring.switches import autotuning, computing_in
-from vggkernels.bench.records import Ceilings, Error, Measurement, Report, Role, Timing
+from vggkernels.bench.records import Error, Measurement, Report, Role, Timing
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.runtime.timing import GraphTimer, gpu_timer, race, wall_timer
@@ -33,7 +32,7 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Request:
-    """What to measure. `thorough` adds eager times, batch 1 without overlapped launch, and the card's ceilings."""
+    """What to measure. `thorough` adds eager times, and batch 1 without overlapped launch."""
 
     workloads: Sequence[Workload]
     precisions: Sequence[str]
@@ -65,12 +64,7 @@ def measure(request: Request, progress: Callable[[str], None]) -> Report:
         progress(f"{position} {case}: {subject}")
         with operands_of(case, request.seed, request.device) as sets:
             measurements += _step(role, case, sets, request, progress)
-
-    ceilings = None
-    if request.thorough and request.on_gpu:
-        progress("the card's ceilings")
-        ceilings = measure_ceilings()
-    return report_of(measurements, request.seed, request.device, ceilings)
+    return report_of(measurements, request.seed, request.device)
 
 
 def counted(items: Collection[Item]) -> Iterator[tuple[str, Item]]:
@@ -91,8 +85,8 @@ def today() -> str:
     return datetime.now(timezone.utc).date().isoformat()
 
 
-def report_of(rows: list[Measurement], seed: int, device: torch.device, ceilings: Ceilings | None = None) -> Report:
-    return Report(today(), hardware.environment(device), seed, ceilings, rows)
+def report_of(rows: list[Measurement], seed: int, device: torch.device) -> Report:
+    return Report(today(), hardware.environment(device), seed, None, rows)
 
 
 def _step(
@@ -104,11 +98,12 @@ def _step(
     return _study_on_gpu(case, sets, who) if request.on_gpu else _on_host(case, sets, who, role)
 
 
-def record(case: Case, role: Role, kernel: str, timing: Timing, error: Error) -> Measurement:
+def record(case: Case, role: Role, kernel: str, timing: Timing, error: Error, **extras: Any) -> Measurement:
     limit = None if role == "vendor" else case.precision.error_limit
     if role in ("study", "trial"):
         limit = max(case.precision.error_limit, STUDY_ERROR_LIMIT)
-    return Measurement(*case.key, case.flop, case.traffic_bytes, role, kernel, timing, error, limit, shape=case.layer)
+    work = case.flop, case.traffic_bytes
+    return Measurement(*case.key, *work, role, kernel, timing, error, limit, shape=case.layer, **extras)
 
 
 def _on_host(case: Case, sets: list[Operands], entrant: Contender, role: Role) -> list[Measurement]:

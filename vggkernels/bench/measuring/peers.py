@@ -19,6 +19,8 @@ from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.study.launch import StudyLaunch
 
+Call = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 class Operands(NamedTuple):
     input: Tensor
@@ -41,9 +43,6 @@ def random_operands(case: Case, count: int, seed: int, device: torch.device) -> 
         Operands(normal(case.input_shape), normal(weight_shape, deviation), normal((case.layer.outputs,)))
         for _ in range(count)
     ]
-
-
-Call = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -68,14 +68,10 @@ def _race(
     errors = checking.errors(case.layer, sets[0], {who: who.call(*sets[0]) for who in entrants.values()} | vendors)
     times = race({who: gpu_timer(who.call, sets) for who in errors})
     rows = [
-        replace(
-            record(case, "trial", who.name, times[who], errors[who]),
-            step=trial.step,
-            prediction=trial.prediction(machine),
-        )
+        record(case, "trial", who.name, times[who], errors[who], step=trial.step, prediction=trial.prediction(machine))
         for trial, who in entrants.items()
     ]
     if vendors:
         who = min(vendors, key=lambda who: times[who].median_us)
-        rows.append(replace(record(case, "vendor", who.name, times[who], errors[who]), step=VENDOR))
+        rows.append(record(case, "vendor", who.name, times[who], errors[who], step=VENDOR))
     return rows

@@ -8,7 +8,6 @@ from matplotlib.lines import Line2D
 
 from vggkernels.bench.layers import LAYERS
 from vggkernels.bench.measuring.trials import VENDOR
-from vggkernels.bench.outputs.table import describe_machine
 from vggkernels.bench.records import Measurement
 from vggkernels.planner.machine import MACHINES
 from vggkernels.study.figures import INK, MARKER_SIZE, PALETTE, Label, finish, log_axes, new_figure, place_labels, roof
@@ -28,7 +27,7 @@ LEVEL_MARKERS = {"DRAM": "o", "L2": "s"}
 def ladder(evidence: Evidence) -> Figure:
     report = evidence.trials("ladder")
     ladders = {key: rungs for key, rungs in measured_ladders(report).items() if key[1] == 1}
-    return ladder_chart(ladders, "The optimisation ladder", f"Measured: {describe_machine(report)}.")
+    return ladder_chart(ladders, "The optimisation ladder", f"Measured: {report.environment}.")
 
 
 def hierarchical_roofline(evidence: Evidence) -> Figure:
@@ -54,7 +53,7 @@ def hierarchical_roofline(evidence: Evidence) -> Figure:
             for (name, (step, precision)), color in zip(ROOFLINE_STEPS.items(), PALETTE, strict=True)
         ]
     keys = [Line2D([], [], marker=mark, ls="none", color=INK, label=level) for level, mark in LEVEL_MARKERS.items()]
-    finish(figure, [*roofs, *keys], f"Bytes from Nsight Compute, times from the ladder. {describe_machine(report)}.")
+    finish(figure, [*roofs, *keys], f"Bytes from Nsight Compute, times from the ladder. {report.environment}.")
     for axes, labels in panels.items():
         place_labels(axes, labels)
     return figure
@@ -92,5 +91,5 @@ def _against_measured(
     for step, color in zip(dict.fromkeys(row.step for row, *_ in points), PALETTE, strict=False):
         measured, predicted = zip(*((a * scale, b * scale) for row, a, b in points if row.step == step), strict=True)
         legend += axes.plot(measured, predicted, "o", ms=5, color=color, label=step)
-    finish(figure, legend, f"The band is ±10%.\n{describe_machine(evidence.trials('validation'))}.")
+    finish(figure, legend, f"The band is ±10%.\n{evidence.trials('validation').environment}.")
     return figure

@@ -9,7 +9,6 @@ from matplotlib.ticker import FixedLocator, NullLocator
 from vggkernels.bench.measuring.survey import by_mode, each_layer, summary
 from vggkernels.bench.networks import network_table
 from vggkernels.bench.outputs import text
-from vggkernels.bench.outputs.table import describe_environment
 from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
 from vggkernels.study.report.evidence import Evidence
 
@@ -24,7 +23,7 @@ def layer_summary(evidence: Evidence) -> str:
 def every_layer(evidence: Evidence) -> str:
     survey = evidence.survey()
     header, *rows = each_layer(survey)
-    return f"{text.markdown(header, rows, 2)}\n\n{describe_environment(survey.environment)}."
+    return f"{text.markdown(header, rows, 2)}\n\n{survey.environment}."
 
 
 def distribution(evidence: Evidence) -> Figure:
@@ -40,7 +39,7 @@ def distribution(evidence: Evidence) -> Figure:
     axes.yaxis.set(major_locator=FixedLocator(TICKS), minor_locator=NullLocator(), major_formatter=PLAIN_NUMBERS)
     axes.grid(color="#ECECEC")
     axes.set_axisbelow(True)
-    finish(figure, legend, f"{describe_environment(survey.environment)}.")
+    finish(figure, legend, f"{survey.environment}.")
     return figure
 
 
@@ -58,4 +57,4 @@ def networks(evidence: Evidence) -> str:
     for result in results:
         header, *own = network_table.contenders(result)
         rows += [["" if at else network_table.title(result.request), *row] for at, row in enumerate(own)]
-    return f"{text.markdown(['Network', *header], rows, 2)}\n\n{describe_environment(results[0].environment)}."
+    return f"{text.markdown(['Network', *header], rows, 2)}\n\n{results[0].environment}."

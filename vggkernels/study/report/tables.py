@@ -8,10 +8,10 @@ from vggkernels.bench.layers import LAYERS, PRECISIONS, channels_last
 from vggkernels.bench.measuring.trials import VENDOR
 from vggkernels.bench.model import predictions
 from vggkernels.bench.outputs import text
-from vggkernels.bench.outputs.table import describe_machine, markdown_tables
 from vggkernels.bench.records import Measurement, Report
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.planner.study.launch import StudyLaunch
+from vggkernels.study.comparison import markdown_tables
 from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
 from vggkernels.study.published import published_by
 from vggkernels.study.report.evidence import Evidence, NotMeasured, median_error
@@ -56,7 +56,7 @@ def errors(evidence: Evidence) -> str:
         ours = [_ours(report, layer, 16, precision, "NCHW") for precision in PRECISIONS]
         pairs = [(row, report.vendor_for(row)) for row in ours]
         rows.append([layer, *(" / ".join(text.error(row.error.norm) for row in pair if row) for pair in pairs)])
-    caption = f"Ours / the vendor's, at batch 16 in NCHW on normal data. {describe_machine(report)}."
+    caption = f"Ours / the vendor's, at batch 16 in NCHW on normal data. {report.environment}."
     return f"{text.markdown(['Layer', *PRECISIONS], rows)}\n\n{caption}"
 
 
