@@ -4,7 +4,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include <atomic>
 #include <stdexcept>
 #include <string>
 
@@ -36,31 +35,22 @@ inline int most_shared_bytes(int device) {
   return bytes;
 }
 
-// Lets a kernel have all the shared memory that the bound device offers a block. Asks once for each device.
-template <auto kKernel>
-void allow_large_shared_memory(int device) {
-  static std::atomic<uint64_t> prepared_devices{0};
-  const uint64_t device_bit = device < 64 ? uint64_t{1} << device : 0;
-  if (prepared_devices & device_bit) return;
-  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_bytes(device)),
-        "reserving shared memory");
-  prepared_devices |= device_bit;
+inline int multiprocessors(int device) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
+  return count;
 }
 
-// Binds a device to this thread, then puts back the context that was there. A new thread has none,
-// and restoring by device number would create one on device 0.
+// Makes a context of the device current, then puts back the one that was there. A context that already belongs to the
+// device stays, for it may be a green one. A new thread has none, and restoring by number would create one on device 0.
 class DeviceScope {
  public:
-  explicit DeviceScope(int device) : previous_(current_context()) {
-    thread_local int last_device = -1;
-    thread_local CUcontext last_context = nullptr;
-    if (device != last_device || previous_ != last_context) {  // otherwise it is bound already, as it usually is
-      check(cudaSetDevice(device), "selecting the CUDA device");
-      last_context = current_context();
-      last_device = device;
-    }
-    static const auto set_context = driver_function<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-    if (previous_ != last_context) restore_ = set_context;
+  explicit DeviceScope(int device) : previous_(current_context()), context_(previous_) {
+    if (previous_ != nullptr && current_device() == device) return;
+    static const auto set_context = driver_function<CUresult(CUcontext)>("cuCtxSetCurrent");
+    check(cudaSetDevice(device), "selecting the CUDA device");
+    restore_ = set_context;
+    context_ = current_context();
   }
   ~DeviceScope() {
     if (restore_ != nullptr) restore_(previous_);
@@ -68,16 +58,25 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
+  CUcontext context() const { return context_; }
+
  private:
   static CUcontext current_context() {
-    static const auto get_context = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+    static const auto get_context = driver_function<CUresult(CUcontext*)>("cuCtxGetCurrent");
     CUcontext context = nullptr;
     check(get_context(&context), "reading the CUDA context");
     return context;
   }
 
-  CUcontext previous_;
-  decltype(&cuCtxSetCurrent) restore_ = nullptr;
+  static int current_device() {
+    static const auto get_device = driver_function<CUresult(CUdevice*)>("cuCtxGetDevice");
+    CUdevice device = 0;
+    check(get_device(&device), "reading the CUDA context's device");
+    return device;
+  }
+
+  CUcontext previous_, context_;
+  CUresult (*restore_)(CUcontext) = nullptr;
 };
 
 }  // namespace vk

@@ -12,7 +12,7 @@
 #include "common/problem.h"
 
 #ifdef __CUDACC__
-#include "common/device.cuh"
+#include "common/launch.cuh"
 #endif
 
 namespace vk {
@@ -52,13 +52,6 @@ template <typename Body>
 __global__ void __launch_bounds__(Body::kMaxThreads, 1) grid_stride(const __grid_constant__ Body body) {
   run_thread(body, int64_t{blockIdx.x} * blockDim.x + threadIdx.x, int64_t{gridDim.x} * blockDim.x);
 }
-
-template <typename Body>
-void launch_body(void (*kernel)(Body), const Body& body, Grid grid, const Call& call) {
-  const DeviceScope scope(call.device);
-  kernel<<<grid.blocks, grid.threads, 0, static_cast<cudaStream_t>(call.stream)>>>(body);
-  check(cudaGetLastError(), "launching a portable kernel");
-}
 #else
 [[noreturn]] inline void refuse_gpu() {
   throw std::runtime_error("vggkernels was built without nvcc and has no GPU kernels");
@@ -72,7 +65,7 @@ void run_grid(const Body& body, Grid grid, const Call& call) {
   if (grid.blocks == 0) grid.blocks = needed;
   if (call.device == kHost) return run_on_host(body, {lesser(grid.blocks, needed), grid.threads}, call.host_threads);
 #ifdef __CUDACC__
-  launch_body(grid_stride<Body>, body, grid, call);
+  launch<grid_stride<Body>>({grid.blocks, grid.threads}, call, body);
 #else
   refuse_gpu();
 #endif
@@ -129,7 +122,7 @@ void run_reduction(const Body& body, int64_t terms, const Call& call) {
   constexpr int kTermsPerLane = 8;
   int lanes = kWarp;
   while (lanes < kMostLanes && lanes * kTermsPerLane < terms) lanes *= 2;
-  launch_body(block_reduction<Body>, body, {lesser(body.items(), kMostBlocks), lanes}, call);
+  launch<block_reduction<Body>>({lesser(body.items(), kMostBlocks), lanes}, call, body);
 #else
   refuse_gpu();
 #endif

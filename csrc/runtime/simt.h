@@ -12,7 +12,7 @@ using vk::read;
 inline void read(py::handle from, DirectPointwisePlan& to) { VK_READ(float_input), VK_READ(channel_sums); }
 
 inline void read(py::handle from, ThreadGroup& to) {
-  VK_READ(columns), VK_READ(lanes), VK_READ(adjacent_lanes), VK_READ(rounds), VK_READ(overlap);
+  VK_READ(columns), VK_READ(lanes), VK_READ(adjacent_lanes), VK_READ(rounds);
 }
 
 inline void read(py::handle from, View& to) { VK_READ(stride), VK_READ(access); }

@@ -168,7 +168,7 @@ void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call
                                                      static_cast<const T*>(call.input),
                                                      static_cast<const T*>(call.weight)};
     const int shared_floats = body.factors_offset() + body.quads() * kFactorFloats;
-    run_phases(body, thread_map.grid(), shared_floats, plan.threads.overlap, call);
+    run_phases(body, thread_map.grid(), shared_floats, call);
   });
 }
 

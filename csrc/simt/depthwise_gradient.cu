@@ -22,9 +22,9 @@ struct DepthwiseGradient : Phases {
 
   ThreadMap thread_map;
   Geometry g;
-  Modulus quads, quad_blocks;  // of one block, and the blocks that all channels need
+  Divisor quads, quad_blocks;  // of one block, and the blocks that all channels need
   int parts;                   // of one block
-  Modulus residues, chunks;    // a row of the filter has a segment for each pair of them
+  Divisor residues, chunks;    // a row of the filter has a segment for each pair of them
   const T *input, *gradient;
   T* weight;
   float* partial_sums;  // null where one block has all runs
@@ -139,12 +139,12 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
                                                              .gradient = static_cast<const T*>(call.output),
                                                              .weight = static_cast<T*>(call.weight),
                                                              .partial_sums = partial_sums};
-    run_phases(body, thread_map.grid(), body.kValues * thread_map.pitch(), plan.threads.overlap, call);
+    run_phases(body, thread_map.grid(), body.kValues * thread_map.pitch(), call);
   });
   if (!partial_sums) return;
   const Partials partials{thread_map.shares(), g.channels * g.filters.terms.value, g.filters, call.weight,
                           problem.dtype};
-  sum_partials(partials, plan.threads.overlap, call);
+  sum_partials(partials, call);
 }
 
 }  // namespace vk::simt

@@ -1,6 +1,6 @@
 // Each thread computes four channels of one output pixel, or of one weight, straight from the definition.
 #include "common/grid.h"
-#include "simt/dtypes.h"
+#include "common/elements.h"
 #include "simt/plans.h"
 #include "simt/windows.h"
 

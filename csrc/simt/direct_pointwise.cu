@@ -1,6 +1,6 @@
 // The epilogue as a pass of its own, for any layout and dtype.
 #include "common/grid.h"
-#include "simt/dtypes.h"
+#include "common/elements.h"
 #include "simt/plans.h"
 #include "simt/windows.h"
 

@@ -4,7 +4,7 @@
 #include "common/epilogue.h"
 #include "common/grid.h"
 #include "simt/distance.h"
-#include "simt/dtypes.h"
+#include "common/elements.h"
 
 namespace vk::simt {
 namespace {

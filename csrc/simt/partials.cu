@@ -43,15 +43,15 @@ struct SumPartials : Phases {
 
 }  // namespace
 
-void sum_partials(const Partials& partials, bool overlap, const Call& call) {
+void sum_partials(const Partials& partials, const Call& call) {
   with_float_dtype(partials.dtype, [&]<typename T>() {
     constexpr int kMostRowLanes = 64;
     int lanes = 1;
     while (lanes < kMostRowLanes && lanes * SumPartials<T>::kInFlight < partials.shares) lanes *= 2;
-    const ThreadGroup thread_group{kGroupThreads / lanes, lanes, 1, 1, overlap};
+    const ThreadGroup thread_group{kGroupThreads / lanes, lanes, 1, 1};
     const ThreadMap thread_map(thread_group, ceil_div(partials.count, thread_group.columns), lanes);
     const SumPartials<T> body{{}, thread_map, partials, static_cast<const float*>(call.workspace)};
-    run_phases(body, thread_map.grid(), thread_map.pitch(), overlap, call);
+    run_phases(body, thread_map.grid(), thread_map.pitch(), call);
   });
 }
 

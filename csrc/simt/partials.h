@@ -7,8 +7,8 @@ namespace vk::simt {
 
 // Numbers the weights channel by channel. Within a channel, a term is a tap of one input channel.
 struct Filters {
-  Modulus along, across, depth;  // taps; the first is the fastest
-  Modulus terms, group_channels;
+  Divisor along, across, depth;  // taps; the first is the fastest
+  Divisor terms, group_channels;
   int along_stride, across_stride, depth_stride, input_stride, channel_stride, group_stride, origin;
 
   VK_PORTABLE int term_offset(int term) const {
@@ -30,6 +30,6 @@ struct Partials {
   Dtype dtype;
 };
 
-void sum_partials(const Partials& partials, bool overlap, const Call& call);
+void sum_partials(const Partials& partials, const Call& call);
 
 }  // namespace vk::simt

@@ -13,7 +13,6 @@ struct ThreadGroup {
   int columns, lanes;
   int adjacent_lanes;  // how many lanes of one column are neighbours in a warp
   int rounds;          // items for each thread
-  bool overlap;        // the GPU can start a kernel while the one before it ends
 };
 
 // How a thread reaches its tile of a tensor.

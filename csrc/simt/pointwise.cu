@@ -38,9 +38,9 @@ struct Pointwise : Phases {
 
   ThreadMap thread_map;
   TileEpilogue<T, kAny> epilogue;
-  Modulus interleaved, tiles_across, rows, depth;  // a row's tiles come in sets that interleave
+  Divisor interleaved, tiles_across, rows, depth;  // a row's tiles come in sets that interleave
   int set_pixels, lane_pixels;                     // from one set to the next, and from one of its tiles to the next
-  Modulus pixel_step;
+  Divisor pixel_step;
   int strip_pixels;  // from the first strip to the second, in one row
   int channels, height, width;
   bool has_windows, float_input;
@@ -241,10 +241,10 @@ void run_as(const PointwisePlan& plan, const Problem& problem, const Call& call)
                                .mask = static_cast<uint8_t*>(call.extras.mask),
                                .partial_sums = plan.channel_sums ? static_cast<float*>(call.workspace) : nullptr};
   if (plan.channel_sums) body.epilogue.biases = nullptr;
-  run_phases(body, thread_map.grid(), body.totals_offset() + kQuad * thread_map.pitch(), plan.threads.overlap, call);
+  run_phases(body, thread_map.grid(), body.totals_offset() + kQuad * thread_map.pitch(), call);
   if (!plan.channel_sums) return;
   const Dtype dtype = problem.extras.float_channels ? Dtype::kFloat32 : problem.dtype;
-  sum_partials({thread_map.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, plan.threads.overlap, call);
+  sum_partials({thread_map.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, call);
 }
 
 bool only_masks(const PointwisePlan& plan, const Problem& problem, const Call& call) {

@@ -22,9 +22,9 @@ struct Reach {
 struct Axis {
   int taps, inputs, outputs, input_stride, output_stride, residual_stride;
   int up, padding, dilation;
-  Modulus down;
+  Divisor down;
   int lift;  // a multiple of `down` keeps numerators positive: this many
-  Modulus tap_step;
+  Divisor tap_step;
   int pixel_step;  // from one tap that meets a pixel to the next
 
   static Axis of(const Problem& p, int64_t Dims::* dim, int64_t Triple::* axis) {
@@ -67,9 +67,9 @@ struct Run {
 
 struct Geometry {
   Axis depth, across, along;
-  Modulus output_step, input_step, segment_tap_step;  // along a run
+  Divisor output_step, input_step, segment_tap_step;  // along a run
   int hop;                                            // of the taps that meet pixels, every hop-th is in one segment
-  Modulus across_count, set_count, depth_count;       // runs come in sets of `output_step` that interleave
+  Divisor across_count, set_count, depth_count;       // runs come in sets of `output_step` that interleave
   int64_t runs, input_image_stride, output_image_stride;
   int channels, group_inputs, input_channel_stride, output_channel_stride;
   Filters filters;

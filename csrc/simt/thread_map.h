@@ -5,9 +5,9 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
+#include "common/divisor.h"
 #include "common/grid.h"
 #include "simt/plans.h"
 
@@ -15,42 +15,13 @@ namespace vk::simt {
 
 constexpr int kGroupThreads = 256;
 
-// Divides any value under 2^31 with one multiplication, on the host too.
-struct Modulus {
-  int value = 1;
-  uint32_t shift = 0, reciprocal = 1u << 31;
-
-  Modulus() = default;
-  Modulus(int64_t divisor)
-      : value(divisor),
-        shift(std::bit_width<uint32_t>(divisor - 1)),
-        reciprocal(ceil_div<uint64_t>(uint64_t{1} << (31 + shift), divisor)) {}
-
-  VK_PORTABLE int quotient(int n) const {
-#ifdef __CUDA_ARCH__
-    return __umulhi(2u * n, reciprocal) >> shift;
-#else
-    return uint64_t{2u * n} * reciprocal >> 32 >> shift;
-#endif
-  }
-
-  VK_PORTABLE int ceiling(int n) const { return quotient(n + value - 1); }
-
-  // Takes the lowest digit off a number of mixed radix.
-  VK_PORTABLE int take(int& n) const {
-    const int rest = quotient(n), digit = n - rest * value;
-    n = rest;
-    return digit;
-  }
-};
-
 // A thread's place. Blocks side by side take the `column_blocks`, and blocks behind them the next share of items.
 struct ThreadPlace {
   int column_block, share, column, lane;
 };
 
 struct ThreadMap {
-  Modulus adjacent_lanes, columns, column_blocks;
+  Divisor adjacent_lanes, columns, column_blocks;
   int lanes, rounds, items;
 
   ThreadMap(const ThreadGroup& thread_group, int64_t block_count, int64_t item_count)
@@ -97,9 +68,7 @@ struct Phases {
 template <typename Body>
 __global__ void __launch_bounds__(kGroupThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
   extern __shared__ __align__(16) float group_memory[];
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#endif
+  await_previous_kernel();
   body.before(group_memory, blockIdx.x, threadIdx.x);
   if (Body::kBefore) __syncthreads();
   body.work(group_memory, blockIdx.x, threadIdx.x);
@@ -127,21 +96,12 @@ struct HostBlock {
 };
 
 template <typename Body>
-void run_phases(const Body& body, Grid grid, int shared_floats, bool overlap, const Call& call) {
+void run_phases(const Body& body, Grid grid, int shared_floats, const Call& call) {
   if (call.device == kHost) {
     return run_on_host(HostBlock<Body>{body, grid, shared_floats}, {grid.blocks, 1}, call.host_threads);
   }
 #ifdef __CUDACC__
-  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(grid.blocks),
-                                  .blockDim = dim3(grid.threads),
-                                  .dynamicSmemBytes = shared_floats * sizeof(float),
-                                  .stream = static_cast<cudaStream_t>(call.stream),
-                                  .attrs = &early,
-                                  .numAttrs = overlap && call.overlap};
-  const DeviceScope scope(call.device);
-  check(cudaLaunchKernelEx(&config, in_phases<Body>, body), "launching a portable kernel");
+  launch<in_phases<Body>, Start::kOverlapped>({grid.blocks, grid.threads, int(shared_floats * sizeof(float))}, call, body);
 #else
   refuse_gpu();
 #endif

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "common/epilogue.h"
-#include "simt/dtypes.h"
+#include "common/elements.h"
 #include "simt/plans.h"
 #include "simt/words.h"
 

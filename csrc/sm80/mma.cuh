@@ -1,7 +1,7 @@
 // One warp's 16 x 8 matrix product, with all operands in registers.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/elements.h"
 
 namespace vk {
 

@@ -21,7 +21,7 @@ struct Arguments {
 template <typename Bits>
 __device__ __forceinline__ uint4 load_vector(const Arguments& a, int index, int vector) {
   const bool real = index < a.pixels && vector < a.vectors;
-  const int first = take_digit(vector, a.group_vectors) * kPerVector<Bits>;
+  const int first = a.group_vectors.take(vector) * kPerVector<Bits>;
   const uint32_t offset = a.image.point(index).offset(a.steps.n, a.steps) + vector * a.steps.group + first * a.steps.c;
   return load_strided(static_cast<const Bits*>(a.from), offset, a.steps.c, real ? a.channels - first : 0);
 }
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) repack_channels(const __grid_constan
   const int first_vector = a.vector_blocks.remainder(blockIdx.x) * kVectors;
   const int pixel = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
   const int read_pixel = a.down ? threadIdx.x % kWarp : pixel, read_vector = a.down ? threadIdx.x / kWarp : vector;
-  await_earlier_kernels();
+  await_previous_kernel_alone();
   reinterpret_cast<uint4*>(sm80::shared_memory())[read_pixel * kPitch + read_vector] =
       load_vector<Bits>(a, first_pixel + read_pixel, first_vector + read_vector);
   __syncthreads();
@@ -51,16 +51,16 @@ Steps repack(const void* from, const Steps& steps, const Dims& size, int groups,
                        static_cast<uint4*>(to),
                        steps,
                        Box::of(size),
-                       Divisor::of(group_vectors),
-                       Divisor::of(ceil_div(vectors, kVectors)),
+                       Divisor(group_vectors),
+                       Divisor(ceil_div(vectors, kVectors)),
                        pixels,
                        vectors,
                        int(size.c),
                        steps.c != 1};
   const int64_t blocks = int64_t{ceil_div(pixels, kWarp)} * a.vector_blocks.value;
-  const auto run =
-      element_bytes == 2 ? launch<repack_channels<uint16_t>, Arguments> : launch<repack_channels<uint32_t>, Arguments>;
-  run(blocks, kThreads, kWarp * kPitch * kVectorBytes, call, a);
+  const LaunchShape shape{blocks, kThreads, kWarp * kPitch * kVectorBytes};
+  element_bytes == 2 ? launch<repack_channels<uint16_t>, Start::kOverlapped>(shape, call, a)
+                     : launch<repack_channels<uint32_t>, Start::kOverlapped>(shape, call, a);
   const int64_t x = vectors * per_vector, y = x * size.x, z = y * size.y;
   return Steps::of({z * size.z, 1, z, y, x}, group_vectors * per_vector);
 }

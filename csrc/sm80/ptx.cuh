@@ -1,9 +1,8 @@
-// What the portable block kernels need of the GPU: shared memory, copies into it, and a launch.
+// What the mma.sync kernels need of the GPU: shared memory, and copies into and out of it.
 // tests/simulator has a twin of this file and of mma.cuh, with which the same kernels run on a CPU.
 #pragma once
 
-#include "common/device.cuh"
-#include "common/problem.h"
+#include "common/launch.cuh"
 
 namespace vk::sm80 {
 
@@ -55,14 +54,6 @@ __device__ __forceinline__ uint4 load_matrices(const char* row) {
                : "memory");
 #endif
   return words;
-}
-
-template <auto kKernel, typename Arguments>
-void launch(int64_t blocks, int threads, int shared_bytes, const Call& call, const Arguments& arguments) {
-  const DeviceScope scope(call.device);
-  allow_large_shared_memory<kKernel>(call.device);
-  kKernel<<<blocks, threads, shared_bytes, static_cast<cudaStream_t>(call.stream)>>>(arguments);
-  check(cudaGetLastError(), "launching a portable kernel");
 }
 
 }  // namespace vk::sm80

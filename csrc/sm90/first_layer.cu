@@ -6,7 +6,7 @@
 // that a lane ends up with 16 adjacent bytes of two adjacent pixels: it stores and pools without a shuffle.
 #include "common/divisor.h"
 #include "sm80/mma.cuh"
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/rows.cuh"
 
@@ -163,7 +163,7 @@ void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& c
                               .pad_y = int(p.padding.y),
                               .pad_x = int(p.padding.x),
                               .patches = Raster::of(patches),
-                              .channel_blocks = Divisor::of(ceil_div(channels, kHalves * kHalfChannels)),
+                              .channel_blocks = Divisor(ceil_div(channels, kHalves * kHalfChannels)),
                               .warps = plan.blocks * kWarps,
                               .relu = p.relu()};
   const auto kernel =

@@ -1,6 +1,6 @@
 // Linear layers at batch 1. A block reads a few rows of weights from end to end, in the order in which they lie
 // in DRAM. One multiply-add per weight needs no tensor cores, and is full fp32 as it stands.
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/preload.cuh"
 #include "sm90/ptx.cuh"
@@ -95,8 +95,7 @@ void launch_blocks(const MatvecArguments& a, int warps, const Call& call) {
   const int blocks = ceil_div(a.outputs, kOutputs);
   const bool few = blocks <= kMostSpreadBlocks * multiprocessors(call.device);
   const int bytes = few ? spreading_bytes(blocks, kPartialBytes, call.device) : kPartialBytes;
-  allow_large_shared_memory<matvec<T, kOutputs>>(call.device);
-  launch(matvec<T, kOutputs>, {blocks, warps * kWarp, bytes}, call, a);
+  launch<matvec<T, kOutputs>, Start::kOverlapped>({blocks, warps * kWarp, bytes}, call, a);
 }
 
 template <typename T>
@@ -120,10 +119,7 @@ void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
 }  // namespace
 
 void run_matvec(const MatvecPlan& plan, const Problem& problem, const Call& call) {
-  const DeviceScope scope(call.device);
-  if (problem.dtype == Dtype::kFloat16) return launch_matvec<__half>(plan, problem, call);
-  if (problem.dtype == Dtype::kBfloat16) return launch_matvec<__nv_bfloat16>(plan, problem, call);
-  launch_matvec<float>(plan, problem, call);
+  with_float_dtype(problem.dtype, [&]<typename T>() { launch_matvec<T>(plan, problem, call); });
 }
 
 }  // namespace vk::sm90

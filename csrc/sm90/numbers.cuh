@@ -1,7 +1,7 @@
 // Rounding, splitting and comparing elements with Hopper's instructions.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/elements.h"
 #include "sm90/plans.h"
 
 namespace vk::sm90 {

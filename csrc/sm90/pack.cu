@@ -1,7 +1,7 @@
 // One launch packs the weights and, where it is small enough to stay in L2, the input.
 // A warp builds 32 rows in shared memory exactly as the loaders do, then copies them out in whole lines.
 #include "common/divisor.h"
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/pack.h"
 #include "sm90/rows.cuh"
 
@@ -78,7 +78,7 @@ Operand operand_of(const void* data, Layout layout, Dims packed_size, char* pack
 void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   char* workspace = static_cast<char*>(call.workspace);
   PackArguments arguments = {};
-  arguments.chunks = Divisor::of(plan.chunks);
+  arguments.chunks = Divisor(plan.chunks);
   Operand &input = arguments.operands[int(Role::kInput)], &weight = arguments.operands[int(Role::kWeight)];
   if (plan.pack_input) {
     input =
@@ -91,8 +91,7 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
   const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
   with_math(plan.math, [&](auto math) {
-    allow_large_shared_memory<pack<math.value>>(call.device);
-    launch(pack<math.value>, shape, call, arguments);
+    launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments);
   });
 }
 

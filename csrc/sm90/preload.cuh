@@ -2,7 +2,7 @@
 // between them. That is safe even if that kernel writes the weights: all loads and stores meet in L2.
 #pragma once
 
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/ptx.cuh"
 
 namespace vk::sm90 {

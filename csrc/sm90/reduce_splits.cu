@@ -1,7 +1,7 @@
 // A lane takes four input channels. Where there are many splits, several warps share them and meet in shared memory.
 // The order is fixed, so the result repeats bit for bit.
 #include "common/divisor.h"
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/ptx.cuh"
 #include "sm90/reduce_splits.h"
@@ -116,10 +116,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) reduce_splits(const __grid_cons
 void run_reduce_splits(const WeightGradientPlan& plan, const Problem& problem, const Call& call) {
   const auto [size, stride] = problem.weight;
   ReduceArguments a{problem, static_cast<const float4*>(call.workspace), call.input, call.output, call.weight};
-  a.quads = Divisor::of(size.c / kQuad);
-  a.slices = Divisor::of(lesser<unsigned>(std::bit_ceil(unsigned(ceil_div(plan.splits, 2 * kInFlight))), kWarps));
+  a.quads = Divisor(size.c / kQuad);
+  a.slices = Divisor(lesser<unsigned>(std::bit_ceil(unsigned(ceil_div(plan.splits, 2 * kInFlight))), kWarps));
   a.taps = Raster::of({int(size.z), int(size.y), int(size.x)});
-  a.all_taps = Divisor::of(a.taps.count);
+  a.all_taps = Divisor(a.taps.count);
   a.items = size.n * a.taps.count * a.quads.value;
   a.splits = plan.splits;
   a.overhangs = plan.overhangs;

@@ -4,7 +4,7 @@
 // its terms, so each lane takes 16 adjacent bytes of both operands and nothing is shuffled. A block owns
 // 16 rows and a few outputs; its warps divide the input channels and add up in a fixed order.
 #include "sm80/mma.cuh"
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/preload.cuh"
 #include "sm90/ptx.cuh"
@@ -182,16 +182,15 @@ void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
   a.relu = p.relu();
   a.keep_weights = a.row_blocks > 1 || p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes;
   a.preload = Preload::of(p, call, sizeof(T), ceil_div(kMaxWarps / plan.warps * plan.outputs, a.row_blocks));
-  const auto kernel = plan.outputs == kOctet       ? stream<kMath, 1>
-                      : plan.outputs == 2 * kOctet ? stream<kMath, 2>
-                                                   : stream<kMath, 4>;
-  launch(kernel, {int64_t{a.row_blocks} * ceil_div(a.outputs, plan.outputs), plan.warps * kWarp}, call, a);
+  const LaunchShape shape{int64_t{a.row_blocks} * ceil_div(a.outputs, plan.outputs), plan.warps * kWarp};
+  if (plan.outputs == kOctet) return launch<stream<kMath, 1>, Start::kOverlapped>(shape, call, a);
+  if (plan.outputs == 2 * kOctet) return launch<stream<kMath, 2>, Start::kOverlapped>(shape, call, a);
+  launch<stream<kMath, 4>, Start::kOverlapped>(shape, call, a);
 }
 
 }  // namespace
 
 void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call) {
-  const DeviceScope scope(call.device);
   with_math(plan.math, [&](auto math) { launch_stream<math.value>(plan, problem, call); });
 }
 

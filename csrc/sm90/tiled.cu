@@ -67,15 +67,15 @@ void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
 void describe_jobs(TiledArguments& a, const Problem& p) {
   const TiledPlan& plan = a.plan;
   a.job_channels = (plan.schedule == Schedule::kCooperativeChannels ? kGroups : 1) * kGroupChannels;
-  a.channel_blocks = Divisor::of(ceil_div<int64_t>(p.output.size.c, a.job_channels));
+  a.channel_blocks = Divisor(ceil_div<int64_t>(p.output.size.c, a.job_channels));
   a.tiles = Raster::of(plan.tiles);
   a.jobs = a.tiles.count * a.channel_blocks.value;
   a.weights_once = !plan.pack_weight && (plan.resident || a.jobs * plan.ranks == plan.blocks);
-  a.depth = Divisor::of(p.output.size.z);
-  a.ranks = Divisor::of(plan.ranks);
-  a.clusters = Divisor::of(plan.blocks / plan.ranks);
-  a.input_slots = Divisor::of(plan.inputs.slots);
-  a.weight_slots = Divisor::of(plan.weights.slots);
+  a.depth = Divisor(p.output.size.z);
+  a.ranks = Divisor(plan.ranks);
+  a.clusters = Divisor(plan.blocks / plan.ranks);
+  a.input_slots = Divisor(plan.inputs.slots);
+  a.weight_slots = Divisor(plan.weights.slots);
 }
 
 // Taps whose places in the input differ by multiples of the stride can share a load, which takes every stride-th

@@ -3,7 +3,7 @@
 // Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
 // the input. The build compiles this file once per kind of math, named by VK_MATH.
 
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/loaders.cuh"
 #include "sm90/mainloop.cuh"
 #include "sm90/store_general.cuh"
@@ -187,10 +187,8 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
 
 template <Math kMath, int kInputWarps>
 void launch_with(const TiledArguments& arguments, const Call& call) {
-  constexpr auto kernel = tiled<kMath, kInputWarps>;
-  allow_large_shared_memory<kernel>(call.device);
   const TiledPlan& plan = arguments.plan;
-  launch(kernel, {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
+  launch<tiled<kMath, kInputWarps>, Start::kOverlapped>({plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
 }
 
 }  // namespace

@@ -33,13 +33,13 @@ struct Axis {
   Phase phase[kMaxAxisPhases];  // those with most taps first, so that the last jobs are short
 
   static Axis forward(int outputs, int filter, int stride, int padding, int dilation) {
-    return {Divisor::of(outputs), -padding, stride, 1, 1, dilation, filter, {{0, int16_t(filter), 0, 0}}};
+    return {Divisor(outputs), -padding, stride, 1, 1, dilation, filter, {{0, int16_t(filter), 0, 0}}};
   }
 
   static Axis transposed(int outputs, int filter, int stride, int padding, int dilation) {
     const int common = std::gcd(stride, dilation), reach = (filter - 1) * dilation - padding;
     const int lower = reach > 0 ? -(reach / stride) : ceil_div(-reach, stride);
-    Axis axis{Divisor::of(ceil_div(outputs, stride)), lower, 1, stride, stride / common, -dilation / common, filter};
+    Axis axis{Divisor(ceil_div(outputs, stride)), lower, 1, stride, stride / common, -dilation / common, filter};
     for (int remainder = 0; remainder < stride; ++remainder) {
       Phase& phase = axis.phase[remainder] = {int16_t(remainder)};
       for (int tap = filter - 1; tap >= 0; --tap) {

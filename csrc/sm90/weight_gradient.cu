@@ -4,7 +4,7 @@
 // A unit is 64 input channels of one tap. Usually each unit is an im2col load of its own. For 3x3 in a plane, one
 // load of a tile eight pixels wide serves all nine: a warpgroup takes a row of taps, whose units lie one pixel apart.
 // Blocks divide the pixels, and reduce_splits.cu adds up what they leave in the workspace.
-#include "sm90/launch.cuh"
+#include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/reduce_splits.h"
@@ -214,12 +214,12 @@ void describe_jobs(WeightGradientArguments& a, const Problem& p, const Call& cal
   const WeightGradientPlan& plan = a.plan;
   const Layout weight = in_one_row(p.weight);
   a.outputs = weight.size.n, a.inputs = weight.size.c, a.height = p.output.size.y;
-  a.taps = Divisor::of(weight.size.x);
+  a.taps = Divisor(weight.size.x);
   a.units = weight.size.x * ceil_div(a.inputs, kUnit);
   a.output_units = plan.share_outputs ? 1 : plan.groups;
   a.input_units = plan.units * plan.groups / a.output_units;
-  a.unit_blocks = Divisor::of(ceil_div(a.units, a.input_units));
-  a.jobs = Divisor::of(a.unit_blocks.value * ceil_div(a.outputs, a.output_units * kUnit));
+  a.unit_blocks = Divisor(ceil_div(a.units, a.input_units));
+  a.jobs = Divisor(a.unit_blocks.value * ceil_div(a.outputs, a.output_units * kUnit));
   a.result = plan.through_workspace ? call.workspace : call.weight;
   a.stride_tap = plan.through_workspace ? a.inputs : weight.stride.x;
   a.stride_output = plan.through_workspace ? weight.size.x * a.inputs : weight.stride.n;
@@ -231,9 +231,7 @@ void launch_with_units(const WeightGradientArguments& a, const Call& call) {
   if constexpr (kUnits > 1) {
     if (a.plan.units < kUnits) return launch_with_units<kMath, kUnits - 1>(a, call);
   }
-  constexpr auto kernel = weight_gradient<kMath, kUnits>;
-  allow_large_shared_memory<kernel>(call.device);
-  launch(kernel, {int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
+  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>({int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // vggkernels/bench/calibration.py says how much work a round of each is. Results are stored, so that none is dead.
-#include "common/device.cuh"
+#include "common/launch.cuh"
 #include "sm80/mma.cuh"
 #include "study/microbench.h"
 
@@ -68,14 +68,17 @@ __global__ void multiply_tiles(const uint32_t* input, uint32_t* output, Microben
   output[thread_index()] = __float_as_uint(total);
 }
 
+template <auto kKernel>
+void run(const MicrobenchPlan& plan, const Call& call) {
+  launch<kKernel>({plan.blocks, plan.threads}, call, static_cast<const uint32_t*>(call.input),
+                  static_cast<uint32_t*>(call.output), plan);
+}
+
 }  // namespace
 
 void run_microbench(const MicrobenchPlan& plan, const Call& call) {
-  constexpr decltype(&chase) kKernels[] = {chase, read, scatter, multiply_add, multiply_tiles};
-  const DeviceScope scope(call.device);
-  kKernels[int(plan.kind)]<<<plan.blocks, plan.threads, 0, static_cast<cudaStream_t>(call.stream)>>>(
-      static_cast<const uint32_t*>(call.input), static_cast<uint32_t*>(call.output), plan);
-  check(cudaGetLastError(), "launching a microbenchmark");
+  constexpr decltype(&run<chase>) kRuns[] = {run<chase>, run<read>, run<scatter>, run<multiply_add>, run<multiply_tiles>};
+  kRuns[int(plan.kind)](plan, call);
 }
 
 }  // namespace vk

@@ -158,7 +158,7 @@ void run_with(const ProductPlan& plan, const Arguments& a, const Call& call) {
   if constexpr (sizeof...(kSwitches) == 3) {
     const int64_t blocks = int64_t{ceil_div(a.pixels.count, kBlockPixels)} * a.channel_blocks.value;
     const int shared_bytes = plan.shared_weights * kStagedSteps * kBlockChannels * kChunk * sizeof(float);
-    launch<matrix_products<kSwitches...>>(blocks, kThreads, shared_bytes, call, a);
+    launch<matrix_products<kSwitches...>>({blocks, kThreads, shared_bytes}, call, a);
   } else {
     const bool switches[] = {plan.vectors, plan.shared_weights, plan.zero_line};
     if (switches[sizeof...(kSwitches)]) return run_with<kSwitches..., true>(plan, a, call);
@@ -175,8 +175,8 @@ void run_product(const ProductPlan& plan, const Problem& problem, const Call& ca
                  static_cast<const float*>(call.bias), static_cast<float*>(call.output)};
   a.pixels = Raster::of({int(outputs.n), int(outputs.y), int(outputs.x)});
   a.taps = Raster::of({1, int(filter.y), int(filter.x)});
-  a.channel_blocks = Divisor::of(ceil_div<int64_t>(outputs.c, kBlockChannels));
-  a.inner_steps = Divisor::of(plan.taps_inside ? a.taps.count : chunks);
+  a.channel_blocks = Divisor(ceil_div<int64_t>(outputs.c, kBlockChannels));
+  a.inner_steps = Divisor(plan.taps_inside ? a.taps.count : chunks);
   a.steps = a.taps.count * chunks;
   a.taps_inside = plan.taps_inside;
   run_with<>(plan, a, call);

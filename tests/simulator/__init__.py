@@ -11,7 +11,7 @@ import pybind11
 
 ROOT = Path(__file__).parents[2]
 TWINS = Path(__file__).parent
-SOURCES = {"mma": ["sm80/mma/*.cu", "study/product.cu"], "gather": ["sm80/gather/*.cu", "sm80/pack.cu"]}
+SOURCES = {"mma": ["sm80/mma/*.cu", "sm80/pack.cu", "study/product.cu"], "gather": ["sm80/gather/*.cu", "sm80/pack.cu"]}
 
 
 def build(folder, family="mma"):

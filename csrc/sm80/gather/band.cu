@@ -44,7 +44,7 @@ class Band {
         corner_(a.tiling.corner(a.bands.quotient(blockIdx.x))) {}
 
   __device__ __forceinline__ void run() const {
-    await_earlier_kernels();
+    await_previous_kernel_alone();
     Patch::fill(patch(), a_.tiling, corner_, a_.input, first_, a_.target.columns);
     sm80::commit_copies();
     if (const int own = kThreads - 1 - threadIdx.x; own < kBandChannels)
@@ -252,13 +252,13 @@ void run_with(const BandPlan& plan, Problem problem, const Call& call) {
                             {call.weight, Steps::of(problem.weight.stride, problem.group_stride), 0, plan.other},
                             Target<T>::of(Epilogue<T>::of(problem, call), Matrix::of_output(problem)),
                             Box::of(phases),
-                            Divisor::of(ceil_div<int>(size.c, kBandChannels)),
-                            Divisor::of(ceil_div(tiling.tile_pixels, kWarp)),
-                            Divisor::of(taps * Band<kMath, kWidth>::kUnits),
+                            Divisor(ceil_div<int>(size.c, kBandChannels)),
+                            Divisor(ceil_div(tiling.tile_pixels, kWarp)),
+                            Divisor(taps * Band<kMath, kWidth>::kUnits),
                             {int(size.z), int(size.y), int(size.x)},
                             taps,
                             list};
-    launch<band_convolution<kMath, kWidth>>(int64_t{tiling.count} * a.bands.value, kThreads, plan.shared_bytes, call,
+    launch<band_convolution<kMath, kWidth>, Start::kOverlapped>({int64_t{tiling.count} * a.bands.value, kThreads, plan.shared_bytes}, call,
                                             a);
   }
 }

@@ -47,8 +47,8 @@ struct Job {
   template <typename Shape, typename T>
   __device__ __forceinline__ static Job of(const GemmArguments<T>& a) {
     int index = blockIdx.x;
-    const int column = take_digit(index, a.column_tiles), phase = take_digit(index, a.phases);
-    const int group = take_digit(index, a.groups), row = take_digit(index, a.row_tiles);
+    const int column = a.column_tiles.take(index), phase = a.phases.take(index);
+    const int group = a.groups.take(index), row = a.row_tiles.take(index);
     return {column * Shape::kColumns, phase, group, row * Shape::kRows, index};
   }
 };
@@ -89,7 +89,7 @@ class Gemm {
     locate_tile();
     locate_summands(first, 0, steps);
     if (!Role::kHasEpilogue) fetch_channels();  // which reads nothing
-    await_earlier_kernels();
+    await_previous_kernel_alone();
     accumulate(first, steps);
     __syncthreads();  // the stage takes the place of the pipeline
     stage();
@@ -247,14 +247,14 @@ void run_gemm(const GemmPlan& plan, const Product& product, const Epilogue<Eleme
                                 product.input,
                                 product.other,
                                 plan.parts ? target_of_parts<T>(part, call.workspace) : Target<T>::of(epilogue, result),
-                                Divisor::of(ceil_div<int>(result.size.c, Shape::kColumns)),
-                                Divisor::of(product.geometry.phases),
-                                Divisor::of(result.groups),
-                                Divisor::of(ceil_div(product.rows, Shape::kRows)),
+                                Divisor(ceil_div<int>(result.size.c, Shape::kColumns)),
+                                Divisor(product.geometry.phases),
+                                Divisor(result.groups),
+                                Divisor(ceil_div(product.rows, Shape::kRows)),
                                 ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.split_k),
                                 plan.stages};
     const int64_t tiles = int64_t{a.column_tiles.value} * a.phases.value * a.groups.value * a.row_tiles.value;
-    launch<gathered_product<kMath, Shape, Role>>(tiles * plan.split_k, kThreads, plan.shared_bytes, call, a);
+    launch<gathered_product<kMath, Shape, Role>, Start::kOverlapped>({tiles * plan.split_k, kThreads, plan.shared_bytes}, call, a);
     if (plan.parts) add_parts(result, part, epilogue, plan.split_k, call);
   }
 }

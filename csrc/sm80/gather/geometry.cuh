@@ -48,13 +48,6 @@ struct Point {
   }
 };
 
-// Removes an index's lowest digit, and returns it.
-__device__ __forceinline__ int take_digit(int& index, const Divisor& base) {
-  const int rest = base.quotient(index), digit = index - rest * base.value;
-  index = rest;
-  return digit;
-}
-
 // Numbers the points of boxes row by row, one box after another.
 struct Box {
   Divisor sides[kAxes];
@@ -62,13 +55,13 @@ struct Box {
 
   template <typename Size>
   static Box of(const Size& size) {
-    return {{Divisor::of(size.z), Divisor::of(size.y), Divisor::of(size.x)}, int(size.z * size.y * size.x)};
+    return {{Divisor(size.z), Divisor(size.y), Divisor(size.x)}, int(size.z * size.y * size.x)};
   }
 
   __device__ __forceinline__ Point point(int index) const {
     Point point;
 #pragma unroll
-    for (int i = kAxes - 1; i >= 0; --i) point.at[i] = take_digit(index, sides[i]);
+    for (int i = kAxes - 1; i >= 0; --i) point.at[i] = sides[i].take(index);
     point.lead = index;
     return point;
   }
@@ -110,9 +103,9 @@ struct Axis {
     for (int tap = taps - 1; tap >= 0 && tap >= taps + tap_skip; --tap) {
       const int reach = index + padding - tap * dilation, distance = reach < 0 ? -reach : reach;
       if (phases.remainder(distance) != 0) continue;
-      const bool most = tap + tap_skip * int(most_taps.value - 1) >= 0;
+      const bool most = tap + tap_skip * (most_taps.value - 1) >= 0;
       const int origin = reach < 0 ? -phases.quotient(distance) : phases.quotient(distance);
-      return {most ? most_taps : fewer_taps, int(most_taps.value) - !most, origin, tap, index};
+      return {most ? most_taps : fewer_taps, most_taps.value - !most, origin, tap, index};
     }
     return {most_taps, 0, 0, 0, index};
   }
@@ -130,12 +123,12 @@ struct Geometry {
   uint32_t guards;
 
   static Geometry of(const Problem& problem, const Triple& strides, int padded_channels) {
-    Geometry g = {{},       Divisor::of(padded_channels), int(problem.weight.size.c), int(problem.input.size.n), 1,
+    Geometry g = {{},       Divisor(padded_channels), int(problem.weight.size.c), int(problem.input.size.n), 1,
                   kBothReal};
     uint32_t unit = 1;
     for (int i = 0; i < kAxes; ++i) {
       Axis& axis = g.axes[i] = axis_of(problem, along(strides, i), i);
-      axis.range = std::bit_ceil(axis.most_taps.value);
+      axis.range = std::bit_ceil<uint32_t>(axis.most_taps.value);
       axis.low_unit = unit, axis.high_unit = 2 * axis.range * unit;
       unit = 2 * axis.range * axis.high_unit;
       g.guards |= axis.range * (axis.low_unit + axis.high_unit);
@@ -161,16 +154,16 @@ struct Geometry {
   __device__ __forceinline__ Point pixel(int index) const {
     Point pixel;
 #pragma unroll
-    for (int i = kAxes - 1; i >= 0; --i) pixel.at[i] = take_digit(index, axes[i].pixels);
+    for (int i = kAxes - 1; i >= 0; --i) pixel.at[i] = axes[i].pixels.take(index);
     pixel.lead = index;
     return pixel;
   }
 
   __device__ __forceinline__ Point term(int index, const Phase* phase) const {
     Point term;
-    term.lead = take_digit(index, channels);
+    term.lead = channels.take(index);
 #pragma unroll
-    for (int i = kAxes - 1; i > 0; --i) term.at[i] = take_digit(index, phase[i].taps);
+    for (int i = kAxes - 1; i > 0; --i) term.at[i] = phase[i].taps.take(index);
     term.at[0] = index;
     return term;
   }
@@ -206,11 +199,11 @@ struct Geometry {
     const bool phased = problem.form == Form::kTransposed;
     const int common = phased ? std::gcd(stride, dilation) : 1, phases = phased ? stride : 1;
     const int skip = phases / common, most = ceil_div(taps, skip);
-    return {Divisor::of(phases),
-            Divisor::of(ceil_div(output_size, phases)),
-            Divisor::of(dilation / common),
-            Divisor::of(most),
-            Divisor::of(std::max(most - 1, 1)),
+    return {Divisor(phases),
+            Divisor(ceil_div(output_size, phases)),
+            Divisor(dilation / common),
+            Divisor(most),
+            Divisor(std::max(most - 1, 1)),
             taps,
             int(along(problem.padding, i)),
             dilation,

@@ -23,8 +23,8 @@ struct GradientArguments {
         {call.input, Steps::of(problem.input.stride, 0), 0, plan.input},
         {call.output, Steps::of(problem.output.stride, 0), kBothReal, plan.other},
         plan.split_k > 1 ? target_of_parts<T>(part_of(result), call.workspace) : Target<T>::of(epilogue(call), result),
-        Divisor::of(ceil_div<int>(problem.output.size.c, plan.channels)),
-        Divisor::of(plan.tap_sets),
+        Divisor(ceil_div<int>(problem.output.size.c, plan.channels)),
+        Divisor(plan.tap_sets),
         int(problem.input.size.c),
         int(problem.output.size.c),
         plan.split_k};
@@ -36,7 +36,7 @@ struct GradientArguments {
 template <auto kKernel, typename T>
 void run_walk(const PatchGradientPlan& plan, const Problem& problem, const Call& call) {
   const auto a = GradientArguments<T>::of(plan, problem, call);
-  launch<kKernel>(int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes, call, a);
+  launch<kKernel, Start::kOverlapped>({int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes}, call, a);
   const Matrix result = Matrix::of_weight(problem);
   if (plan.split_k > 1) add_parts(result, part_of(result), a.epilogue(call), plan.split_k, call);
 }
@@ -57,8 +57,8 @@ class GradientWalk {
 
   __device__ __forceinline__ explicit GradientWalk(const GradientArguments<T>& a) : a_(a) {
     split = blockIdx.x;
-    first_channel = take_digit(split, a.channel_sets) * kChannels;
-    tap_set = take_digit(split, a.tap_sets);
+    first_channel = a.channel_sets.take(split) * kChannels;
+    tap_set = a.tap_sets.take(split);
   }
 
   __device__ __forceinline__ static Shared& shared() { return *reinterpret_cast<Shared*>(sm80::shared_memory()); }
@@ -73,7 +73,7 @@ class GradientWalk {
     }
     const int place = a_.tiling.pixel_place(threadIdx.x) * pixel_bytes;
     locate(split);
-    await_earlier_kernels();
+    await_previous_kernel_alone();
 #pragma unroll 1
     for (int tile = split; tile < a_.tiling.count; tile += a_.splits) {
       __syncthreads();

@@ -1,7 +1,7 @@
 // An operand in global memory, and loads into registers for one whose elements do not come in vectors.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/elements.h"
 #include "sm80/gather/block.cuh"
 #include "sm80/gather/geometry.cuh"
 #include "sm80/gather/plans.h"

@@ -19,11 +19,11 @@ struct Dimension {
 // The result's dimensions, innermost first.
 std::array<Dimension, kDimensions> dimensions_of(const Matrix& m, const Steps& part = {}) {
   std::array<Dimension, kDimensions> all = {
-      {{Divisor::of(m.size.n), m.steps.n, m.residual.n, part.n, 0, 0},
-       {Divisor::of(m.size.c), m.steps.c, m.residual.c, part.c, 1, 1},
-       {Divisor::of(m.groups), m.steps.group, m.residual.group, part.group, uint32_t(m.size.c), 2}}};
+      {{Divisor(m.size.n), m.steps.n, m.residual.n, part.n, 0, 0},
+       {Divisor(m.size.c), m.steps.c, m.residual.c, part.c, 1, 1},
+       {Divisor(m.groups), m.steps.group, m.residual.group, part.group, uint32_t(m.size.c), 2}}};
   for (int i = 0; i < kAxes; ++i) {
-    all[3 + i] = {Divisor::of(along(m.size, i)), m.steps.axis[i], m.residual.axis[i], part.axis[i], 0, 3 + i};
+    all[3 + i] = {Divisor(along(m.size, i)), m.steps.axis[i], m.residual.axis[i], part.axis[i], 0, 3 + i};
   }
   std::ranges::sort(all, {}, [](const Dimension& d) { return std::pair(std::abs(int(d.output)), d.index); });
   return all;
@@ -46,7 +46,7 @@ __device__ __forceinline__ Offsets locate(const Dimension (&dimensions)[kDimensi
   Offsets at = {};
 #pragma unroll
   for (const Dimension& dimension : dimensions) {
-    const int digit = take_digit(element, dimension.size);
+    const int digit = dimension.size.take(element);
     at.output += digit * dimension.output, at.residual += digit * dimension.residual;
     at.part += digit * dimension.part, at.channel += digit * dimension.channel;
   }
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Ar
   const int element = blockIdx.x * a.group.value + a.group.remainder(threadIdx.x);
   const Offsets at = locate(a.dimensions, element);
   float sum = 0;
-  await_earlier_kernels();
+  await_previous_kernel_alone();
 #pragma unroll 1
   for (int first = group; first < a.splits && element < a.elements; first += kInFlight * groups) {
     float run = 0;
@@ -101,9 +101,9 @@ void add_parts(const Matrix& result, const Matrix& part, const Epilogue<T>& epil
   int groups = 1;
   while (groups < kMostGroups && 8 * groups < splits && groups * elements < kEnoughThreads) groups *= 2;
   Arguments<T> a = {
-      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor::of(kThreads / groups)};
+      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor(kThreads / groups)};
   std::ranges::copy(dimensions_of(result, part.steps), a.dimensions);
-  launch<sum_parts<T>>(ceil_div<int64_t>(elements, a.group.value), kThreads, kThreads * sizeof(float), call, a);
+  launch<sum_parts<T>, Start::kOverlapped>({ceil_div<int64_t>(elements, a.group.value), kThreads, kThreads * sizeof(float)}, call, a);
 }
 
 template void add_parts(const Matrix&, const Matrix&, const Epilogue<__half>&, int, const Call&);

@@ -44,7 +44,7 @@ class Scatter {
       tables().taps[threadIdx.x] = {phase.count,
                                     int(phase.first_tap * a_.outputs.value * a_.pitch) + phase.origin - a_.first_x};
     }
-    await_earlier_kernels();
+    await_previous_kernel_alone();
     if (threadIdx.x < kFewChannels) a_.target.fetch(tables().channels, threadIdx.x, 0, threadIdx.x);
     fill_weights();
     __syncthreads();
@@ -106,7 +106,7 @@ class Scatter {
 
   __device__ __forceinline__ uint4 load_weights(int tap_z, int column, int channel) const {
     const Steps& steps = a_.weight_steps;
-    const int output = take_digit(column, a_.outputs), tap_x = take_digit(column, a_.taps_x);
+    const int output = a_.outputs.take(column), tap_x = a_.taps_x.take(column);
     const Point tap = {output, {tap_z, rows_.first_tap + column * a_.y.tap_skip, tap_x}};
     return load_strided(static_cast<const Bits*>(a_.weight), tap.offset(steps.n, steps) + channel * steps.c, steps.c,
                         column < rows_.count ? a_.inputs - channel : 0);
@@ -221,7 +221,7 @@ class Scatter {
 
   // For one fine pixel of the tile.
   __device__ __forceinline__ void add_columns(const Point& corner, int index) const {
-    const int x = take_digit(index, a_.fine_width), outputs = a_.outputs.value;
+    const int x = a_.fine_width.take(index), outputs = a_.outputs.value;
     const Point pixel = {corner.lead,
                          {corner.at[0], int((corner.at[1] + index) * a_.y.phases.value) + rows_.first_pixel,
                           int(corner.at[2] * a_.x.phases.value) + x}};
@@ -275,10 +275,10 @@ void run_with(const ScatterPlan& plan, const Problem& problem, const Call& call)
                           Steps::of(problem.weight.stride, 0),
                           Target<T>::of(Epilogue<T>::of(problem, call), Matrix::of_output(problem)),
                           tiles,
-                          Divisor::of(width),
-                          Divisor::of(plan.tile.x * stride),
-                          Divisor::of(outputs),
-                          Divisor::of(x.taps),
+                          Divisor(width),
+                          Divisor(plan.tile.x * stride),
+                          Divisor(outputs),
+                          Divisor(x.taps),
                           int(plan.tile.y),
                           int(plan.tile.x),
                           width * height,
@@ -290,7 +290,7 @@ void run_with(const ScatterPlan& plan, const Problem& problem, const Call& call)
                           plan.blocks,
                           plan.vectors,
                           ceil_div(width * height, kWarp) * kWarp + 8};
-  launch<scatter_columns<kMath, kColumns>>(plan.blocks * y.phases.value, kThreads, plan.shared_bytes, call, a);
+  launch<scatter_columns<kMath, kColumns>, Start::kOverlapped>({plan.blocks * y.phases.value, kThreads, plan.shared_bytes}, call, a);
 }
 
 }  // namespace

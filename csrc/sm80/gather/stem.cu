@@ -36,7 +36,7 @@ class Stem {
 
   __device__ __forceinline__ void run() {
     locate();
-    await_earlier_kernels();
+    await_previous_kernel_alone();
     if (threadIdx.x < kChannels) a_.target.fetch(tables().channels, threadIdx.x, 0, first_channel() + threadIdx.x);
     fill_weights();
 #pragma unroll 1
@@ -275,13 +275,13 @@ void run_with(const StemPlan& plan, const Problem& problem, const Call& call) {
                           Steps::of(problem.input.stride, 0),
                           Steps::of(problem.weight.stride, 0),
                           Target<T>::of(Epilogue<T>::of(problem, call), Matrix::of_output(problem)),
-                          Divisor::of(ceil_div<int>(size.c, kChannels)),
+                          Divisor(ceil_div<int>(size.c, kChannels)),
                           inputs,
                           ceil_div(units, Kernel::kSliceUnits),
                           plan.blocks,
                           aligned && stride.c == 1 && (lines | stride.x | size.c) % Kernel::kRun == 0,
                           aligned && stride.x == 1 && (lines | stride.c | size.x | plan.tile.x) % kQuad == 0};
-  launch<stem_convolution<kMath, kChannels>>(plan.blocks * a.channel_sets.value, kThreads, plan.shared_bytes, call, a);
+  launch<stem_convolution<kMath, kChannels>, Start::kOverlapped>({plan.blocks * a.channel_sets.value, kThreads, plan.shared_bytes}, call, a);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // Where a block's sums go: through the epilogue into the result, or as parts of a split sum into the workspace.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/elements.h"
 #include "common/epilogue.h"
 #include "sm80/gather/geometry.cuh"
 

@@ -5,10 +5,10 @@
 // is only an offset on those rows, and a pixel is fetched once however many taps read it.
 #include <utility>
 
-#include "common/grid.h"
 #include "sm80/mma.cuh"
 #include "sm80/mma/loader.cuh"
 #include "sm80/mma/store.cuh"
+#include "sm80/pack.h"
 
 namespace vk::sm80 {
 namespace {
@@ -157,33 +157,10 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
   }
 }
 
-// Copies weights of any strides to [output][y][x][input], with the inputs padded to whole vectors.
-template <typename T>
-struct PackWeights {
-  static constexpr int kMaxThreads = 256;
-  Layout layout;
-  const T* weight;
-  Vector<T>* packed;
-
-  VK_PORTABLE int64_t vectors() const { return ceil_div<int64_t>(layout.size.c, kPerVector<T>); }
-  VK_PORTABLE int64_t items() const { return layout.size.n * layout.size.y * layout.size.x * vectors(); }
-
-  VK_PORTABLE void operator()(int64_t item) const {
-    const int64_t tap = item / vectors(), first = item % vectors() * kPerVector<T>, line = tap / layout.size.x;
-    const T* from = weight + layout.offset(line / layout.size.y, first, line % layout.size.y, tap % layout.size.x);
-    Vector<T> vector;
-    for (int c = 0; c < kPerVector<T>; ++c) vector.at[c] = first + c < layout.size.c ? from[c * layout.stride.c] : T{};
-    packed[item] = vector;
-  }
-};
-
-template <typename T>
-void pack_weights(MmaArguments& a, const Call& call) {
-  Layout& layout = a.problem.weight;
-  const PackWeights<T> body{layout, static_cast<const T*>(call.weight), static_cast<Vector<T>*>(call.workspace)};
-  run_grid(body, {0, body.kMaxThreads}, call);
-  const int64_t tap = body.vectors() * kPerVector<T>;
-  layout.stride = {layout.size.y * layout.size.x * tap, 1, 0, layout.size.x * tap, tap};
+void pack_weights(MmaArguments& a, int element_bytes, const Call& call) {
+  auto& [size, stride] = a.problem.weight;
+  const auto packed = gather::repack(call.weight, gather::Steps::of(stride, 0), size, 1, element_bytes, call.workspace, call);
+  stride = {packed.n, 1, 0, packed.axis[1], packed.axis[2]};
   a.weight = call.workspace;
 }
 
@@ -208,14 +185,14 @@ MmaArguments arguments_of(const MmaPlan& plan, const Problem& problem, const Cal
 template <Math kMath, typename Shape>
 void run_with(MmaArguments a, const Call& call) {
   using T = Element<kMath>;
-  if (a.plan.pack_weight) pack_weights<T>(a, call);
+  if (a.plan.pack_weight) pack_weights(a, sizeof(T), call);
   const Dims stride = a.problem.weight.stride;
   a.weight_steps = Steps<int64_t>::of(a.filter, stride.x * sizeof(T), stride.y * sizeof(T), kChunkBytes);
   a.lead = ceil_div(Shape::kStages - 1, a.filter.y * a.filter.x);
   a.chunks = ceil_div<int64_t>(a.problem.input.size.c * sizeof(T), kChunkBytes);
-  a.channel_blocks = Divisor::of(ceil_div<int64_t>(a.problem.output.size.c, Shape::kChannels));
+  a.channel_blocks = Divisor(ceil_div<int64_t>(a.problem.output.size.c, Shape::kChannels));
   const int64_t blocks = int64_t{a.tiles.count} * a.channel_blocks.value;
-  launch<mma_convolution<kMath, Shape>>(blocks, Shape::kThreads, a.plan.shared_bytes, call, a);
+  launch<mma_convolution<kMath, Shape>>({blocks, Shape::kThreads, a.plan.shared_bytes}, call, a);
 }
 
 template <Math kMath, size_t kIndex = 0>

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "common/divisor.h"
-#include "common/elements.cuh"
+#include "common/elements.h"
 #include "sm80/mma/plans.h"
 
 namespace vk::sm80 {

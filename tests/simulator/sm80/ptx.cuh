@@ -1,7 +1,7 @@
 // The twin of csrc/sm80/ptx.cuh. A copy spoils its target at once, and lands at the last moment.
 #pragma once
 
-#include "threads.h"
+#include "common/launch.cuh"
 
 namespace vk::sm80 {
 
@@ -31,11 +31,6 @@ inline uint4 load_matrices(const char* row) {
   const uint4* rows = simulator::exchange(own);
   const auto word = [&](int matrix) { return (&rows[matrix * 8 + simulator::lane() / 4].x)[simulator::lane() % 4]; };
   return {word(0), word(1), word(2), word(3)};
-}
-
-template <auto kKernel, typename Arguments>
-void launch(int64_t blocks, int threads, int shared_bytes, const Call&, const Arguments& arguments) {
-  simulator::run_grid(blocks, threads, shared_bytes, [&] { kKernel(arguments); });
 }
 
 }  // namespace vk::sm80

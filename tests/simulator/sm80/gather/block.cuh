@@ -19,8 +19,5 @@ inline uint4 load_transposed_matrices(const char* row) {
 inline int thread_here() { return threadIdx.x; }
 inline auto pinned(const auto* address) { return address; }
 inline void prefetch_to_l2(const void*) {}
-inline void await_earlier_kernels() {}
-
-using sm80::launch;
 
 }  // namespace vk::gather
