@@ -149,7 +149,7 @@ setup(
             "vggkernels._C",
             ["csrc/runtime/module.cpp"],
             include_dirs=[str(ROOT / "csrc"), pybind11.get_include()],
-            extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+            extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
             extra_link_args=["-pthread", "-Wl,--exclude-libs,ALL"],
         )
     ],

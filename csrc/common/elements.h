@@ -41,8 +41,8 @@ void with_dtype(Dtype dtype, Action action) {
 
 // The type that a kind of math has in global memory.
 template <Math kMath>
-using Element = std::conditional_t<kMath == Math::kFloat16, Float16,
-                                   std::conditional_t<kMath == Math::kBfloat16, Bfloat16, float>>;
+using Element =
+    std::conditional_t<kMath == Math::kFloat16, Float16, std::conditional_t<kMath == Math::kBfloat16, Bfloat16, float>>;
 
 // Calls `action` with the math as a compile-time constant.
 template <typename Action>

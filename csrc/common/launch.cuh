@@ -9,7 +9,7 @@
 namespace vk {
 
 // From sm_90 on, an overlapped kernel may start while the kernel before it ends. It must call one of the two functions
-// below before it touches global memory.
+// below before it touches global memory, and no load of it may be `ld.global.nc`, which nvcc moves above the wait.
 enum class Start { kSerial, kOverlapped };
 
 // The next kernel may start at once.

@@ -2,12 +2,26 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define VK_PORTABLE __host__ __device__ __forceinline__
 #else
 #define VK_PORTABLE inline
 #endif
+
+#ifdef __CUDA_ARCH__
+#define VK_UNROLL _Pragma("unroll")
+#define VK_ROLLED _Pragma("unroll 1")
+#else
+#define VK_UNROLL
+#define VK_ROLLED
+#endif
+
+// A loop over a register array, which must be unrolled.
+#define VK_EACH(index, count) \
+  VK_UNROLL                   \
+  for (int index = 0; index < (count); ++index)
 
 namespace vk {
 
@@ -52,10 +66,12 @@ enum class Form {
   kWeightGradient,  // kForward's tensors, but it reads the input and the output's gradient, and writes the weight's
 };
 
-enum class Activation { kNone, kRelu, kLeaky, kPrelu, kSilu };
+enum class Activation;  // activations.h has the table
 
 // Which values also go to `kept`, without pooling: those before the activation, or those after it.
-enum class Keep { kNothing, kBefore, kAfter };
+// With kSaved, `kept` is an input that holds the former, and the activation's derivative there multiplies the value.
+// It takes the place of a mask's ReLU bits. Only the pointwise pass has this.
+enum class Keep { kNothing, kBefore, kAfter, kSaved };
 
 // A mask has a byte for every four channels of every unpooled pixel, as a dense [n][z][y][x][ceil(c / 4)].
 // Bit i: channel i passes a gradient through ReLU, as it was not <= 0. Bit 4 + i: it won its pooling window.
@@ -67,7 +83,7 @@ enum class Mask {
   kUnpool,  // the same at twice the height and width, where only a window's winner gets the value
 };
 
-constexpr int kMaskChannels = 4;
+constexpr int kQuad = 4;  // adjacent channels that share a byte of a mask, and that a thread takes together
 
 // value = alpha * scale[c] * sum + bias[c] + beta * residual, then the activation, then the pool.
 // A kernel rounds once, when it stores. Pooling and masks compare values as they would be stored.
@@ -94,8 +110,6 @@ struct Problem {
   int pool;  // side of the max-pool window over y and x; 1 for none
   Activation activation;
   Extras extras;
-
-  VK_PORTABLE bool relu() const { return activation == Activation::kRelu; }
 };
 
 constexpr int kHost = -1;
@@ -116,7 +130,7 @@ struct Call {
   void* workspace;
   int device;  // a CUDA device, or kHost
   void* stream;
-  bool overlap;  // let a Hopper kernel start while the kernel before it ends
+  bool overlap;  // let a kernel start while the kernel before it ends
   int host_threads;
   ExtraOperands extras;
 };
@@ -131,9 +145,22 @@ VK_PORTABLE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
+template <typename To, typename From>
+VK_PORTABLE To same_bits(const From& from) {
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
 // A maximum that keeps NaN, as PyTorch's ReLU and max-pool do. fmax drops it.
 template <typename T>
 VK_PORTABLE T max_keeping_nan(T a, T b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == sizeof(float)) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
   return a < b || b != b ? b : a;
 }
 

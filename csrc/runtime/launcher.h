@@ -8,7 +8,7 @@
 #include <optional>
 #include <tuple>
 
-#include "common/problem.h"
+#include "common/activations.h"
 
 namespace vk {
 
@@ -44,6 +44,7 @@ inline void read(py::handle from, Problem& to) {
   VK_READ(dtype), VK_READ(form), VK_READ(input), VK_READ(weight), VK_READ(output);
   VK_READ(stride), VK_READ(padding), VK_READ(dilation), VK_READ(groups), VK_READ(group_stride);
   VK_READ(bias_stride), VK_READ(pool), VK_READ(activation), VK_READ(extras);
+  Activations::require(to.activation);
 }
 
 template <typename T>

@@ -142,9 +142,7 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
     run_phases(body, thread_map.grid(), body.kValues * thread_map.pitch(), call);
   });
   if (!partial_sums) return;
-  const Partials partials{thread_map.shares(), g.channels * g.filters.terms.value, g.filters, call.weight,
-                          problem.dtype};
-  sum_partials(partials, call);
+  sum_partials(g.filters, call.weight, problem.dtype, g.channels * g.filters.terms.value, thread_map.shares(), call);
 }
 
 }  // namespace vk::simt

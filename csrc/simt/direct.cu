@@ -1,6 +1,7 @@
 // Each thread computes four channels of one output pixel, or of one weight, straight from the definition.
-#include "common/grid.h"
+// Without weights it takes its sums from the input, and so is the pointwise pass for any layout and dtype.
 #include "common/elements.h"
+#include "common/grid.h"
 #include "simt/plans.h"
 #include "simt/windows.h"
 
@@ -96,8 +97,17 @@ struct Convolution {
   Problem p;
   Windows<T> windows;
   const T *input, *weight;
+  bool pointwise = false, float_input = false;
 
   VK_PORTABLE int64_t items() const { return windows.pixels() * windows.count.c; }
+
+  VK_PORTABLE Quad<Real> load(const Place& pixel) const {
+    Quad<Real> sums{};
+    VK_EACH(i, kQuad) {
+      if (windows.has_channel(pixel.c + i)) sums.at[i] = Epilogue<T>::load(input, pixel.in(p.input, i), float_input);
+    }
+    return sums;
+  }
 
   VK_PORTABLE Quad<Real> convolve(const Channels& channels, const Place& pixel) const {
     const Taps slices(p, &Triple::z, p.weight.size.z, p.input.size.z, pixel.z);
@@ -122,7 +132,7 @@ struct Convolution {
   VK_PORTABLE void operator()(int64_t index) const {
     const Place window = windows.locate(index / windows.pixels(), index % windows.pixels());
     const Channels channels(p, window.c);
-    windows.finish(window, [&](const Place& pixel) { return convolve(channels, pixel); });
+    windows.run(window, [&](const Place& pixel) { return pointwise ? load(pixel) : convolve(channels, pixel); });
   }
 };
 
@@ -183,6 +193,33 @@ struct WeightGradient {
   }
 };
 
+// An item is one channel of a tensor.
+template <typename T>
+struct ChannelSums {
+  static constexpr int kWidth = 1;
+
+  Layout layout;
+  const void* tensor;
+  void* sums;
+  bool float_tensor, float_sums;
+
+  VK_PORTABLE int64_t items() const { return layout.size.c; }
+  VK_PORTABLE int64_t pixels() const { return layout.size.n * layout.size.z * layout.size.y * layout.size.x; }
+
+  VK_PORTABLE void add(double (&total)[1], int64_t c, int lane, int lanes) const {
+    const Dims& size = layout.size;
+    for (int64_t pixel = lane; pixel < pixels(); pixel += lanes) {
+      const int64_t row = pixel / size.x, slice = row / size.y;
+      total[0] += Epilogue<T>::load(
+          tensor, layout.offset(slice / size.z, c, slice % size.z, row % size.y, pixel % size.x), float_tensor);
+    }
+  }
+
+  VK_PORTABLE void store(const double (&total)[1], int64_t c) const {
+    Epilogue<T>::store(sums, c, float_sums, total[0]);
+  }
+};
+
 // The output's size before pooling drops a row or a column. A transposed layer's geometry does not tell it.
 Dims before_pooling(const Problem& p) {
   if (p.extras.has_residual) return p.extras.residual.size;
@@ -210,6 +247,24 @@ void run_direct(const Problem& problem, const Call& call) {
     }
     const Convolution<T> body{problem, Windows<T>::of(problem, call, before_pooling(problem)), input, weight};
     run_grid(body, {0, body.kMaxThreads}, call);
+  });
+}
+
+void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call) {
+  with_dtype(problem.dtype, [&]<typename T>() {
+    Convolution<T> body{problem,
+                        Windows<T>::of(problem, call, problem.input.size),
+                        static_cast<const T*>(call.input),
+                        nullptr,
+                        true,
+                        plan.float_input};
+    ChannelSums<T> sums{problem.input, call.input, call.bias, plan.float_input, problem.extras.float_channels};
+    if (plan.channel_sums) body.windows.epilogue.biases = nullptr;
+    if (call.output) {
+      run_grid(body, {0, body.kMaxThreads}, call);
+      sums.layout = problem.output, sums.tensor = call.output, sums.float_tensor = problem.extras.wide;
+    }
+    if (plan.channel_sums) run_reduction(sums, sums.pixels(), call);
   });
 }
 

@@ -1,10 +1,10 @@
 // Each map is read once on the way forward, and each gradient is written once on the way back.
 #include <cmath>
 
+#include "common/elements.h"
 #include "common/epilogue.h"
 #include "common/grid.h"
 #include "simt/distance.h"
-#include "common/elements.h"
 
 namespace vk::simt {
 namespace {

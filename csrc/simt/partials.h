@@ -1,6 +1,7 @@
-// Adding up the partial sums that blocks leave in the workspace, in a fixed order.
+// Where the partial sums of a depthwise weight gradient, or of a bias gradient, go once they are added up.
 #pragma once
 
+#include "common/split_sums.h"
 #include "simt/thread_map.h"
 
 namespace vk::simt {
@@ -22,14 +23,24 @@ struct Filters {
   }
 };
 
-// The workspace holds `shares` rows of `count` floats. Each column's sum goes to its place in `target`.
-struct Partials {
-  int shares, count;
+template <typename T>
+struct FilterSink {
+  static constexpr int kWidth = 1;
   Filters filters;
-  void* target;
-  Dtype dtype;
+  T* target;
+
+  VK_PORTABLE int place(int item) const { return item; }
+
+  VK_PORTABLE void store(int item, Vector<float, 1> sum) const {
+    const int term = filters.terms.take(item);
+    target[filters.channel_offset(item) + filters.term_offset(term)] = static_cast<T>(sum.at[0]);
+  }
 };
 
-void sum_partials(const Partials& partials, const Call& call);
+// The workspace holds `shares` rows of `count` floats.
+inline void sum_partials(const Filters& filters, void* target, Dtype dtype, int count, int shares, const Call& call) {
+  with_float_dtype(
+      dtype, [&]<typename T>() { add_splits(FilterSink<T>{filters, static_cast<T*>(target)}, count, shares, call); });
+}
 
 }  // namespace vk::simt

@@ -5,8 +5,6 @@
 
 namespace vk::simt {
 
-constexpr int kQuad = kMaskChannels;  // the channels that one thread takes
-
 // How threads share the work. A column is four channels, or in a weight gradient some taps of four channels.
 // A block has `columns` × `lanes` threads. Each keeps its column, and the lanes take turns at the items.
 struct ThreadGroup {
@@ -25,7 +23,8 @@ enum class Access {
 // The epilogue alone, over sums that lie in the problem's input.
 struct DirectPointwisePlan {
   bool float_input;   // although the operands have 16 bits
-  bool channel_sums;  // call.bias receives the sum of each channel of the output, which may then be null
+  bool channel_sums;  // call.bias receives the sum of each channel of the output, which may be null if it equals the
+                      // input
 };
 
 // A tensor's pixels as the pointwise pass walks them: axes that all tensors store without gaps are merged into x.
@@ -48,7 +47,7 @@ struct DepthwisePlan {
   int segment_taps;  // 3, 5 or 7
   bool along_y;      // a thread's pixels lie in a column, not in a row
   int spread;        // they are this many times further apart than they need to be
-  int parts;         // of the filter in one block of a weight gradient; thread group.columns is a multiple of it
+  int parts;         // of the filter in one block of a weight gradient; threads.columns is a multiple of it
 };
 
 void run_direct(const Problem& problem, const Call& call);

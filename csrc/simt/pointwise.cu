@@ -129,7 +129,7 @@ struct Pointwise : Phases {
     VK_EACH(c, kQuad) totals.at[c] += sums.at[c];
   }
 
-  VK_PORTABLE void finish(const Corner& at, const Factors& factors, Floats& totals) const {
+  VK_PORTABLE void run_tile(const Corner& at, const Factors& factors, Floats& totals) const {
     const bool masked = kInstance == Instance::kUnpool || masking == Mask::kApply || masking == Mask::kUnpool;
     const bool pools = windowed() && !masked, writes_mask = kAny && masking == Mask::kWrite;
     const Spots mask_spots = spots(mask_steps, at, at.c / kQuad);
@@ -148,7 +148,9 @@ struct Pointwise : Phases {
     }
     if (kAny && epilogue.residuals) epilogue.add_residual(tile, spots(residual_steps, at), access(residual_steps));
 
-    if (masked) {
+    if (kAny && keep == Keep::kSaved) {
+      epilogue.differentiate(tile, epilogue.load(kept, false, spots(kept_steps, at), kept_steps.access));
+    } else if (masked) {
       VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) tile.pixel[p].at[c] = bytes[p] >> c & 1 ? tile.pixel[p].at[c] : 0;
     } else if (kAny) {
       VK_ROLLED
@@ -187,7 +189,7 @@ struct Pointwise : Phases {
     const int end = c < channels ? thread_map.end_item(place) : 0;
     Floats totals{};
     for (int item = thread_map.first_item(place); item < end; item += thread_map.lanes) {
-      finish(locate(item, c), reinterpret_cast<const Factors*>(shared)[place.column], totals);
+      run_tile(locate(item, c), reinterpret_cast<const Factors*>(shared)[place.column], totals);
     }
     if (!partial_sums) return;
     VK_EACH(i, kQuad) shared[totals_offset() + thread_map.slot(i, place.column, place.lane)] = totals.at[i];
@@ -244,7 +246,7 @@ void run_as(const PointwisePlan& plan, const Problem& problem, const Call& call)
   run_phases(body, thread_map.grid(), body.totals_offset() + kQuad * thread_map.pitch(), call);
   if (!plan.channel_sums) return;
   const Dtype dtype = problem.extras.float_channels ? Dtype::kFloat32 : problem.dtype;
-  sum_partials({thread_map.shares(), body.channels, {.group_stride = 1}, call.bias, dtype}, call);
+  sum_partials({.group_stride = 1}, call.bias, dtype, body.channels, thread_map.shares(), call);
 }
 
 bool only_masks(const PointwisePlan& plan, const Problem& problem, const Call& call) {

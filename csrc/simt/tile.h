@@ -1,17 +1,10 @@
 // A thread's tile of eight pixels by four channels: its way in from memory and out again, and its epilogue.
 #pragma once
 
-#include <cstring>
-
-#include "common/epilogue.h"
 #include "common/elements.h"
+#include "common/epilogue.h"
 #include "simt/plans.h"
 #include "simt/words.h"
-
-// A loop over a register array, which must be unrolled.
-#define VK_EACH(index, count) \
-  VK_UNROLL                   \
-  for (int index = 0; index < (count); ++index)
 
 namespace vk::simt {
 
@@ -25,13 +18,6 @@ template <int kPixels = kTilePixels>
 struct Tile {
   Floats pixel[kPixels];
 };
-
-template <typename To, typename From>
-VK_PORTABLE To same_bits(From from) {
-  To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof to);
-  return to;
-}
 
 // Two floats rounded to a 16-bit T, as one word.
 template <typename T>
@@ -231,14 +217,19 @@ struct TileEpilogue : Epilogue<T> {
   }
 
   VK_PORTABLE void activate(Tile<>& tile, const Factors& factors) const {
-    if (this->activation == Activation::kRelu) {
-      each(tile, [](float value, int) { return value < 0 ? 0 : value; });
-    } else if (this->activation == Activation::kSilu) {
-      each(tile, [](float value, int) { return Epilogue<T>::silu(value); });
-    } else if (this->activation != Activation::kNone) {
+    Activations::with(this->activation, [&](auto function) {
       const Floats slope = factors.slope;
-      each(tile, [&](float value, int c) { return value > 0 ? value : value * slope.at[c]; });
-    }
+      each(tile, [&](float value, int c) { return function.value(value, slope.at[c]); });
+    });
+  }
+
+  // Takes a gradient back through the activation, whose inputs were `saved`.
+  VK_PORTABLE void differentiate(Tile<>& tile, const Tile<>& saved) const {
+    Activations::with(this->activation, [&](auto function) {
+      VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) {
+        tile.pixel[p].at[c] = function.backward(tile.pixel[p].at[c], saved.pixel[p].at[c], this->slope);
+      }
+    });
   }
 
   VK_PORTABLE void round(Tile<>& tile) const {

@@ -25,7 +25,7 @@ struct Windows {
   using Real = RealOf<T>;
   using Channel = typename Epilogue<T>::Channel;
 
-  Epilogue<T> epilogue;  // its outputs may be null
+  Epilogue<T> epilogue;
   Layout output;
   Extras extras;
   void* kept;
@@ -56,38 +56,34 @@ struct Windows {
     return {slice / count.z, quad * kQuad, slice % count.z, row % count.y, pixel % count.x};
   }
 
-  // `sums_at(pixel)` gives four channels' sums. Returns what the window adds to each channel of the output.
+  // `sums_at(pixel)` gives four channels' sums.
   template <typename Sums>
-  VK_PORTABLE Quad<Real> finish(const Place& window, const Sums& sums_at) const {
-    const bool masked = extras.mask == Mask::kApply || extras.mask == Mask::kUnpool;
+  VK_PORTABLE void run(const Place& window, const Sums& sums_at) const {
+    const bool backward = extras.mask == Mask::kApply || extras.mask == Mask::kUnpool || extras.keep == Keep::kSaved;
     const bool whole = (window.y + 1) * side <= unpooled.y && (window.x + 1) * side <= unpooled.x;
     Quad<Real> values{}, result{};
     Quad<int> winners{};
     for (int corner = 0; corner < side * side; ++corner) {
       const Place pixel = pixel_of(window, corner);
       if (pixel.y >= unpooled.y || pixel.x >= unpooled.x) continue;
-      const Place source{window.n, window.c, window.z, masked ? window.y : pixel.y, masked ? window.x : pixel.x};
-      if (!masked || (whole && corner == 0)) values = affine(window.c, sums_at(source));
-      if (masked) {
-        apply_mask(pixel, whole, values, result);
+      const Place source{window.n, window.c, window.z, backward ? window.y : pixel.y, backward ? window.x : pixel.x};
+      if (!backward || (whole && corner == 0)) values = affine(window.c, sums_at(source));
+      if (backward) {
+        differentiate(pixel, whole, values);
       } else {
         activate(pixel, values);
-        VK_UNROLL
-        for (int i = 0; i < kQuad; ++i) {
+        VK_EACH(i, kQuad) {
           const Real value = values.at[i];
           if (corner == 0 || value > result.at[i] || value != value) result.at[i] = value, winners.at[i] = corner;
         }
       }
     }
-    if (masked) return result;
-    if (!whole) return {};
-    VK_UNROLL
-    for (int i = 0; i < kQuad; ++i) {
+    if (backward || !whole) return;
+    VK_EACH(i, kQuad) {
       if (!has_channel(window.c + i)) continue;
-      if (epilogue.outputs) epilogue.store(window.in(output, i), result.at[i]);
+      epilogue.store(window.in(output, i), result.at[i]);
       if (extras.mask == Mask::kWrite && side > 1) mask_of(pixel_of(window, winners.at[i])) |= 1 << (kQuad + i);
     }
-    return result;
   }
 
   VK_PORTABLE bool has_channel(int64_t c) const { return c < output.size.c; }
@@ -103,8 +99,7 @@ struct Windows {
   }
 
   VK_PORTABLE Quad<Real> affine(int64_t c, Quad<Real> sums) const {
-    VK_UNROLL
-    for (int i = 0; i < kQuad; ++i) {
+    VK_EACH(i, kQuad) {
       if (!has_channel(c + i)) continue;
       const Channel channel = epilogue.channel(c + i);
       sums.at[i] = channel.scale * sums.at[i] + channel.bias;
@@ -115,11 +110,10 @@ struct Windows {
   // Leaves the values as they would be stored, and writes what is kept of them and their ReLU bits.
   VK_PORTABLE void activate(const Place& pixel, Quad<Real>& values) const {
     int passes = 0;
-    VK_UNROLL
-    for (int i = 0; i < kQuad; ++i) {
+    VK_EACH(i, kQuad) {
       if (!has_channel(pixel.c + i)) continue;
       const Real before = values.at[i] + epilogue.residual(pixel.in(extras.residual, i));
-      const Real after = epilogue.as_stored(epilogue.activate(before, epilogue.channel(pixel.c + i).slope));
+      const Real after = epilogue.as_stored(epilogue.activate(before, epilogue.slope_of(pixel.c + i)));
       if (extras.keep != Keep::kNothing) {
         epilogue.store(kept, pixel.in(extras.kept, i), epilogue.wide, extras.keep == Keep::kBefore ? before : after);
       }
@@ -129,16 +123,21 @@ struct Windows {
     if (extras.mask == Mask::kWrite) mask_of(pixel) = passes;
   }
 
-  VK_PORTABLE void apply_mask(const Place& pixel, bool whole, const Quad<Real>& values, Quad<Real>& totals) const {
-    const int bits = whole || extras.has_residual ? mask_of(pixel) : 0;
-    VK_UNROLL
-    for (int i = 0; i < kQuad; ++i) {
+  // Takes a gradient back through the pool and the activation.
+  VK_PORTABLE void differentiate(const Place& pixel, bool whole, const Quad<Real>& values) const {
+    const int bits = extras.mask != Mask::kNone && (whole || extras.has_residual) ? mask_of(pixel) : 0;
+    VK_EACH(i, kQuad) {
       if (!has_channel(pixel.c + i)) continue;
-      const bool passes = bits >> i & 1, wins = whole && (side == 1 || bits >> (kQuad + i) & 1);
-      const Real sum = (wins ? values.at[i] : 0) + epilogue.residual(pixel.in(extras.residual, i));
-      const Real value = passes ? epilogue.as_stored(sum) : 0;
-      if (epilogue.outputs) epilogue.store(pixel.in(output, i), value);
-      totals.at[i] += value;
+      const bool wins = whole && (side == 1 || bits >> (kQuad + i) & 1);
+      Real gradient = (wins ? values.at[i] : 0) + epilogue.residual(pixel.in(extras.residual, i));
+      if (extras.keep == Keep::kSaved) {
+        const Real saved = epilogue.load(kept, pixel.in(extras.kept, i), false);
+        Activations::with(epilogue.activation,
+                          [&](auto function) { gradient = function.backward(gradient, saved, epilogue.slope); });
+      } else if (!(bits >> i & 1)) {
+        gradient = 0;
+      }
+      epilogue.store(pixel.in(output, i), gradient);
     }
   }
 };

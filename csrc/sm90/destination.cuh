@@ -1,6 +1,7 @@
 // The tiled kernel's results: where they go, and what happens on the way.
 #pragma once
 
+#include "common/epilogue.h"
 #include "sm90/unfolding.cuh"
 
 namespace vk::sm90 {
@@ -24,20 +25,12 @@ struct Target {
   }
 };
 
-// One number for each output channel.
-struct ChannelValues {
-  const void* data;  // may be null
-  int64_t stride;
-};
-
 // What only the general and packed stores read. Their tensors span less than 2^32 elements.
 struct GeneralTargets {
   Target<uint32_t> output, kept, residual, mask;
   Voxel computed;  // the unpooled pixels that have a value
   Keep keep;
   Mask masking;
-  float beta;
-  bool wide;
 };
 
 struct Destination {
@@ -48,13 +41,9 @@ struct Destination {
   Raster copies;  // that TMA makes of a part: over images, rows, and 128 bytes of channels
   bool unfolded;  // they are a run of an Unfolding's pixels
   bool pool;
-  Activation activation;
-  bool float_channels;
-  ChannelValues bias, scale, slopes;
-  float alpha, slope;
+  Epilogue<float> epilogue;
+  Activation early, late;  // the epilogue's is one of these: on the accumulators, or on the way out of the stage
   GeneralTargets general;
-
-  VK_PORTABLE bool sloped() const { return activation == Activation::kLeaky || activation == Activation::kPrelu; }
 };
 
 __device__ __forceinline__ bool within(Voxel at, Voxel size) {

@@ -5,29 +5,27 @@
 // weights of 64 output channels and walks patches of 4 x 16 pixels. Rows and columns of the mma are assigned so
 // that a lane ends up with 16 adjacent bytes of two adjacent pixels: it stores and pools without a shuffle.
 #include "common/divisor.h"
-#include "sm80/mma.cuh"
+#include "common/epilogue.h"
 #include "common/launch.cuh"
+#include "sm80/mma.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/rows.cuh"
 
 namespace vk::sm90 {
 namespace {
 
-constexpr int kWarps = 4, kBlocksPerSm = 3;  // planner/candidates.py counts on both
+constexpr int kWarps = 4, kBlocksPerSm = 3;  // the planner counts on both
 constexpr int kSide = 3, kPatchRows = 4, kPatchColumns = 16;
 constexpr int kHalves = 2, kHalfChannels = 32, kHalfTiles = kHalfChannels / 8;
 
 struct FirstLayerArguments {
   Source input, weight;
-  const uint16_t* bias;
-  int64_t bias_stride;
-  uint16_t* output;
+  Epilogue<float> epilogue;
   int channels, height, width;  // of the output
   int pad_y, pad_x;
   Raster patches;
   Divisor channel_blocks;
   int warps;  // for each block of channels
-  bool relu;
 };
 
 // One pixel's channels, and zeros for the rest of the four.
@@ -40,16 +38,23 @@ __device__ __forceinline__ uint2 load_pixel(const Source& source, const uint16_t
   return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
 }
 
-template <Math kMath, bool kPool>
+// A floor comes last, on packed and pooled values. Any other activation is `Function`, and comes first.
+template <Math kMath, bool kPool, typename Function>
 class PatchWalker {
  public:
   __device__ __forceinline__ PatchWalker(const FirstLayerArguments& a, int first_channel)
-      : a_(a), first_channel_(first_channel), pair_(lane_index() / 4), column_(lane_index() % 4) {
+      : a_(a),
+        floor_(a.epilogue.activation),
+        first_channel_(first_channel),
+        pair_(lane_index() / 4),
+        column_(lane_index() % 4) {
 #pragma unroll
     for (int tile = 0; tile < kHalves * kHalfTiles; ++tile) {
       const int channel =
           first_channel + tile / kHalfTiles * kHalfChannels + pair_ / 2 * 8 + tile % kHalfTiles * 2 + pair_ % 2;
       load_weights(weights_[tile], channel);
+      const int own = first_channel + tile / kHalfTiles * kHalfChannels + column_ * 8 + tile % kHalfTiles * 2;
+      VK_EACH(i, 2) slopes_[tile][i] = a.epilogue.as<T>().slope_of(min(own + i, a.channels - 1));
     }
   }
 
@@ -93,7 +98,7 @@ class PatchWalker {
 #pragma unroll
     for (int r = 0; r < kSide; ++r)
       rows[r] = load_pixel(w, top + r * w.stride_y, column_ < kSide && channel < a_.channels);
-    if (column_ == kSide && channel < a_.channels && a_.bias != nullptr) rows[0].x = a_.bias[channel * a_.bias_stride];
+    if (column_ == kSide && channel < a_.channels) rows[0].x = a_.epilogue.as<T>().fetch_bias(channel);
   }
 
   // The pixels at x and x + 1, as the two rows that this lane brings to an mma.
@@ -114,20 +119,24 @@ class PatchWalker {
       float d[4] = {};
 #pragma unroll
       for (int r = 0; r < kSide; ++r) mma<kMath>(d, rows[r], weights_[half * kHalfTiles + tile][r]);
+      VK_EACH(i, 4) d[i] = Function::value(d[i], slopes_[half * kHalfTiles + tile][i % 2]);
       left[tile] = pack_pair<T>(d[0], d[1]), right[tile] = pack_pair<T>(d[2], d[3]);
     }
     return {{left[0], left[1], left[2], left[3]}, {right[0], right[1], right[2], right[3]}};
   }
 
   __device__ __forceinline__ void store(uint4 value, int n, int y, int x, int channel) const {
-    uint16_t* to = a_.output + ((int64_t{n} * a_.height + y) * a_.width + x) * a_.channels + channel;
-    if (a_.relu) value = vector_max<T>(value, uint4{});
+    uint16_t* to = static_cast<uint16_t*>(a_.epilogue.outputs) +
+                   ((int64_t{n} * a_.height + y) * a_.width + x) * a_.channels + channel;
+    if constexpr (std::is_same_v<Function, Identity>) value = floor_(value);
     if (y < a_.height && x < a_.width && channel < a_.channels) *reinterpret_cast<uint4*>(to) = value;
   }
 
   const FirstLayerArguments& a_;
+  const Floor<T> floor_;
   int first_channel_, pair_, column_;
   uint2 weights_[kHalves * kHalfTiles][kSide];
+  float slopes_[kHalves * kHalfTiles][2];
 };
 
 template <Math kMath, bool kPool>
@@ -135,28 +144,30 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     first_layer(const __grid_constant__ FirstLayerArguments a) {
   const int first_patch = a.channel_blocks.quotient(blockIdx.x) * kWarps + warp_index();
   await_previous_kernel();
-  const PatchWalker<kMath, kPool> walker(a, a.channel_blocks.remainder(blockIdx.x) * kHalves * kHalfChannels);
+  const Activation activation = a.epilogue.activation;
+  Activations::with(Floors::has(activation) ? Activation::kNone : activation, [&]<typename Function>(Function) {
+    const PatchWalker<kMath, kPool, Function> walker(a,
+                                                     a.channel_blocks.remainder(blockIdx.x) * kHalves * kHalfChannels);
 #pragma unroll 1
-  for (int patch = first_patch; patch < a.patches.count; patch += a.warps) walker.run(a.patches.pixel(patch));
+    for (int patch = first_patch; patch < a.patches.count; patch += a.warps) walker.run(a.patches.pixel(patch));
+  });
 }
 
 template <Math kMath>
-auto kernel_for(bool pool) {
-  return pool ? first_layer<kMath, true> : first_layer<kMath, false>;
+void launch_first_layer(bool pool, const LaunchShape& shape, const Call& call, const FirstLayerArguments& a) {
+  if (pool) return launch<first_layer<kMath, true>, Start::kOverlapped>(shape, call, a);
+  launch<first_layer<kMath, false>, Start::kOverlapped>(shape, call, a);
 }
 
 }  // namespace
 
 void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& call) {
-  const DeviceScope scope(call.device);
   const int channels = p.output.size.c, height = p.output.size.y, width = p.output.size.x;
   const Pixels patches{int(p.output.size.n), ceil_div(height * p.pool, kPatchRows),
                        ceil_div(width * p.pool, kPatchColumns)};
   const FirstLayerArguments a{.input = source_of(call.input, p.input),
                               .weight = source_of(call.weight, p.weight),
-                              .bias = static_cast<const uint16_t*>(call.bias),
-                              .bias_stride = p.bias_stride,
-                              .output = static_cast<uint16_t*>(call.output),
+                              .epilogue = Epilogue<float>::of(p, call),
                               .channels = channels,
                               .height = height,
                               .width = width,
@@ -164,11 +175,10 @@ void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& c
                               .pad_x = int(p.padding.x),
                               .patches = Raster::of(patches),
                               .channel_blocks = Divisor(ceil_div(channels, kHalves * kHalfChannels)),
-                              .warps = plan.blocks * kWarps,
-                              .relu = p.relu()};
-  const auto kernel =
-      p.dtype == Dtype::kFloat16 ? kernel_for<Math::kFloat16>(p.pool == 2) : kernel_for<Math::kBfloat16>(p.pool == 2);
-  launch(kernel, {int64_t{plan.blocks} * a.channel_blocks.value, kWarps * kWarp}, call, a);
+                              .warps = plan.blocks * kWarps};
+  const LaunchShape shape{int64_t{plan.blocks} * a.channel_blocks.value, kWarps * kWarp};
+  if (p.dtype == Dtype::kFloat16) return launch_first_layer<Math::kFloat16>(p.pool == 2, shape, call, a);
+  launch_first_layer<Math::kBfloat16>(p.pool == 2, shape, call, a);
 }
 
 }  // namespace vk::sm90

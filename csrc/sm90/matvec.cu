@@ -1,5 +1,6 @@
 // Linear layers at batch 1. A block reads a few rows of weights from end to end, in the order in which they lie
 // in DRAM. One multiply-add per weight needs no tensor cores, and is full fp32 as it stands.
+#include "common/epilogue.h"
 #include "common/launch.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/preload.cuh"
@@ -13,12 +14,10 @@ constexpr int kMostSpreadBlocks = 8;  // for each multiprocessor: more than this
 
 struct MatvecArguments {
   const uint4 *input, *weight;
-  const void* bias;
-  void* output;
+  Epilogue<float> epilogue;
   int64_t weight_stride;  // in vectors
-  int64_t bias_stride;
   int outputs, vectors;
-  bool relu, keep_weights;
+  bool keep_weights;
   Preload preload;
 };
 
@@ -70,8 +69,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2) matvec(const __grid_const
 
   if (writes) a.preload.start(output, l2_policy(a.keep_weights));
   await_previous_kernel();
-  T bias = {};
-  if (writes && a.bias != nullptr) bias = static_cast<const T*>(a.bias)[output * a.bias_stride];
+  const Epilogue<T> epilogue = a.epilogue.as<T>();
+  const uint32_t bias = writes ? epilogue.fetch_bias(output) : 0;
   float sums[kOutputs] = {};
   accumulate<T>(sums, a, first_output);
 #pragma unroll
@@ -85,8 +84,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 2) matvec(const __grid_const
   if (!writes) return;
   float sum = 0;
   for (int warp = 0; warp < blockDim.x / kWarp; ++warp) sum += partial[warp][threadIdx.x];
-  sum += static_cast<float>(bias);
-  static_cast<T*>(a.output)[output] = a.relu ? max_keeping_nan(sum, 0.f) : sum;
+  epilogue.store(output, epilogue.apply(sum, epilogue.channel(output, bias)));
 }
 
 template <typename T, int kOutputs>
@@ -102,13 +100,10 @@ template <typename T>
 void launch_matvec(const MatvecPlan& plan, const Problem& p, const Call& call) {
   const MatvecArguments a{.input = static_cast<const uint4*>(call.input),
                           .weight = static_cast<const uint4*>(call.weight),
-                          .bias = call.bias,
-                          .output = call.output,
+                          .epilogue = Epilogue<float>::of(p, call),
                           .weight_stride = p.weight.stride.n / kPerVector<T>,
-                          .bias_stride = p.bias_stride,
                           .outputs = int(p.weight.size.n),
                           .vectors = int(p.weight.size.c / kPerVector<T>),
-                          .relu = p.relu(),
                           .keep_weights = p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes,
                           .preload = Preload::of(p, call, sizeof(T), kResidentWarps / plan.warps * plan.outputs)};
   if (plan.outputs == 1) return launch_blocks<T, 1>(a, plan.warps, call);

@@ -1,6 +1,7 @@
 // Rounding, splitting and comparing elements with Hopper's instructions.
 #pragma once
 
+#include "common/activations.h"
 #include "common/elements.h"
 #include "sm90/plans.h"
 
@@ -47,11 +48,6 @@ __device__ __forceinline__ uint4 pack_vector(const float* values) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-__device__ __forceinline__ float leak(float value, float slope) { return value > 0 ? value : value * slope; }
-
-// The quick division gives 0 where the divisor is beyond 2^126, and the true result there is under 2^-119.
-__device__ __forceinline__ float silu(float value) { return __fdividef(value, 1 + expf(-value)); }
-
 // The maximum of each element in a 32-bit word. NaN wins.
 template <typename T>
 __device__ __forceinline__ uint32_t word_max(uint32_t a, uint32_t b) {
@@ -69,6 +65,22 @@ template <typename T>
 __device__ __forceinline__ uint4 vector_max(uint4 a, uint4 b) {
   return {word_max<T>(a.x, b.x), word_max<T>(a.y, b.y), word_max<T>(a.z, b.z), word_max<T>(a.w, b.w)};
 }
+
+// One of the `Floors`, on values that are already rounded and packed.
+template <typename T>
+class Floor {
+ public:
+  __device__ __forceinline__ explicit Floor(Activation activation) {
+    float least = -INFINITY;
+    Floors::with(activation, [&](auto function) { least = function.value(least, 0); });
+    word_ = sizeof(T) == 4 ? __float_as_uint(least) : pack_pair<T>(least, least);
+  }
+
+  __device__ __forceinline__ uint4 operator()(uint4 v) const { return vector_max<T>(v, {word_, word_, word_, word_}); }
+
+ private:
+  uint32_t word_;
+};
 
 // All bits of each element of `a` that is NaN, or greater than that of `b`.
 template <typename T>

@@ -90,9 +90,7 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
   }
   const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
   const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
-  with_math(plan.math, [&](auto math) {
-    launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments);
-  });
+  with_math(plan.math, [&](auto math) { launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments); });
 }
 
 }  // namespace vk::sm90

@@ -24,7 +24,7 @@ enum class Schedule {
 
 // Who takes the results from shared memory to the output.
 enum class Store {
-  kPlain,      // the warpgroup, which adds up ranks, pools and applies ReLU
+  kPlain,      // the warpgroup, which adds up ranks and pools
   kGeneral,    // the warpgroup, through every epilogue
   kPacked,     // the warpgroup, through the commonest of those
   kTmaRows,    // the copy engine, to channels-last memory

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "common/problem.h"
+#include "common/launch.cuh"
 
 namespace vk::sm90 {
 
@@ -16,12 +16,6 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// Lets the next kernel start its prologue, then waits until the previous one has finished.
-// Nothing may load or store in global memory before this, and no load may be `ld.global.nc`: nvcc hoists those.
-__device__ __forceinline__ void await_previous_kernel() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-}
 
 template <int kRegisters>
 __device__ __forceinline__ void grow_registers() {
@@ -182,14 +176,20 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint4 v) {
                : "memory");
 }
 
-__device__ __forceinline__ void store_shared(uint32_t address, uint32_t word) {
-  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+// These two are predicated, so that a row of them stays one piece of straight code.
+__device__ __forceinline__ void store_shared(uint32_t address, uint32_t word, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b32 [%0], %1;}" ::"r"(address), "r"(word),
+               "r"(int{wanted})
+               : "memory");
 }
 
 // Stores two 8x8 matrices of 16-bit values, transposed. Lanes 0 to 15 each give the address of one row.
-__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first, uint32_t second) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
-               : "memory");
+__device__ __forceinline__ void store_transposed(uint32_t address, uint32_t first, uint32_t second, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; @p stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};}" ::"r"(
+          address),
+      "r"(first), "r"(second), "r"(int{wanted})
+      : "memory");
 }
 
 // ---- wgmma

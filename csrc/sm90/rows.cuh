@@ -15,7 +15,6 @@ namespace vk::sm90 {
 
 enum class Role { kInput, kWeight };
 
-constexpr int kQuad = 4;                         // channels that are read together
 constexpr int kGatherSide = 3, kGatherTaps = 9;  // the filter that Loader::kGather unfolds
 
 template <Math kMath>
@@ -76,7 +75,7 @@ class Row {
   // The same for a gradient that lies behind a mask of ReLU and pooling, whose channels come in sixteens.
   template <Loader kLoader>
   __device__ __forceinline__ void load_masked(const Source& source, const InputMask& input_mask, Pixels at, int chunk) {
-    constexpr int kWordChannels = sizeof(uint32_t) * kMaskChannels, kWords = kChunkChannels<kMath> / kWordChannels;
+    constexpr int kWordChannels = sizeof(uint32_t) * kQuad, kWords = kChunkChannels<kMath> / kWordChannels;
     const Pixels from{at.n, at.y >> input_mask.unpools, at.x >> input_mask.unpools};
     const int pixel_words = source.channels / kWordChannels;
     const int words = inside(source, from.n, from.y, from.x) ? pixel_words - chunk * kWords : 0;
@@ -89,8 +88,8 @@ class Row {
 #pragma unroll
     for (int c = 0; c < kChunkChannels<kMath>; ++c) {
       uint32_t& word = open[c / kWordChannels];
-      if (c % kWordChannels == 0 && input_mask.unpools) word &= word >> kMaskChannels;
-      if (!(word & 1u << (c % kWordChannels / kMaskChannels * 8 + c % kMaskChannels))) bits_[c] = 0;
+      if (c % kWordChannels == 0 && input_mask.unpools) word &= word >> kQuad;
+      if (!(word & 1u << (c % kWordChannels / kQuad * 8 + c % kQuad))) bits_[c] = 0;
     }
   }
 

@@ -30,42 +30,15 @@ __device__ __forceinline__ int first_channel_of_thread() {
   return thread / kWarp * 16 + thread % kWarp / 4;
 }
 
-// A channel's number, left as bits so that nothing waits for the load until it is used.
-template <typename T>
-struct ChannelValue {
-  uint32_t bits = 0;
-
-  __device__ __forceinline__ void load(const Destination& out, const ChannelValues& values, int channel) {
-    if (values.data == nullptr || channel >= out.channels) return;
-    if (sizeof(T) == 4 || out.float_channels) {
-      bits = static_cast<const uint32_t*>(values.data)[channel * values.stride];
-    } else {
-      bits = static_cast<const uint16_t*>(values.data)[channel * values.stride];
-    }
+// One copy of the epilogue serves every width of wgmma. It leaves off after the last group of octets that has sums.
+template <int kCount, typename Action>
+__device__ __forceinline__ void each_octet(int columns, const Action& action) {
+  constexpr int kTogether = 4;
+  VK_EACH(octet, kCount / 4) {
+    if (octet % kTogether == 0 && octet * 8 >= columns) break;
+    action(octet);
   }
-
-  __device__ __forceinline__ float value(const Destination& out) const {
-    if (sizeof(T) == 4 || out.float_channels) return __uint_as_float(bits);
-    return unpack_pair<T>(bits).x;
-  }
-};
-
-struct Affine {
-  float scale, bias;
-  __device__ __forceinline__ float operator()(float sum) const { return fmaf(sum, scale, bias); }
-};
-
-// What is done to a thread's two channels as they are staged.
-struct Terms {
-  Affine channel[2];
-  bool relu;
-
-  // The least value, in each element of a word.
-  template <typename S>
-  __device__ __forceinline__ uint32_t floor() const {
-    return relu ? 0 : sizeof(S) == 4 ? 0xff800000 : std::is_same_v<S, __half> ? 0xfc00fc00 : 0xff80ff80;
-  }
-};
+}
 
 // What a thread does to its two channels while they are still in its registers. The main loop leaves room only for
 // the bias to be fetched ahead.
@@ -74,68 +47,64 @@ class ChannelTerms {
  public:
   __device__ __forceinline__ ChannelTerms(const TileScheduler& s, int group_channel) {
     const Destination& out = s.a.output;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (s.rank == 0) bias_[i].load(out, out.bias, group_channel + first_channel_of_thread() + 8 * i);
-    }
+    VK_EACH(i, 2) bias_[i] = s.rank == 0 ? out.epilogue.as<T>().fetch_bias(channel(out, group_channel, i)) : 0;
   }
 
-  // Returns what remains to be done to each channel. A slope is applied here unless the general store does it.
   template <int kCount>
-  __device__ __forceinline__ Terms prepare(const TiledArguments& a, int group_channel, float (&d)[kCount]) const {
-    const Destination& out = a.output;
-    Terms terms{{{out.alpha, bias_[0].value(out)}, {out.alpha, bias_[1].value(out)}},
-                a.plan.copies() && out.activation == Activation::kRelu};
-    if (out.scale.data != nullptr) {
-      const float2 scales = pair(out, out.scale, group_channel);
-      terms.channel[0].scale *= scales.x, terms.channel[1].scale *= scales.y;
-    }
-    if (!out.sloped() || a.plan.store == Store::kGeneral) return terms;
-    const float2 slopes = pair(out, out.slopes, group_channel);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      d[i] = leak(terms.channel[i / 2 % 2](d[i]), out.slope + (i & 2 ? slopes.y : slopes.x));
-    return {{{1, -0.f}, {1, -0.f}}};
+  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount]) const {
+    typename Epilogue<T>::Channel own[2];
+    VK_EACH(i, 2) own[i] = a.output.epilogue.as<T>().channel(channel(a.output, group_channel, i), bias_[i]);
+    Activations::with(a.output.early, [&](auto function) {
+      each_octet<kCount>(a.plan.columns, [&](int octet) {
+        VK_EACH(i, 4) {
+          const auto [scale, bias, slope] = own[i / 2];
+          d[octet * 4 + i] = function.value(fmaf(d[octet * 4 + i], scale, bias), slope);
+        }
+      });
+    });
   }
 
  private:
-  static __device__ __forceinline__ float2 pair(const Destination& out, const ChannelValues& values,
-                                                int group_channel) {
-    const int channel = group_channel + first_channel_of_thread();
-    ChannelValue<T> low, high;
-    low.load(out, values, channel), high.load(out, values, channel + 8);
-    return {low.value(out), high.value(out)};
+  static __device__ __forceinline__ int channel(const Destination& out, int group_channel, int which) {
+    return min(group_channel + first_channel_of_thread() + 8 * which, out.channels - 1);
   }
 
-  ChannelValue<T> bias_[2];
+  uint32_t bias_[2];
 };
 
 template <typename S, int kCount>
-__device__ __forceinline__ void stage(const float (&d)[kCount], const Terms& terms, bool for_tma, uint32_t buffer) {
-  constexpr int kColumns = 2 * kCount;
-  const Affine low = terms.channel[0], high = terms.channel[1];
-  const uint32_t floor = terms.floor<S>(), twists = for_tma ? 0 : 7 * kVectorBytes;
-  const uint32_t lane = group_lane();
+__device__ __forceinline__ void stage(const float (&d)[kCount], int columns, bool for_tma, uint32_t buffer) {
+  const uint32_t twists = for_tma ? 0 : 7 * kVectorBytes, lane = group_lane();
   const int channel = first_channel_of_thread();
-#pragma unroll
-  for (int octet = 0; octet < kCount / 4; ++octet) {
+  const uint32_t first = sizeof(S) == 2 ? stage_offset<S>(columns, lane % 8, channel / 16 * 2 + lane / 8 % 2)
+                                        : stage_offset<S>(columns, lane % 4 * 2, channel / kPerVector<S>) +
+                                              channel % kPerVector<S> * sizeof(S);
+  each_octet<kCount>(columns, [&](int octet) {
     const float* v = d + octet * 4;
-    const uint32_t twist = octet % 8 * kVectorBytes & twists;
+    const uint32_t offset = first ^ (octet % 8 * kVectorBytes & twists);
+    const bool wanted = octet * 8 < columns;
     if constexpr (sizeof(S) == 2) {
-      const uint32_t offset = stage_offset<S>(kColumns, lane % 8, channel / 16 * 2 + lane / 8 % 2) ^ twist;
-      store_transposed(buffer + offset + octet * 8 * kRowBytes, word_max<S>(pack_pair<S>(low(v[0]), low(v[1])), floor),
-                       word_max<S>(pack_pair<S>(high(v[2]), high(v[3])), floor));
+      store_transposed(buffer + offset + octet * 8 * kRowBytes, pack_pair<S>(v[0], v[1]), pack_pair<S>(v[2], v[3]),
+                       wanted);
     } else {
-      const uint32_t offset =
-          stage_offset<S>(kColumns, lane % 4 * 2, channel / kPerVector<S>) + channel % kPerVector<S> * sizeof(S) ^
-          twist;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
-        store_shared(buffer + (offset ^ i * kVectorBytes) + (octet * 8 + i % 2) * kRowBytes,
-                     word_max<S>(__float_as_uint((i < 2 ? low : high)(v[i])), floor));
+      VK_EACH(i, 4) {  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
+        store_shared(buffer + (offset ^ i * kVectorBytes) + (octet * 8 + i % 2) * kRowBytes, __float_as_uint(v[i]),
+                     wanted);
       }
     }
-  }
+  });
+}
+
+// The late activation on rows of floats. Row i starts at the output's channel `first_channel(i)`.
+template <typename T, int kRows, int kWidth, typename First>
+__device__ __forceinline__ void activate_late(const Destination& out, float (&rows)[kRows][kWidth],
+                                              const First& first_channel) {
+  Activations::with(out.late, [&](auto function) {
+    VK_EACH(c, kWidth) VK_EACH(i, kRows) {
+      const float slope = out.epilogue.as<T>().slope_of(min(first_channel(i) + c, out.channels - 1));
+      rows[i][c] = function.value(rows[i][c], slope);
+    }
+  });
 }
 
 // A thread stores four vectors at a time, to overlap their latency.

@@ -32,7 +32,7 @@ class GeneralStore {
       if (first_channel_ + vector * kWidth >= out_.channels) break;
 #pragma unroll 1
       for (int first = start; first < out_.part.count; first += windows() ? step : kCorners * step) {
-        finish(locate(first, step, vector));
+        store_batch(locate(first, step, vector));
       }
     }
   }
@@ -47,7 +47,7 @@ class GeneralStore {
       for (int i = 0; i < kCorners; ++i) {
         if (!batch.real[i] || batch.channels <= 0) continue;
         if (masked()) prefetch_line(mask_of(batch, i));
-        if (to_.residual.data == nullptr || !to_.residual.vectors || to_.wide || unpools()) continue;
+        if (to_.residual.data == nullptr || !to_.residual.vectors || out_.epilogue.wide || unpools()) continue;
         const T* line = address<T>(to_.residual, batch.at[i], batch.channel);
         prefetch_line(line);
         if (sizeof(T) == 4 && batch.channels > kGroupChannels / 2) prefetch_line(line + kGroupChannels / 2);
@@ -57,7 +57,7 @@ class GeneralStore {
 
  private:
   static constexpr int kWidth = kPerVector<T>, kVectors = kGroupChannels / kWidth, kCorners = kStoreBatch;
-  static constexpr int kMaskBytes = kWidth / kMaskChannels;
+  static constexpr int kMaskBytes = kWidth / kQuad;
   using Row = float[kWidth];
   using Rows = Row[kCorners];
   using Bits = uint32_t[kCorners];  // of masks, as they lie in memory
@@ -72,10 +72,10 @@ class GeneralStore {
   __device__ __forceinline__ bool unpools() const { return to_.masking == Mask::kUnpool; }
   __device__ __forceinline__ bool masked() const { return to_.masking == Mask::kApply || unpools(); }
   __device__ __forceinline__ bool windows() const { return out_.pool || unpools(); }
-  __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || to_.wide; }
+  __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || out_.epilogue.wide; }
 
-  static __device__ constexpr uint32_t passes_bit(int c) { return 1u << (c / kMaskChannels * 8 + c % kMaskChannels); }
-  static __device__ constexpr uint32_t winner_bit(int c) { return passes_bit(c) << kMaskChannels; }
+  static __device__ constexpr uint32_t passes_bit(int c) { return 1u << (c / kQuad * 8 + c % kQuad); }
+  static __device__ constexpr uint32_t winner_bit(int c) { return passes_bit(c) << kQuad; }
 
   __device__ __forceinline__ Batch locate(int first, int step, int vector) const {
     Batch batch{.vector = vector, .channel = first_channel_ + vector * kWidth};
@@ -111,7 +111,7 @@ class GeneralStore {
     }
   }
 
-  __device__ __forceinline__ void finish(const Batch& batch) const {
+  __device__ __forceinline__ void store_batch(const Batch& batch) const {
     Rows rows;
     Bits masks = {};
     if (masked()) load_masks(batch, masks);
@@ -171,21 +171,12 @@ class GeneralStore {
         v = batch.real[i] && c < batch.channels ? float(*address<E>(to_.residual, batch.at[i], batch.channel + c)) : 0;
       });
     }
-    each(rows, [&](float& v, int i, int c) { v = fmaf(to_.beta, others[i][c], v); });
+    each(rows, [&](float& v, int i, int c) { v = fmaf(out_.epilogue.beta, others[i][c], v); });
   }
 
   // Ends with the values as they will be stored, where a mask depends on them.
   __device__ __forceinline__ void activate(const Batch& batch, Rows& rows) const {
-    if (out_.activation == Activation::kRelu) {
-      each(rows, [](float& v, int, int) { v = __uint_as_float(word_max<float>(__float_as_uint(v), 0)); });
-    } else if (out_.activation == Activation::kSilu) {
-      each(rows, [](float& v, int, int) { v = silu(v); });
-    } else if (out_.sloped()) {
-      ChannelValue<T> slopes[kWidth];
-#pragma unroll
-      for (int c = 0; c < kWidth; ++c) slopes[c].load(out_, out_.slopes, batch.channel + c);
-      each(rows, [&](float& v, int, int c) { v = leak(v, out_.slope + slopes[c].value(out_)); });
-    }
+    activate_late<T>(out_, rows, [&](int) { return batch.channel; });
     if (to_.masking == Mask::kWrite && plan_.float_stage && !floats()) {
       each(rows, [](float& v, int, int) { v = float(T(v)); });
     }
@@ -246,22 +237,22 @@ class GeneralStore {
   }
 
   __device__ __forceinline__ uint8_t* mask_of(const Batch& batch, int i) const {
-    return address<uint8_t>(to_.mask, batch.at[i], uint32_t(batch.channel) / kMaskChannels);
+    return address<uint8_t>(to_.mask, batch.at[i], uint32_t(batch.channel) / kQuad);
   }
 
   __device__ __forceinline__ void load_masks(const Batch& batch, Bits& masks) const {
 #pragma unroll
     for (int j = 0; j < kCorners * kMaskBytes; ++j) {
       const int i = j / kMaskBytes, byte = j % kMaskBytes;
-      masks[i] |= (batch.real[i] && byte * kMaskChannels < batch.channels ? mask_of(batch, i)[byte] : 0) << 8 * byte;
+      masks[i] |= (batch.real[i] && byte * kQuad < batch.channels ? mask_of(batch, i)[byte] : 0) << 8 * byte;
     }
   }
 
   __device__ __forceinline__ void store_masks(const Batch& batch, const Bits& masks) const {
 #pragma unroll
     for (int j = 0; j < kCorners * kMaskBytes; ++j) {
-      const int i = j / kMaskBytes, byte = j % kMaskBytes, left = batch.channels - byte * kMaskChannels;
-      const uint32_t real_channels = 0x11 * ((1 << min(max(left, 0), kMaskChannels)) - 1);
+      const int i = j / kMaskBytes, byte = j % kMaskBytes, left = batch.channels - byte * kQuad;
+      const uint32_t real_channels = 0x11 * ((1 << min(max(left, 0), kQuad)) - 1);
       if (batch.real[i] && left > 0) mask_of(batch, i)[byte] = masks[i] >> 8 * byte & real_channels;
     }
   }

@@ -1,4 +1,4 @@
-// The epilogues of training and of residual networks, where all tensors are dense and channels-last: ReLU, pool,
+// The epilogues of training and of residual networks, where all tensors are dense and channels-last: a pool,
 // a second output, a residual and the masks. store_general.cuh gives the same results, several times more slowly.
 //
 // Each lane finds one pixel or window, and the warp then visits those in turn. Values stay packed in their words,
@@ -81,7 +81,7 @@ class PackedStore {
 #pragma unroll 1
       for (int i = 0, source = group_lane() / kVectors; i < kBatches; ++i, source += kBundle / kBatches) {
         const Batch batch = fetch<kStep>(pixel, found[0].column, source);
-        finish<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0);
+        store_batch<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0);
       }
     }
   }
@@ -114,61 +114,62 @@ class PackedStore {
   }
 
   template <Step kStep>
-  __device__ __forceinline__ void finish(const Batch& batch, int window) const {
+  __device__ __forceinline__ void store_batch(const Batch& batch, int window) const {
     const bool masked = kStep == Step::kUnpool || (kStep == Step::kPixels && to_.masking == Mask::kApply);
     uint32_t masks[kCorners];
     uint4 values[kCorners];
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) masks[i] = masked && batch.pixel[i] >= 0 ? *mask_of(batch.pixel[i]) : 0;
-    if (kStep != Step::kPool && to_.residual.data != nullptr) {
-      add_residual<kStep>(batch, masks, values);
+    if (kStep != Step::kPool && (to_.residual.data != nullptr || !Floors::has(out_.late))) {
+      compute_in_floats<kStep>(batch, masks, values);
     } else {
 #pragma unroll
       for (int i = 0; i < kCorners; ++i) {
         values[i] = kStep == Step::kUnpool && i > 0 ? values[0] : read<T>(batch, i, vector_);
-        if (kStep == Step::kUnpool) masks[i] &= masks[i] >> kMaskChannels;
+        if (kStep == Step::kUnpool) masks[i] &= masks[i] >> kQuad;
       }
     }
-    if (!masked) activate<kStep>(batch, window, values);
+    if (!masked) store_forward<kStep>(batch, window, values);
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) {
       if (masked) store(to_.output, batch.pixel[i], values[i] & Bits::spread(masks[i]));
     }
   }
 
-  // The stage holds floats then.
+  // Adds the residual, and applies an activation that is no floor. The stage holds floats then.
   template <Step kStep>
-  __device__ __forceinline__ void add_residual(const Batch& batch, const uint32_t (&masks)[kCorners],
-                                               uint4 (&values)[kCorners]) const {
+  __device__ __forceinline__ void compute_in_floats(const Batch& batch, const uint32_t (&masks)[kCorners],
+                                                    uint4 (&values)[kCorners]) const {
     constexpr int kParts = kWidth / kPerVector<float>;
-#pragma unroll
-    for (int i = 0; i < kCorners; ++i)
-      values[i] = batch.pixel[i] >= 0 ? *vector_of(to_.residual, batch.pixel[i]) : uint4{};
+    const bool adds = to_.residual.data != nullptr;
+    VK_EACH(i, kCorners) values[i] = adds && batch.pixel[i] >= 0 ? *vector_of(to_.residual, batch.pixel[i]) : uint4{};
     uint4 staged[kParts];
-#pragma unroll
-    for (int i = 0; i < kCorners; ++i) {
-      float sums[kWidth], others[kWidth];
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
+    float rows[kCorners][kWidth];
+    VK_EACH(i, kCorners) {
+      VK_EACH(part, kParts) {
         if (kStep == Step::kPixels || i == 0) staged[part] = read<float>(batch, i, vector_ * kParts + part);
-        const uint4 winners = MaskBits<float>::spread(masks[i] >> (8 * part + kMaskChannels));
+        const uint4 winners = MaskBits<float>::spread(masks[i] >> (8 * part + kQuad));
         unpack_vector<float>(kStep == Step::kUnpool ? staged[part] & winners : staged[part],
-                             sums + part * kPerVector<float>);
+                             rows[i] + part * kPerVector<float>);
       }
+      float others[kWidth];
       unpack_vector<T>(values[i], others);
-#pragma unroll
-      for (int c = 0; c < kWidth; ++c) sums[c] = fmaf(to_.beta, others[c], sums[c]);
-      values[i] = pack_vector<T>(sums);
+      VK_EACH(c, kWidth) rows[i][c] = fmaf(adds ? out_.epilogue.beta : 0, others[c], rows[i][c]);
     }
+    if (kStep == Step::kPixels && !Floors::has(out_.late)) {
+      if (to_.keep == Keep::kBefore) VK_EACH(i, kCorners) store(to_.kept, batch.pixel[i], pack_vector<T>(rows[i]));
+      activate_late<T>(out_, rows, [&](int) { return channel_; });
+    }
+    VK_EACH(i, kCorners) values[i] = pack_vector<T>(rows[i]);
   }
 
   template <Step kStep>
-  __device__ __forceinline__ void activate(const Batch& batch, int window, uint4 (&values)[kCorners]) const {
-    const uint32_t floor = Terms{.relu = out_.activation == Activation::kRelu}.floor<T>();
+  __device__ __forceinline__ void store_forward(const Batch& batch, int window, uint4 (&values)[kCorners]) const {
+    const Floor<T> floor(out_.late);
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) {
       if (kStep == Step::kPool && to_.keep == Keep::kBefore) store(to_.kept, batch.pixel[i], values[i]);
-      values[i] = vector_max<T>(values[i], {floor, floor, floor, floor});
+      values[i] = floor(values[i]);
       if (kStep == Step::kPool && to_.keep == Keep::kAfter) store(to_.kept, batch.pixel[i], values[i]);
       if (kStep == Step::kPixels) store(to_.output, batch.pixel[i], values[i]);
     }
@@ -185,7 +186,7 @@ class PackedStore {
       const uint32_t wins =
           kStep == Step::kPool && i > 0 ? open & Bits::collect(beats<T>(values[i], best[i - 1])) : open;
       const uint32_t passes = Bits::collect(beats<T>(values[i], uint4{}));
-      if (batch.pixel[i] >= 0) *mask_of(batch.pixel[i]) = passes | wins << kMaskChannels;
+      if (batch.pixel[i] >= 0) *mask_of(batch.pixel[i]) = passes | wins << kQuad;
       open &= ~wins;
     }
   }

@@ -1,5 +1,5 @@
-// Empties a stage of S into an output of T: it walks the real output pixels, pools, applies ReLU, and stores in
-// the output's layout. store_general.cuh has the epilogues that need more.
+// Empties a stage of S into an output of T: it walks the real output pixels, pools or applies the late activation, and
+// stores in the output's layout. store_general.cuh has the epilogues that need more.
 #pragma once
 
 #include "sm90/stage.cuh"
@@ -46,7 +46,7 @@ class PlainStore {
       staged_.locate(first, step, places);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) pieces[i] = piece_of(places[i], thread % kVectors, 1);
-      finish(pieces, values);
+      collect(pieces, values);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) {
         if (pieces[i].channels > 0) store_vector(pieces[i].to, values[i]);
@@ -68,7 +68,7 @@ class PlainStore {
 #pragma unroll
       for (int i = 0; i < kPieces; ++i)
         pieces[i] = piece_of(place[0], task % kBatches * kPieces + i, out_.output.stride_c);
-      finish(pieces, values);
+      collect(pieces, values);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) store_elements(pieces[i], values[i]);
     }
@@ -81,7 +81,7 @@ class PlainStore {
             wanted ? channels_ - channel : 0};
   }
 
-  __device__ __forceinline__ void finish(const Piece (&pieces)[kBatch], uint4 (&values)[kBatch]) const {
+  __device__ __forceinline__ void collect(const Piece (&pieces)[kBatch], uint4 (&values)[kBatch]) const {
     read(pieces, 0, values);
 #pragma unroll 1
     for (int corner = 1; corner < (out_.pool ? 4 : 1); ++corner) {
@@ -90,12 +90,18 @@ class PlainStore {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], others[i]);
     }
-    if (out_.activation != Activation::kRelu) return;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], uint4{});
+    if (sizeof(S) == 4 && !Floors::has(out_.late)) return activate(pieces, values);
+    VK_EACH(i, kBatch) values[i] = Floor<S>(out_.late)(values[i]);
   }
 
-  __device__ __forceinline__ void finish(const Piece (&piece)[1], uint4 (&value)[1]) const {
+  __device__ __forceinline__ void activate(const Piece (&pieces)[kBatch], uint4 (&values)[kBatch]) const {
+    float rows[kBatch][kPerVector<float>];
+    VK_EACH(i, kBatch) unpack_vector<float>(values[i], rows[i]);
+    activate_late<T>(out_, rows, [&](int i) { return out_.channels - pieces[i].channels; });
+    VK_EACH(i, kBatch) values[i] = pack_vector<float>(rows[i]);
+  }
+
+  __device__ __forceinline__ void collect(const Piece (&piece)[1], uint4 (&value)[1]) const {
     int offsets[kBatch];
     uint4 corners[kBatch];
 #pragma unroll
@@ -104,7 +110,7 @@ class PlainStore {
     }
     staged_.read<S>(offsets, corners);
     value[0] = vector_max<S>(vector_max<S>(corners[0], corners[1]), vector_max<S>(corners[2], corners[3]));
-    if (out_.activation == Activation::kRelu) value[0] = vector_max<S>(value[0], uint4{});
+    value[0] = Floor<S>(out_.late)(value[0]);
   }
 
   __device__ __forceinline__ void read(const Piece (&pieces)[kBatch], int shift, uint4 (&values)[kBatch]) const {

@@ -1,4 +1,4 @@
-// Hands a finished stage to TMA, which stores it while the warpgroup goes on to its next job.
+// Hands a full stage to TMA, which stores it while the warpgroup goes on to its next job.
 //
 // A channels-last output takes the ordinary stage. An NCHW output takes wide tiles: there a thread holds two whole
 // rows of each of its channels, and stages them as [channel][y][x].
@@ -14,30 +14,30 @@ constexpr int kWideRows = 8;
 VK_PORTABLE int plane_swizzle(int row_bytes) { return row_bytes & (row_bytes - 1) ? 0 : row_bytes / kVectorBytes - 1; }
 
 template <typename T, int kCount>
-__device__ __forceinline__ void stage_planes(const float (&d)[kCount], const Terms& terms, int width, uint32_t buffer) {
+__device__ __forceinline__ void stage_planes(const float (&d)[kCount], int width, uint32_t buffer) {
   const int row_bytes = width * sizeof(T), swizzle = plane_swizzle(row_bytes);
   const uint32_t lane = group_lane();
   const bool swaps = lane / 4 % 2;  // odd channels take their rows in the other order, and so use the other banks
-  const uint32_t floor = terms.floor<T>();
 #pragma unroll
   for (int channel = 0; channel < 2; ++channel) {
     const int first_row = (first_channel_of_thread() + channel * 8) * kWideRows + lane % 4 * 2;
 #pragma unroll
     for (int x = 0; x + kPerVector<T> <= kCount / 4; x += kPerVector<T>) {
+      if (x >= width) break;
       uint4 rows[2];
 #pragma unroll
       for (int y = 0; y < 2; ++y) {
         float values[kPerVector<T>];
 #pragma unroll
-        for (int j = 0; j < kPerVector<T>; ++j) values[j] = terms.channel[channel](d[(x + j) * 4 + channel * 2 + y]);
-        rows[y] = vector_max<T>(pack_vector<T>(values), {floor, floor, floor, floor});
+        for (int j = 0; j < kPerVector<T>; ++j) values[j] = d[(x + j) * 4 + channel * 2 + y];
+        rows[y] = pack_vector<T>(values);
       }
 #pragma unroll
       for (int y = 0; y < 2; ++y) {
         const uint32_t start = (first_row + (y ^ swaps)) * row_bytes,
                        twist = (start / kRowBytes & swizzle) * kVectorBytes;
         const uint4 own = rows[y], other = rows[y ^ 1];
-        if (x < width) store_shared(buffer + (start + x * sizeof(T) ^ twist), swaps ? other : own);
+        store_shared(buffer + (start + x * sizeof(T) ^ twist), swaps ? other : own);
       }
     }
   }

@@ -3,8 +3,9 @@
 // Weights go from DRAM straight into mma fragments. A dot product does not care in which order it visits
 // its terms, so each lane takes 16 adjacent bytes of both operands and nothing is shuffled. A block owns
 // 16 rows and a few outputs; its warps divide the input channels and add up in a fixed order.
-#include "sm80/mma.cuh"
+#include "common/epilogue.h"
 #include "common/launch.cuh"
+#include "sm80/mma.cuh"
 #include "sm90/numbers.cuh"
 #include "sm90/preload.cuh"
 #include "sm90/ptx.cuh"
@@ -18,12 +19,10 @@ constexpr int kMostDepth = 4;  // steps of a trip: with more, its loads outgrow 
 
 struct StreamArguments {
   const uint4 *input, *weight;
-  const void* bias;
-  void* output;
+  Epilogue<float> epilogue;
   int64_t input_stride, weight_stride;  // in vectors
-  int64_t bias_stride;
   int rows, outputs, vectors, row_blocks;
-  bool relu, keep_weights;
+  bool keep_weights;
   Preload preload;
 };
 
@@ -143,8 +142,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_const
 
   if (threadIdx.x < kOutputs && first_row == 0) a.preload.start(output, l2_policy(a.keep_weights));
   await_previous_kernel();
-  T bias = {};
-  if (a.bias != nullptr && output < a.outputs) bias = static_cast<const T*>(a.bias)[output * a.bias_stride];
+  const Epilogue<T> epilogue = a.epilogue.as<T>();
+  const uint32_t bias = output < a.outputs ? epilogue.fetch_bias(output) : 0;
   Sums<kMath> sums[kOctets];
   accumulate(sums, a, first_row, first_output);
 #pragma unroll
@@ -155,12 +154,13 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 1) stream(const __grid_const
   __syncthreads();
 
   if (output >= a.outputs) return;
+  const auto channel = epilogue.channel(output, bias);
+#pragma unroll 1
   for (int row = threadIdx.x / kOutputs; row < min(kRows, a.rows - first_row); row += blockDim.x / kOutputs) {
     float sum = 0;
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) sum += partial[warp][row][threadIdx.x % kOutputs];
-    sum += static_cast<float>(bias);
-    static_cast<T*>(a.output)[int64_t{first_row + row} * a.outputs + output] = a.relu ? max_keeping_nan(sum, 0.f) : sum;
+    epilogue.store(int64_t{first_row + row} * a.outputs + output, epilogue.apply(sum, channel));
   }
 }
 
@@ -170,16 +170,13 @@ void launch_stream(const StreamPlan& plan, const Problem& p, const Call& call) {
   StreamArguments a;
   a.input = static_cast<const uint4*>(call.input);
   a.weight = static_cast<const uint4*>(call.weight);
-  a.bias = call.bias;
-  a.output = call.output;
+  a.epilogue = Epilogue<float>::of(p, call);
   a.input_stride = p.input.stride.x / kPerVector<T>;
   a.weight_stride = p.weight.stride.n / kPerVector<T>;
-  a.bias_stride = p.bias_stride;
   a.rows = p.input.size.x;
   a.outputs = p.weight.size.n;
   a.vectors = p.input.size.c / kPerVector<T>;
   a.row_blocks = ceil_div(a.rows, kRows);
-  a.relu = p.relu();
   a.keep_weights = a.row_blocks > 1 || p.weight.size.n * p.weight.size.c * sizeof(T) <= kMostKeptBytes;
   a.preload = Preload::of(p, call, sizeof(T), ceil_div(kMaxWarps / plan.warps * plan.outputs, a.row_blocks));
   const LaunchShape shape{int64_t{a.row_blocks} * ceil_div(a.outputs, plan.outputs), plan.warps * kWarp};

@@ -119,16 +119,26 @@ GeneralTargets general_targets(const TiledPlan& plan, const Problem& p, const Ca
   const bool keeps = extras.keep != Keep::kNothing;
   Dims size = keeps ? extras.kept.size : p.output.size;
   if (!keeps) size.y *= p.pool, size.x *= p.pool;
-  const int64_t pixel = ceil_div<int64_t>(size.c, kMaskChannels), row = size.x * pixel, plane = size.y * row;
+  const int64_t pixel = ceil_div<int64_t>(size.c, kQuad), row = size.x * pixel, plane = size.y * row;
   return {target(true, call.output, p.output),
           target(keeps, call.extras.kept, extras.kept),
           target(extras.has_residual, call.extras.residual, extras.residual),
           target(extras.mask != Mask::kNone, call.extras.mask, {size, {size.z * plane, 1, plane, row, pixel}}),
           pixels_of(size),
           extras.keep,
-          extras.mask,
-          float(call.extras.beta),
-          extras.wide};
+          extras.mask};
+}
+
+// The accumulators take the activation unless something must come before it. A floor waits for the store if it can,
+// where the values are packed and pooled. planner/sm90/tiled/stores.py plans the stage by the same rule.
+bool activates_early(const TiledPlan& plan, const Problem& p) {
+  if (plan.ranks > 1 || p.extras.has_residual || p.extras.keep == Keep::kBefore) return false;
+  return plan.copies() || !Floors::has(p.activation);
+}
+
+// Whether the store has each pixel's values as floats, which any activation but a floor needs.
+bool stores_floats(const TiledPlan& plan, const Problem& p) {
+  return plan.float_stage && (p.pool == 1 || plan.store == Store::kGeneral);
 }
 
 Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& call) {
@@ -139,13 +149,9 @@ Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& 
   out.part = Raster::of({plan.part.n, plan.part.y / p.pool, plan.part.x / p.pool});
   out.unfolded = plan.loader == Loader::kIm2col;
   out.pool = p.pool == 2;
-  out.activation = p.activation;
-  out.float_channels = p.extras.float_channels;
-  out.bias = {call.bias, p.bias_stride};
-  out.scale = {p.extras.scaled ? call.extras.scale : nullptr, p.extras.scale_stride};
-  out.alpha = p.extras.scaled ? call.extras.alpha : 1;
-  if (p.activation == Activation::kPrelu) out.slopes = {call.extras.slopes, p.extras.slope_stride};
-  if (p.activation == Activation::kLeaky) out.slope = call.extras.slope;
+  out.epilogue = Epilogue<float>::of(p, call);
+  (activates_early(plan, p) ? out.early : out.late) = p.activation;
+  if (!stores_floats(plan, p)) Floors::require(out.late);
   if (plan.has_extras()) out.general = general_targets(plan, p, call);
   return out;
 }

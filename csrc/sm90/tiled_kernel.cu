@@ -28,27 +28,30 @@ constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_war
 // Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
 enum NamedBarrier { kMultiplyTurn = 1, kWithinGroup = 3, kBothGroups = 5 };
 
-// Calls `action` with wgmma's N as a compile-time constant. planner/sm90/tiled/search.py lists the same values.
-template <int... kColumns, typename Action>
-__device__ __forceinline__ void with_one_of(int columns, Action action) {
-  (void)((columns == kColumns && (action(std::integral_constant<int, kColumns>{}), true)) || ...);
-}
+// The values of wgmma's N that a kernel has. The planner lists the same ones.
+template <int... kColumns>
+struct Widths {
+  static constexpr int kWidest = std::max({kColumns...});
 
-template <Math kMath, int kInputWarps, typename Action>
-__device__ __forceinline__ void with_columns(int columns, Action action) {
-  if constexpr (kMath == Math::kSplit) {
-    with_one_of<32, 56, 64, 104, 112, 128>(columns, action);  // it has two sets of accumulators
-  } else if constexpr (kInputWarps == kManyInputWarps) {
-    with_one_of<64, 104, 112, 128, 160, 192, 200>(columns, action);  // ptxas takes no wider one at 128 registers
-  } else {
-    with_one_of<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>(columns, action);
+  // Calls `action` with as many of the accumulators as that width has.
+  template <typename Action>
+  static __device__ __forceinline__ void with(int columns, float (&sums)[kWidest / 2], Action action) {
+    (void)((columns == kColumns && (action(reinterpret_cast<float (&)[kColumns / 2]>(sums)), true)) || ...);
   }
-}
+};
+
+// Full fp32 has two sets of accumulators, and ptxas takes no wgmma wider than 200 in a kernel of 128 registers.
+template <Math kMath, int kInputWarps>
+using WidthsOf =
+    std::conditional_t<kMath == Math::kSplit, Widths<32, 56, 64, 104, 112, 128>,
+                       std::conditional_t<kInputWarps == kManyInputWarps, Widths<64, 104, 112, 128, 160, 192, 200>,
+                                          Widths<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>>>;
 
 // One of the two warpgroups that multiply and store.
 template <Math kMath, int kInputWarps>
 struct Group {
   using T = Element<kMath>;
+  using Columns = WidthsOf<kMath, kInputWarps>;
   const TileScheduler& s;
   const TiledPlan& plan;
   Pipeline inputs, weights;
@@ -87,17 +90,20 @@ struct Group {
     if (plan.has_extras() && s.rank == 0) GeneralStore<T>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
     const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
-    with_columns<kMath, kInputWarps>(plan.columns, [&](auto columns) {
-      float sums[columns.value / 2] = {};
-      accumulate_job(sums, walk, multiply_turn(job));
-      const Terms terms = channels.prepare(s.a, part.channel, sums);
-      await_stage(job);
-      if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, terms, plan.part.x, buffer);
-      floats() ? stage<float>(sums, terms, plan.copies(), buffer) : stage<T>(sums, terms, plan.copies(), buffer);
-    });
+    float sums[Columns::kWidest / 2] = {};
+    Columns::with(plan.columns, sums, [&](auto& used) { accumulate_job(used, walk, multiply_turn(job)); });
+    channels.apply(s.a, part.channel, sums);
+    await_stage(job);
+    fill_stage(sums);
     if (plan.copies()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
     store(part);
+  }
+
+  __device__ __forceinline__ void fill_stage(const float (&sums)[Columns::kWidest / 2]) const {
+    if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, plan.part.x, buffer);
+    if (floats()) return stage<float>(sums, plan.columns, plan.copies(), buffer);
+    stage<T>(sums, plan.columns, plan.copies(), buffer);
   }
 
   __device__ __forceinline__ void store(const Job& part) const {
@@ -188,7 +194,8 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
 template <Math kMath, int kInputWarps>
 void launch_with(const TiledArguments& arguments, const Call& call) {
   const TiledPlan& plan = arguments.plan;
-  launch<tiled<kMath, kInputWarps>, Start::kOverlapped>({plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
+  launch<tiled<kMath, kInputWarps>, Start::kOverlapped>(
+      {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
 }
 
 }  // namespace

@@ -231,7 +231,8 @@ void launch_with_units(const WeightGradientArguments& a, const Call& call) {
   if constexpr (kUnits > 1) {
     if (a.plan.units < kUnits) return launch_with_units<kMath, kUnits - 1>(a, call);
   }
-  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>({int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
+  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>(
+      {int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
 }
 
 }  // namespace

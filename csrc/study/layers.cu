@@ -2,6 +2,7 @@
 //
 // They are kept as the study describes them, slow parts included. Each thread works alone, and its
 // neighbours in the warp read addresses a whole pixel or a whole row of weights apart.
+#include "common/activations.h"
 #include "common/grid.h"
 #include "study/layers.h"
 
@@ -46,7 +47,7 @@ struct Layer {
   }
 
   VK_PORTABLE float finish(float sum, int channel) const {
-    return max_keeping_nan(bias == nullptr ? sum : sum + bias[channel], 0.0f);
+    return Relu::value(bias == nullptr ? sum : sum + bias[channel], 0);
   }
 
   VK_PORTABLE int tiles_across() const { return ceil_div(width, tx); }

@@ -77,7 +77,8 @@ void run(const MicrobenchPlan& plan, const Call& call) {
 }  // namespace
 
 void run_microbench(const MicrobenchPlan& plan, const Call& call) {
-  constexpr decltype(&run<chase>) kRuns[] = {run<chase>, run<read>, run<scatter>, run<multiply_add>, run<multiply_tiles>};
+  constexpr decltype(&run<chase>) kRuns[] = {run<chase>, run<read>, run<scatter>, run<multiply_add>,
+                                             run<multiply_tiles>};
   kRuns[int(plan.kind)](plan, call);
 }
 

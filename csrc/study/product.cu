@@ -3,6 +3,7 @@
 // In that layout each tap is a product of [pixels][inputs] and [outputs][inputs] as they lie in memory. Eight
 // neighbouring lanes divide the inputs, so that together they read whole lines, and add up their sums at the end.
 #include "common/divisor.h"
+#include "common/epilogue.h"
 #include "sm80/mma/plans.h"
 #include "sm80/ptx.cuh"
 
@@ -10,8 +11,8 @@ namespace vk::sm80 {
 namespace {
 
 // As in vggkernels/planner/plans.py.
-constexpr int kLanes = 8, kQuad = 4, kChunk = kLanes * kQuad;  // lanes that share a pixel, and their inputs
-constexpr int kPixels = 4, kChannels = 8;                      // of one thread
+constexpr int kLanes = 8, kChunk = kLanes * kQuad;  // lanes that share a pixel, and their inputs
+constexpr int kPixels = 4, kChannels = 8;           // of one thread
 constexpr int kBlockPixels = 64, kBlockChannels = 16;
 constexpr int kPixelThreadGroups = kBlockPixels / kPixels;
 constexpr int kThreads = kPixelThreadGroups * kBlockChannels / kChannels * kLanes;
@@ -21,8 +22,8 @@ __device__ float4 zeros[kLanes];
 
 struct Arguments {
   Problem problem;
-  const float *input, *weight, *bias;
-  float* output;
+  const float *input, *weight;
+  Epilogue<float> epilogue;
   Raster pixels, taps;
   Divisor channel_blocks, inner_steps;
   int steps;
@@ -84,9 +85,9 @@ class Product {
         if (j == lane) value = sum;
       }
       if (first_pixel_ + i >= a_.pixels.count || channel >= p_.output.size.c) continue;
-      if (a_.bias != nullptr) value += a_.bias[channel * p_.bias_stride];
       const Pixels at = a_.pixels.pixel(first_pixel_ + i);
-      a_.output[p_.output.offset(at.n, channel, at.y, at.x)] = p_.relu() ? max_keeping_nan(value, 0.0f) : value;
+      a_.epilogue.store(p_.output.offset(at.n, channel, at.y, at.x),
+                        a_.epilogue.apply<Floors>(value, a_.epilogue.channel(channel)));
     }
   }
 
@@ -172,7 +173,8 @@ void run_product(const ProductPlan& plan, const Problem& problem, const Call& ca
   const Dims outputs = problem.output.size, filter = problem.weight.size;
   const int chunks = ceil_div<int64_t>(filter.c, kChunk);
   Arguments a = {problem, static_cast<const float*>(call.input), static_cast<const float*>(call.weight),
-                 static_cast<const float*>(call.bias), static_cast<float*>(call.output)};
+                 Epilogue<float>::of(problem, call)};
+  Floors::require(problem.activation);
   a.pixels = Raster::of({int(outputs.n), int(outputs.y), int(outputs.x)});
   a.taps = Raster::of({1, int(filter.y), int(filter.x)});
   a.channel_blocks = Divisor(ceil_div<int64_t>(outputs.c, kBlockChannels));

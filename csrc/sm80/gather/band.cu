@@ -258,8 +258,8 @@ void run_with(const BandPlan& plan, Problem problem, const Call& call) {
                             {int(size.z), int(size.y), int(size.x)},
                             taps,
                             list};
-    launch<band_convolution<kMath, kWidth>, Start::kOverlapped>({int64_t{tiling.count} * a.bands.value, kThreads, plan.shared_bytes}, call,
-                                            a);
+    launch<band_convolution<kMath, kWidth>, Start::kOverlapped>(
+        {int64_t{tiling.count} * a.bands.value, kThreads, plan.shared_bytes}, call, a);
   }
 }
 

@@ -254,7 +254,8 @@ void run_gemm(const GemmPlan& plan, const Product& product, const Epilogue<Eleme
                                 ceil_div(ceil_div(product.length, Gemm<kMath, Shape, Role>::kDepth), plan.split_k),
                                 plan.stages};
     const int64_t tiles = int64_t{a.column_tiles.value} * a.phases.value * a.groups.value * a.row_tiles.value;
-    launch<gathered_product<kMath, Shape, Role>, Start::kOverlapped>({tiles * plan.split_k, kThreads, plan.shared_bytes}, call, a);
+    launch<gathered_product<kMath, Shape, Role>, Start::kOverlapped>(
+        {tiles * plan.split_k, kThreads, plan.shared_bytes}, call, a);
     if (plan.parts) add_parts(result, part, epilogue, plan.split_k, call);
   }
 }

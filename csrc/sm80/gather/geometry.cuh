@@ -123,8 +123,7 @@ struct Geometry {
   uint32_t guards;
 
   static Geometry of(const Problem& problem, const Triple& strides, int padded_channels) {
-    Geometry g = {{},       Divisor(padded_channels), int(problem.weight.size.c), int(problem.input.size.n), 1,
-                  kBothReal};
+    Geometry g = {{}, Divisor(padded_channels), int(problem.weight.size.c), int(problem.input.size.n), 1, kBothReal};
     uint32_t unit = 1;
     for (int i = 0; i < kAxes; ++i) {
       Axis& axis = g.axes[i] = axis_of(problem, along(strides, i), i);

@@ -36,7 +36,8 @@ struct GradientArguments {
 template <auto kKernel, typename T>
 void run_walk(const PatchGradientPlan& plan, const Problem& problem, const Call& call) {
   const auto a = GradientArguments<T>::of(plan, problem, call);
-  launch<kKernel, Start::kOverlapped>({int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes}, call, a);
+  launch<kKernel, Start::kOverlapped>(
+      {int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes}, call, a);
   const Matrix result = Matrix::of_weight(problem);
   if (plan.split_k > 1) add_parts(result, part_of(result), a.epilogue(call), plan.split_k, call);
 }

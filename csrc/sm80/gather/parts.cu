@@ -1,14 +1,12 @@
 #include <array>
 
-#include "sm80/gather/block.cuh"
+#include "common/split_sums.h"
 #include "sm80/gather/parts.h"
 
 namespace vk::gather {
 namespace {
 
 constexpr int kDimensions = 6;
-constexpr int kMostGroups = 32;            // that share the parts of one element. A group reads at least a sector
-constexpr int kEnoughThreads = 128 << 10;  // to keep a large card's memory busy
 
 struct Dimension {
   Divisor size;
@@ -29,22 +27,13 @@ std::array<Dimension, kDimensions> dimensions_of(const Matrix& m, const Steps& p
   return all;
 }
 
-template <typename T>
-struct Arguments {
-  Dimension dimensions[kDimensions];
-  Epilogue<T> epilogue;
-  const float* parts;
-  int elements, splits;
-  Divisor group;  // threads side by side, each with an element of its own
-};
-
 struct Offsets {
   int output, residual, part, channel;
 };
 
-__device__ __forceinline__ Offsets locate(const Dimension (&dimensions)[kDimensions], int element) {
+VK_PORTABLE Offsets locate(const Dimension (&dimensions)[kDimensions], int element) {
   Offsets at = {};
-#pragma unroll
+  VK_UNROLL
   for (const Dimension& dimension : dimensions) {
     const int digit = dimension.size.take(element);
     at.output += digit * dimension.output, at.residual += digit * dimension.residual;
@@ -54,30 +43,18 @@ __device__ __forceinline__ Offsets locate(const Dimension (&dimensions)[kDimensi
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) sum_parts(const __grid_constant__ Arguments<T> a) {
-  constexpr int kInFlight = 8;
-  const int group = a.group.quotient(threadIdx.x), groups = a.group.quotient(kThreads);
-  const int element = blockIdx.x * a.group.value + a.group.remainder(threadIdx.x);
-  const Offsets at = locate(a.dimensions, element);
-  float sum = 0;
-  await_previous_kernel_alone();
-#pragma unroll 1
-  for (int first = group; first < a.splits && element < a.elements; first += kInFlight * groups) {
-    float run = 0;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int64_t split = first + i * groups;
-      run += split < a.splits ? a.parts[split * a.elements + at.part] : 0;
-    }
-    sum += run;
+struct MatrixSink {
+  static constexpr int kWidth = 1;
+  Dimension dimensions[kDimensions];
+  Epilogue<T> epilogue;
+
+  VK_PORTABLE int place(int element) const { return locate(dimensions, element).part; }
+
+  VK_PORTABLE void store(int element, Vector<float, 1> sum) const {
+    const Offsets at = locate(dimensions, element);
+    epilogue.store(at.output, epilogue.apply(sum.at[0], epilogue.channel(at.channel), epilogue.residual(at.residual)));
   }
-  float* sums = reinterpret_cast<float*>(sm80::shared_memory());
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  if (group != 0 || element >= a.elements) return;
-  for (int other = 1; other < groups; ++other) sum += sums[other * a.group.value + threadIdx.x];
-  a.epilogue.store(at.output, a.epilogue.finish(sum, a.epilogue.channel(at.channel), a.epilogue.residual(at.residual)));
-}
+};
 
 }  // namespace
 
@@ -97,13 +74,9 @@ Matrix part_of(const Matrix& result, Innermost innermost) {
 
 template <typename T>
 void add_parts(const Matrix& result, const Matrix& part, const Epilogue<T>& epilogue, int splits, const Call& call) {
-  const int64_t elements = result.elements();
-  int groups = 1;
-  while (groups < kMostGroups && 8 * groups < splits && groups * elements < kEnoughThreads) groups *= 2;
-  Arguments<T> a = {
-      {}, epilogue, static_cast<const float*>(call.workspace), int(elements), splits, Divisor(kThreads / groups)};
-  std::ranges::copy(dimensions_of(result, part.steps), a.dimensions);
-  launch<sum_parts<T>, Start::kOverlapped>({ceil_div<int64_t>(elements, a.group.value), kThreads, kThreads * sizeof(float)}, call, a);
+  MatrixSink<T> sink{{}, epilogue};
+  std::ranges::copy(dimensions_of(result, part.steps), sink.dimensions);
+  add_splits(sink, result.elements(), splits, call);
 }
 
 template void add_parts(const Matrix&, const Matrix&, const Epilogue<__half>&, int, const Call&);

@@ -290,7 +290,8 @@ void run_with(const ScatterPlan& plan, const Problem& problem, const Call& call)
                           plan.blocks,
                           plan.vectors,
                           ceil_div(width * height, kWarp) * kWarp + 8};
-  launch<scatter_columns<kMath, kColumns>, Start::kOverlapped>({plan.blocks * y.phases.value, kThreads, plan.shared_bytes}, call, a);
+  launch<scatter_columns<kMath, kColumns>, Start::kOverlapped>(
+      {plan.blocks * y.phases.value, kThreads, plan.shared_bytes}, call, a);
 }
 
 }  // namespace

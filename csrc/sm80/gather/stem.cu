@@ -50,7 +50,7 @@ class Stem {
       if (thread_here() / kWarp * kWarp < a_.tiling.tile_pixels) {
         WarpSums sums;
         multiply(sums);
-        finish(sums);
+        apply_epilogue(sums);
         store(sums);
       }
       __syncthreads();
@@ -175,22 +175,17 @@ class Stem {
     }
   }
 
-  __device__ __forceinline__ void finish(WarpSums& sums) const {
+  __device__ __forceinline__ void apply_epilogue(WarpSums& sums) const {
     const Channels<kChannels>& channels = tables().channels;
-    const Epilogue<T>& epilogue = a_.target.epilogue;
     const int row = thread_here() % kWarp / 4;
     const auto apply = [&](auto function) {
       WarpSums::for_each(
           [&](int i, int j, int k) { sums.at[i][j][k] = function(sums.at[i][j][k], channel_of(row, 2 * i + k / 2)); });
     };
     apply([&](float sum, int c) { return channels.scale[c] * sum + channels.bias[c]; });
-    if (epilogue.activation == Activation::kRelu) {
-      apply([](float value, int) { return value < 0 ? 0 : value; });  // keeps NaN
-    } else if (epilogue.activation == Activation::kSilu) {
-      apply([](float value, int) { return Epilogue<T>::silu(value); });
-    } else if (epilogue.activation != Activation::kNone) {
-      apply([&](float value, int c) { return value > 0 ? value : value * channels.slope[c]; });
-    }
+    Activations::with(a_.target.epilogue.activation, [&](auto function) {
+      apply([&](float value, int c) { return function.value(value, channels.slope[c]); });
+    });
   }
 
   __device__ __forceinline__ void store(const WarpSums& sums) const {
@@ -281,7 +276,8 @@ void run_with(const StemPlan& plan, const Problem& problem, const Call& call) {
                           plan.blocks,
                           aligned && stride.c == 1 && (lines | stride.x | size.c) % Kernel::kRun == 0,
                           aligned && stride.x == 1 && (lines | stride.c | size.x | plan.tile.x) % kQuad == 0};
-  launch<stem_convolution<kMath, kChannels>, Start::kOverlapped>({plan.blocks * a.channel_sets.value, kThreads, plan.shared_bytes}, call, a);
+  launch<stem_convolution<kMath, kChannels>, Start::kOverlapped>(
+      {plan.blocks * a.channel_sets.value, kThreads, plan.shared_bytes}, call, a);
 }
 
 }  // namespace

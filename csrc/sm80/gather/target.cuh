@@ -7,8 +7,6 @@
 
 namespace vk::gather {
 
-constexpr int kQuad = 4;  // adjacent columns that one thread finishes
-
 // A tensor of results as a matrix. Its rows step by `n` and the axes, and its columns by `group` and `c`.
 // So a weight gradient has its input channels in n, and its output channels in c.
 struct Matrix {
@@ -53,14 +51,14 @@ struct Target {
   int64_t split_stride;  // between the parts of a split sum
   bool quads;            // four adjacent columns are one aligned word
   bool down;             // rows are nearer to each other than columns
-  bool simple;           // quads of T, with no residual, no split and at most ReLU
+  bool simple;           // quads of T, with no residual and no split
 
   static Target of(const Epilogue<T>& epilogue, const Matrix& matrix) {
     const Steps& s = matrix.steps;
     const bool whole = (s.n | s.group | s.axis[0] | s.axis[1] | s.axis[2] | matrix.size.c) % kQuad == 0;
     const bool aligned = reinterpret_cast<uintptr_t>(epilogue.outputs) % kVectorBytes == 0;
     const bool quads = s.c == 1 && whole && aligned;
-    const bool simple = quads && !epilogue.wide && !epilogue.residuals && epilogue.activation <= Activation::kRelu;
+    const bool simple = quads && !epilogue.wide && !epilogue.residuals;
     return {epilogue, s, matrix.residual, int(matrix.size.c), 0, quads, s.c != 1, simple};
   }
 
@@ -92,10 +90,10 @@ struct Target {
 #pragma unroll 1
       for (int row = first_row; row < kRows; row += row_step) {
         const Spot spot = spots[row];
-        Four values = four(stage + row * kStagePitch<kColumns>, quad);
+        const Four sums = four(stage + row * kStagePitch<kColumns>, quad);
         if (spot.output == Spot::kNone) continue;
-        finish(values, scale, bias, slope, spot.residual, column);
-        store(values, split * split_stride + int(spot.output + column * steps.c), columns - column);
+        store(finished(sums, scale, bias, slope, spot.residual, column),
+              split * split_stride + int(spot.output + column * steps.c), columns - column);
       }
     }
   }
@@ -103,9 +101,8 @@ struct Target {
   // Finishes and stores a whole row, of a matrix with at most four columns.
   __device__ __forceinline__ void finish_row(const float (&sums)[kQuad], Spot spot,
                                              const Channels<kQuad>& channels) const {
-    Four values = {sums[0], sums[1], sums[2], sums[3]};
-    finish(values, four(channels.scale, 0), four(channels.bias, 0), four(channels.slope, 0), spot.residual, 0);
-    store(values, spot.output, columns);
+    const Four scale = four(channels.scale, 0), bias = four(channels.bias, 0), slope = four(channels.slope, 0);
+    store(finished({sums[0], sums[1], sums[2], sums[3]}, scale, bias, slope, spot.residual, 0), spot.output, columns);
   }
 
   template <int kColumns>
@@ -118,48 +115,53 @@ struct Target {
     return reinterpret_cast<const Four*>(values)[quad];
   }
 
-  // The usual case, with no branch in its loop.
+  __device__ __forceinline__ static Four affine(Four sums, const Four& scale, const Four& bias) {
+    VK_EACH(i, kQuad) sums.at[i] = scale.at[i] * sums.at[i] + bias.at[i];
+    return sums;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void activate(Four (&rows)[kCount], const Four& slope) const {
+    Activations::with(epilogue.activation, [&](auto function) {
+      VK_EACH(row, kCount) VK_EACH(i, kQuad) rows[row].at[i] = function.value(rows[row].at[i], slope.at[i]);
+    });
+  }
+
+  // The usual case, which takes a few rows at a time.
   template <int kRows, int kColumns, int kStoringThreads>
   __device__ __forceinline__ void store_simply(const float* stage, const Spot* spots,
                                                const Channels<kColumns>& channels, int first) const {
     constexpr int kQuads = kColumns / kQuad, kRowStep = kStoringThreads / kQuads,
                   kTogether = lesser(kRows / kRowStep, 4);
     const int thread = threadIdx.x % kStoringThreads, quad = thread % kQuads, column = first + quad * kQuad;
+    static_assert(kRows % (kTogether * kRowStep) == 0);
     if (column >= columns) return;
     const Four scale = four(channels.scale, quad), bias = four(channels.bias, quad);
-    const bool relu = epilogue.activation == Activation::kRelu;
-#pragma unroll kTogether
-    for (int i = 0; i < kRows; i += kRowStep) {
-      const int row = thread / kQuads + i, offset = spots[row].output;
-      const Four sums = four(stage + row * kStagePitch<kColumns>, quad);
-      Vector<T, kQuad> values;
-#pragma unroll
-      for (int j = 0; j < kQuad; ++j) {
-        const float value = scale.at[j] * sums.at[j] + bias.at[j];
-        values.at[j] = static_cast<T>(relu && value < 0 ? 0 : value);
+    const Four slope = four(channels.slope, quad);
+#pragma unroll 1
+    for (int top = thread / kQuads; top < kRows; top += kTogether * kRowStep) {
+      Four rows[kTogether];
+      VK_EACH(i, kTogether)
+      rows[i] = affine(four(stage + (top + i * kRowStep) * kStagePitch<kColumns>, quad), scale, bias);
+      activate(rows, slope);
+      VK_EACH(i, kTogether) {
+        const int offset = spots[top + i * kRowStep].output;
+        const auto [a, b, c, d] = rows[i].at;
+        if (offset != Spot::kNone)
+          *reinterpret_cast<Vector<T, kQuad>*>(static_cast<T*>(epilogue.outputs) + (offset + column)) = {T(a), T(b),
+                                                                                                         T(c), T(d)};
       }
-      if (offset != Spot::kNone)
-        *reinterpret_cast<Vector<T, kQuad>*>(static_cast<T*>(epilogue.outputs) + (offset + column)) = values;
     }
   }
 
-  __device__ __forceinline__ void finish(Four& values, const Four& scale, const Four& bias, const Four& slope, int row,
-                                         int column) const {
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) values.at[i] = scale.at[i] * values.at[i] + bias.at[i];
+  __device__ __forceinline__ Four finished(const Four& sums, const Four& scale, const Four& bias, const Four& slope,
+                                           int row, int column) const {
+    Four values[] = {affine(sums, scale, bias)};
     if (epilogue.residuals != nullptr) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-        values.at[i] += epilogue.residual(int(row + lesser(column + i, columns - 1) * residual.c));
-      }
+      VK_EACH(i, kQuad) values[0].at[i] += epilogue.residual(int(row + lesser(column + i, columns - 1) * residual.c));
     }
-    if (epilogue.activation == Activation::kRelu) {
-#pragma unroll
-      for (float& value : values.at) value = value < 0 ? 0 : value;  // keeps NaN
-    } else if (epilogue.activation != Activation::kNone) {
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) values.at[i] = epilogue.activate(values.at[i], slope.at[i]);
-    }
+    activate(values, slope);
+    return values[0];
   }
 
   __device__ __forceinline__ void store(const Four& values, int64_t offset, int count) const {

@@ -146,12 +146,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
     const Job job(a, Shape::kChannels);
     Sums<Shape> sums = {};
     accumulate<kMath, Shape>(a, job, sums);
-    const Epilogue<Element<kMath>, Shape> epilogue(a, job);
+    const Store<Element<kMath>, Shape> store(a, job);
     __syncthreads();  // the stage takes the place of the pipelines
-    if constexpr (Shape::kWarpSets > 1) epilogue.unite(sums);
-    if (Shape::warp_set() == 0) epilogue.stage(sums);
+    if constexpr (Shape::kWarpSets > 1) store.unite(sums);
+    if (Shape::warp_set() == 0) store.stage(sums);
     __syncthreads();
-    epilogue.store_stage();
+    store.empty_stage();
   } else {
     __trap();
   }
@@ -159,13 +159,15 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kResidentBlocks)
 
 void pack_weights(MmaArguments& a, int element_bytes, const Call& call) {
   auto& [size, stride] = a.problem.weight;
-  const auto packed = gather::repack(call.weight, gather::Steps::of(stride, 0), size, 1, element_bytes, call.workspace, call);
+  const auto packed =
+      gather::repack(call.weight, gather::Steps::of(stride, 0), size, 1, element_bytes, call.workspace, call);
   stride = {packed.n, 1, 0, packed.axis[1], packed.axis[2]};
   a.weight = call.workspace;
 }
 
 MmaArguments arguments_of(const MmaPlan& plan, const Problem& problem, const Call& call) {
-  MmaArguments a = {plan, problem, call.input, call.weight, call.bias, call.output};
+  MmaArguments a = {plan, problem, call.input, call.weight, Epilogue<float>::of(problem, call)};
+  Floors::require(problem.activation);
   a.tile = Raster::of(plan.tile);
   a.pooled_tile = Raster::of({plan.tile.n, plan.tile.y / problem.pool, plan.tile.x / problem.pool});
   a.tiles = Raster::of(plan.tiles);

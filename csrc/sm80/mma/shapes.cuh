@@ -5,6 +5,7 @@
 
 #include "common/divisor.h"
 #include "common/elements.h"
+#include "common/epilogue.h"
 #include "sm80/mma/plans.h"
 
 namespace vk::sm80 {
@@ -52,8 +53,8 @@ struct Steps {
 struct MmaArguments {
   MmaPlan plan;
   Problem problem;  // with the weights' layout after packing
-  const void *input, *weight, *bias;
-  void* output;
+  const void *input, *weight;
+  Epilogue<float> epilogue;
   Raster tile, pooled_tile, tiles, patch;
   Divisor channel_blocks;
   Pixels filter;

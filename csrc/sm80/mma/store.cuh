@@ -7,9 +7,9 @@
 namespace vk::sm80 {
 
 template <typename T, typename Shape>
-class Epilogue {
+class Store {
  public:
-  __device__ __forceinline__ Epilogue(const MmaArguments& a, const Job& job) : a_(a), job_(job) {}
+  __device__ __forceinline__ Store(const MmaArguments& a, const Job& job) : a_(a), job_(job) {}
 
   // Adds the second warp set's sums to the first's. They pass through the memory behind the stage.
   __device__ __forceinline__ void unite(Sums<Shape>& sums) const {
@@ -34,24 +34,26 @@ class Epilogue {
     }
   }
 
-  // Adds the bias, applies the ReLU and rounds. None of them changes which value of a window is the largest.
+  // Applies the epilogue and rounds, which does not change which value of a window is the largest.
   __device__ __forceinline__ void stage(const Sums<Shape>& sums) const {
-    const int lane = threadIdx.x % kWarp;
+    const Epilogue<T> epilogue = a_.epilogue.as<T>();
+    const int lane = threadIdx.x % kWarp, last = a_.problem.output.size.c - 1;
 #pragma unroll
     for (int j = 0; j < Shape::kWarpChannels / 8; ++j) {
       const int channel = Shape::first_channel() + j * 8 + lane % 4 * 2;
-      const float low = bias(channel), high = bias(channel + 1);
+      const auto low = epilogue.channel(lesser(job_.channel + channel, last));
+      const auto high = epilogue.channel(lesser(job_.channel + channel + 1, last));
 #pragma unroll
       for (int octet = 0; octet < Shape::kWarpPixels / 8; ++octet) {
         const float* pair = &sums[octet / 2][j][octet % 2 * 2];
         *reinterpret_cast<Vector<T, 2>*>(staged(Shape::first_pixel() + octet * 8 + lane / 4, channel)) = {
-            {activate(pair[0] + low), activate(pair[1] + high)}};
+            {T(epilogue.template apply<Floors>(pair[0], low)), T(epilogue.template apply<Floors>(pair[1], high))}};
       }
     }
   }
 
   // Threads run along channels where those are stored in vectors, and otherwise along pixels.
-  __device__ __forceinline__ void store_stage() const {
+  __device__ __forceinline__ void empty_stage() const {
     const int pixels = a_.pooled_tile.count;
     if (a_.plan.vector_output) {
       for (int pixel = threadIdx.x / kVectors; pixel < pixels; pixel += Shape::kThreads / kVectors) {
@@ -70,16 +72,6 @@ class Epilogue {
 
   __device__ __forceinline__ static char* staged(int pixel, int channel) {
     return shared_memory() + pixel * (kVectors + 1) * kVectorBytes + channel * sizeof(T);
-  }
-
-  __device__ __forceinline__ float bias(int channel) const {
-    const int64_t index = job_.channel + channel;
-    if (a_.bias == nullptr || index >= a_.problem.output.size.c) return 0;
-    return static_cast<float>(static_cast<const T*>(a_.bias)[index * a_.problem.bias_stride]);
-  }
-
-  __device__ __forceinline__ T activate(float value) const {
-    return static_cast<T>(a_.problem.relu() ? max_keeping_nan(value, 0.0f) : value);
   }
 
   __device__ __forceinline__ Vector<T> pooled(Pixels at, int channel) const {
@@ -106,7 +98,7 @@ class Epilogue {
     if (to.n >= output.size.n || to.y >= output.size.y || to.x >= output.size.x || left <= 0) return;
 
     const Vector<T> values = pooled(at, channel);
-    T* first = static_cast<T*>(a_.output) + output.offset(to.n, job_.channel + channel, to.y, to.x);
+    T* first = static_cast<T*>(a_.epilogue.outputs) + output.offset(to.n, job_.channel + channel, to.y, to.x);
     if (a_.plan.vector_output) {
       *reinterpret_cast<Vector<T>*>(first) = values;
       return;
