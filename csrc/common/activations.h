@@ -66,6 +66,7 @@ struct Computes {
   static VK_PORTABLE constexpr bool computes(Activation name) { return ((name == kNames) || ...); }
 };
 
+// A functor must compile to no branch: in a row of a hundred values, one branch is enough to make ptxas spill.
 // `value` takes the number before the activation, and `backward` takes that and the gradient after it.
 struct Identity : Computes<Activation::kNone> {
   static VK_PORTABLE auto value(auto x, auto) { return x; }
@@ -128,7 +129,7 @@ struct Hardswish : Computes<Activation::kHardswish> {
 };
 
 struct Relu6 : Computes<Activation::kRelu6> {
-  static VK_PORTABLE auto value(auto x, auto) { return x > 6 ? 6 : max_keeping_nan<decltype(x)>(x, 0); }
+  static VK_PORTABLE auto value(auto x, auto) { return -max_keeping_nan<decltype(x)>(-Relu::value(x, 0), -6); }
   static VK_PORTABLE auto backward(auto gradient, auto x, auto) { return x <= 0 || x >= 6 ? 0 : gradient; }
 };
 

@@ -22,12 +22,14 @@ struct Steps {
 };
 
 // A 16-bit gradient leaves few instructions for each byte. So its commonest passes in channels_last, with no factors
-// and at most a mask and sums, have instances that ask nothing else.
-enum class Instance { kAny, kMask, kUnpool };
+// and at most a mask and sums, have instances that ask nothing else. Keep::kSaved has one for its second tile's
+// registers.
+enum class Instance { kAny, kSaved, kMask, kUnpool };
 
 template <typename T, Instance kInstance>
 struct Pointwise : Phases {
-  static constexpr bool kAny = kInstance == Instance::kAny, kBefore = kAny, kAfter = true;
+  static constexpr bool kSaved = kInstance == Instance::kSaved, kAny = kSaved || kInstance == Instance::kAny;
+  static constexpr bool kBefore = kAny, kAfter = true;
   static constexpr int kResidentBlocks = kAny ? 2 : 3;
   using MaskBytes = uint32_t[kTilePixels];
 
@@ -131,7 +133,7 @@ struct Pointwise : Phases {
 
   VK_PORTABLE void run_tile(const Corner& at, const Factors& factors, Floats& totals) const {
     const bool masked = kInstance == Instance::kUnpool || masking == Mask::kApply || masking == Mask::kUnpool;
-    const bool pools = windowed() && !masked, writes_mask = kAny && masking == Mask::kWrite;
+    const bool pools = !kSaved && windowed() && !masked, writes_mask = kAny && !kSaved && masking == Mask::kWrite;
     const Spots mask_spots = spots(mask_steps, at, at.c / kQuad);
     MaskBytes bytes = {};
     if (masked) {
@@ -148,7 +150,7 @@ struct Pointwise : Phases {
     }
     if (kAny && epilogue.residuals) epilogue.add_residual(tile, spots(residual_steps, at), access(residual_steps));
 
-    if (kAny && keep == Keep::kSaved) {
+    if (kSaved) {
       epilogue.differentiate(tile, epilogue.load(kept, false, spots(kept_steps, at), kept_steps.access));
     } else if (masked) {
       VK_EACH(p, kTilePixels) VK_EACH(c, kQuad) tile.pixel[p].at[c] = bytes[p] >> c & 1 ? tile.pixel[p].at[c] : 0;
@@ -261,6 +263,7 @@ bool only_masks(const PointwisePlan& plan, const Problem& problem, const Call& c
 
 void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call) {
   with_float_dtype(problem.dtype, [&]<typename T>() {
+    if (problem.extras.keep == Keep::kSaved) return run_as<T, Instance::kSaved>(plan, problem, call);
     if constexpr (sizeof(T) == 2) {
       if (only_masks(plan, problem, call)) {
         const bool unpools = problem.extras.mask == Mask::kUnpool;

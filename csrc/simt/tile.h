@@ -202,7 +202,7 @@ struct TileEpilogue : Epilogue<T> {
     if (widens()) return add<kStrip>(tile, static_cast<const float*>(this->residuals), spots, access);
     const T* const residuals = static_cast<const T*>(this->residuals);
     if (access == Access::kElements) return add<kStrip>(tile, residuals, spots, Access::kElements);
-    add<kTilePixels>(tile, residuals, spots, access);
+    add<sizeof(T) == 2 ? kTilePixels : kStrip>(tile, residuals, spots, access);
   }
 
   // Loads kPixels at a time, which is what the registers have room for.

@@ -30,7 +30,7 @@ __device__ __forceinline__ void mma(float (&d)[4], uint4 a, uint2 b) {
 #endif
 }
 
-// Whether the architecture that is being compiled has this instruction. vggkernels/planner/sm80/mma.py agrees.
+// Whether the architecture that is being compiled has this instruction. vggkernels/planner/plans.py agrees.
 template <Math kMath>
 #ifdef __CUDA_ARCH__
 constexpr bool kHasMma = __CUDA_ARCH__ >= (kMath == Math::kFloat16 ? 750 : 800);

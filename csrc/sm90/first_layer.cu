@@ -43,11 +43,7 @@ template <Math kMath, bool kPool, typename Function>
 class PatchWalker {
  public:
   __device__ __forceinline__ PatchWalker(const FirstLayerArguments& a, int first_channel)
-      : a_(a),
-        floor_(a.epilogue.activation),
-        first_channel_(first_channel),
-        pair_(lane_index() / 4),
-        column_(lane_index() % 4) {
+      : a_(a), first_channel_(first_channel), pair_(lane_index() / 4), column_(lane_index() % 4) {
 #pragma unroll
     for (int tile = 0; tile < kHalves * kHalfTiles; ++tile) {
       const int channel =
@@ -128,12 +124,11 @@ class PatchWalker {
   __device__ __forceinline__ void store(uint4 value, int n, int y, int x, int channel) const {
     uint16_t* to = static_cast<uint16_t*>(a_.epilogue.outputs) +
                    ((int64_t{n} * a_.height + y) * a_.width + x) * a_.channels + channel;
-    if constexpr (std::is_same_v<Function, Identity>) value = floor_(value);
+    if constexpr (std::is_same_v<Function, Identity>) value = Floor<T>(a_.epilogue.activation)(value);
     if (y < a_.height && x < a_.width && channel < a_.channels) *reinterpret_cast<uint4*>(to) = value;
   }
 
   const FirstLayerArguments& a_;
-  const Floor<T> floor_;
   int first_channel_, pair_, column_;
   uint2 weights_[kHalves * kHalfTiles][kSide];
   float slopes_[kHalves * kHalfTiles][2];
@@ -145,7 +140,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
   const int first_patch = a.channel_blocks.quotient(blockIdx.x) * kWarps + warp_index();
   await_previous_kernel();
   const Activation activation = a.epilogue.activation;
-  Activations::with(Floors::has(activation) ? Activation::kNone : activation, [&]<typename Function>(Function) {
+  using List = std::conditional_t<kPool, ActivationList<Identity>, Activations>;  // a pool takes the spare registers
+  List::with(Floors::has(activation) ? Activation::kNone : activation, [&]<typename Function>(Function) {
     const PatchWalker<kMath, kPool, Function> walker(a,
                                                      a.channel_blocks.remainder(blockIdx.x) * kHalves * kHalfChannels);
 #pragma unroll 1
@@ -162,6 +158,7 @@ void launch_first_layer(bool pool, const LaunchShape& shape, const Call& call, c
 }  // namespace
 
 void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& call) {
+  if (p.pool > 1) Floors::require(p.activation);
   const int channels = p.output.size.c, height = p.output.size.y, width = p.output.size.x;
   const Pixels patches{int(p.output.size.n), ceil_div(height * p.pool, kPatchRows),
                        ceil_div(width * p.pool, kPatchColumns)};

@@ -55,8 +55,8 @@ class TapWalk {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void finish(float (&d)[kCount]) {
-    wgmma_finish(d);
+  __device__ __forceinline__ void await_sums(float (&d)[kCount]) {
+    wgmma_await_all(d);
     release();
     held_ = {};
   }
@@ -145,7 +145,7 @@ __device__ __forceinline__ void accumulate_job(float (&sums)[kCount], TapWalk<kM
       do walk.step(run, tap > 0);
       while (++tap < kSplitRunTaps && !walk.done());
       if (walk.done()) turn.pass();
-      walk.finish(run);
+      walk.await_sums(run);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sums[i] += run[i];
     } while (!walk.done());
@@ -155,7 +155,7 @@ __device__ __forceinline__ void accumulate_job(float (&sums)[kCount], TapWalk<kM
     do walk.step(sums, true);
     while (!walk.done());
     turn.pass();
-    walk.finish(sums);
+    walk.await_sums(sums);
   }
 }
 

@@ -36,7 +36,7 @@ struct PipelinePlan {
   int offset, slot_bytes, slots;
 };
 
-// See docs/kernels.md for how these numbers describe every tile shape.
+// See docs/contributing.md for how these numbers describe every tile shape.
 struct TiledPlan {
   Math math;
   Loader loader;

@@ -220,7 +220,7 @@ __device__ __forceinline__ void wgmma_wait() {
 
 // Waits for every wgmma, and keeps the compiler from reading the accumulators any earlier.
 template <int kCount>
-__device__ __forceinline__ void wgmma_finish(float (&d)[kCount]) {
+__device__ __forceinline__ void wgmma_await_all(float (&d)[kCount]) {
   wgmma_wait<0>();
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");

@@ -18,10 +18,12 @@ namespace {
 
 constexpr int kWeightWarp = kGroups * kGroupWarps, kFirstInputWarp = kWeightWarp + 1;
 
-// A block has three input warps or seven. With seven, every thread starts with 128 registers, and the
-// producers give up what the multiplying warpgroups take.
+// A block has three input warps or seven. Its threads start with equal shares of the registers, and the producers
+// then give up what the multiplying warpgroups take.
 constexpr int kFewInputWarps = 3, kManyInputWarps = 7;
-constexpr int kGroupRegisters = 168, kProducerRegisters = 88;
+
+VK_PORTABLE constexpr int group_registers(int input_warps) { return input_warps == kManyInputWarps ? 168 : 176; }
+VK_PORTABLE constexpr int producer_registers(int input_warps) { return input_warps == kManyInputWarps ? 88 : 152; }
 
 constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_warps) * kWarp; }
 
@@ -33,10 +35,19 @@ template <int... kColumns>
 struct Widths {
   static constexpr int kWidest = std::max({kColumns...});
 
-  // Calls `action` with as many of the accumulators as that width has.
-  template <typename Action>
-  static __device__ __forceinline__ void with(int columns, float (&sums)[kWidest / 2], Action action) {
-    (void)((columns == kColumns && (action(reinterpret_cast<float (&)[kColumns / 2]>(sums)), true)) || ...);
+  // Each width has a main loop of its own, and all leave their sums in the same registers for one epilogue.
+  template <Math kMath>
+  static __device__ __forceinline__ void multiply(int columns, float (&sums)[kWidest / 2], const TapWalk<kMath>& walk,
+                                                  const Turn& turn) {
+    if (!((columns == kColumns && (multiply<kColumns / 2>(sums, walk, turn), true)) || ...)) __trap();
+  }
+
+  template <int kCount, Math kMath>
+  static __device__ __forceinline__ void multiply(float (&sums)[kWidest / 2], const TapWalk<kMath>& walk,
+                                                  const Turn& turn) {
+    float own[kCount] = {};
+    accumulate_job(own, walk, turn);
+    VK_EACH(i, kWidest / 2) sums[i] = i < kCount ? own[i] : 0;
   }
 };
 
@@ -90,8 +101,8 @@ struct Group {
     if (plan.has_extras() && s.rank == 0) GeneralStore<T>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
     const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
-    float sums[Columns::kWidest / 2] = {};
-    Columns::with(plan.columns, sums, [&](auto& used) { accumulate_job(used, walk, multiply_turn(job)); });
+    float sums[Columns::kWidest / 2];
+    Columns::multiply(plan.columns, sums, walk, multiply_turn(job));
     channels.apply(s.a, part.channel, sums);
     await_stage(job);
     fill_stage(sums);
@@ -171,12 +182,12 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   __syncthreads();
 
   if (warp < kWeightWarp) {
-    if constexpr (kInputWarps == kManyInputWarps) grow_registers<kGroupRegisters>();
+    grow_registers<group_registers(kInputWarps)>();
     const int group = warp / kGroupWarps;
     const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
     Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, stage_free, group}.run();
   } else {
-    if constexpr (kInputWarps == kManyInputWarps) shrink_registers<kProducerRegisters>();
+    shrink_registers<producer_registers(kInputWarps)>();
     if (warp == kWeightWarp) {
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
     } else if (plan.loader == Loader::kTma) {

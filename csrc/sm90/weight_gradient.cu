@@ -122,7 +122,7 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
     } while ((pixels -= kPairPixels) > 0);
     held = pipeline.empty();
   }
-  wgmma_finish(sums);
+  wgmma_await_all(sums);
 }
 
 // Stores one unit of one output channel, of which this lane has two values in every eight.

@@ -46,7 +46,7 @@ struct Layer {
     return sum;
   }
 
-  VK_PORTABLE float finish(float sum, int channel) const {
+  VK_PORTABLE float with_bias_and_relu(float sum, int channel) const {
     return Relu::value(bias == nullptr ? sum : sum + bias[channel], 0);
   }
 
@@ -100,7 +100,7 @@ struct Conv1 : Layer {
     }
     int64_t at = pixel * outputs + first;
     VK_UNROLL
-    for (int n = 0; n < kRegisters && n < count; ++n, step(at, 1)) output[at] = finish(sums[n], first + n);
+    for (int n = 0; n < kRegisters && n < count; ++n, step(at, 1)) output[at] = with_bias_and_relu(sums[n], first + n);
   }
 };
 
@@ -138,7 +138,7 @@ struct Conv2 : Layer {
     int64_t at = pixel * outputs + channel;
     VK_UNROLL
     for (int column = 0; column < kRegisters && column < count; ++column, step(at, outputs)) {
-      output[at] = finish(sums[column], channel);
+      output[at] = with_bias_and_relu(sums[column], channel);
     }
   }
 };
@@ -152,7 +152,7 @@ struct Classifier : Layer {
     if (channel >= outputs) return;
     float sum = 0;
     for (int i = 0; i < inputs; i += ti) sum += dot_tile(input + row * inputs, weight + channel * inputs, i);
-    output[row * outputs + channel] = finish(sum, channel);
+    output[row * outputs + channel] = with_bias_and_relu(sum, channel);
   }
 };
 

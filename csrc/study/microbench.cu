@@ -1,4 +1,4 @@
-// vggkernels/bench/calibration.py says how much work a round of each is. Results are stored, so that none is dead.
+// Calibration knows how much work a round of each kernel is. Results are stored, so that no code is dead.
 #include "common/launch.cuh"
 #include "sm80/mma.cuh"
 #include "study/microbench.h"

@@ -10,7 +10,7 @@
 namespace vk::sm80 {
 namespace {
 
-// As in vggkernels/planner/plans.py.
+// As in vggkernels/planner/study/product.py.
 constexpr int kLanes = 8, kChunk = kLanes * kQuad;  // lanes that share a pixel, and their inputs
 constexpr int kPixels = 4, kChannels = 8;           // of one thread
 constexpr int kBlockPixels = 64, kBlockChannels = 16;

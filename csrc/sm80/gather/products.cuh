@@ -1,4 +1,4 @@
-// A warp's products in each kind of math. docs/numerics.md explains the rounding and the split.
+// A warp's products in each kind of math. docs/functions.md explains the rounding and the split.
 #pragma once
 
 #include "sm80/mma.cuh"

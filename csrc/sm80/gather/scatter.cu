@@ -241,7 +241,7 @@ class Scatter {
           sums[c] += own[lesser(c, outputs - 1) * a_.pitch];  // spares repeat the last
       }
     }
-    a_.target.finish_row(sums, a_.target.spot(pixel, 0, true), tables().channels);
+    a_.target.store_row(sums, a_.target.spot(pixel, 0, true), tables().channels);
   }
 
   const Arguments<T>& a_;

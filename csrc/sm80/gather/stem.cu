@@ -178,14 +178,17 @@ class Stem {
   __device__ __forceinline__ void apply_epilogue(WarpSums& sums) const {
     const Channels<kChannels>& channels = tables().channels;
     const int row = thread_here() % kWarp / 4;
-    const auto apply = [&](auto function) {
-      WarpSums::for_each(
-          [&](int i, int j, int k) { sums.at[i][j][k] = function(sums.at[i][j][k], channel_of(row, 2 * i + k / 2)); });
-    };
-    apply([&](float sum, int c) { return channels.scale[c] * sum + channels.bias[c]; });
-    Activations::with(a_.target.epilogue.activation, [&](auto function) {
-      apply([&](float value, int c) { return function.value(value, channels.slope[c]); });
+    WarpSums::for_each([&](int i, int j, int k) {
+      const int c = channel_of(row, 2 * i + k / 2);
+      sums.at[i][j][k] = channels.scale[c] * sums.at[i][j][k] + channels.bias[c];
     });
+    VK_EACH(i, kFragments) {  // over all fragments at once, ptxas would run out of registers
+      Activations::with(a_.target.epilogue.activation, [&](auto function) {
+        VK_EACH(j, kEighths) VK_EACH(k, 4) {
+          sums.at[i][j][k] = function.value(sums.at[i][j][k], channels.slope[channel_of(row, 2 * i + k / 2)]);
+        }
+      });
+    }
   }
 
   __device__ __forceinline__ void store(const WarpSums& sums) const {

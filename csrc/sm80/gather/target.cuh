@@ -73,7 +73,7 @@ struct Target {
     channels.scale[index] = scale, channels.bias[index] = bias, channels.slope[index] = slope;
   }
 
-  // Finishes and stores a stage of kRows x kColumns sums, whose first column is `first`, with kStoringThreads threads.
+  // Stores a stage of kRows x kColumns sums, whose first column is `first`, with kStoringThreads threads.
   template <int kRows, int kColumns, int kStoringThreads = kThreads>
   __device__ __forceinline__ void store_stage(const float* stage, const Spot* spots, const Channels<kColumns>& channels,
                                               int first, int split) const {
@@ -92,17 +92,18 @@ struct Target {
         const Spot spot = spots[row];
         const Four sums = four(stage + row * kStagePitch<kColumns>, quad);
         if (spot.output == Spot::kNone) continue;
-        store(finished(sums, scale, bias, slope, spot.residual, column),
+        store(apply_epilogue(sums, scale, bias, slope, spot.residual, column),
               split * split_stride + int(spot.output + column * steps.c), columns - column);
       }
     }
   }
 
-  // Finishes and stores a whole row, of a matrix with at most four columns.
-  __device__ __forceinline__ void finish_row(const float (&sums)[kQuad], Spot spot,
-                                             const Channels<kQuad>& channels) const {
+  // Stores a whole row, of a matrix with at most four columns.
+  __device__ __forceinline__ void store_row(const float (&sums)[kQuad], Spot spot,
+                                            const Channels<kQuad>& channels) const {
     const Four scale = four(channels.scale, 0), bias = four(channels.bias, 0), slope = four(channels.slope, 0);
-    store(finished({sums[0], sums[1], sums[2], sums[3]}, scale, bias, slope, spot.residual, 0), spot.output, columns);
+    store(apply_epilogue({sums[0], sums[1], sums[2], sums[3]}, scale, bias, slope, spot.residual, 0), spot.output,
+          columns);
   }
 
   template <int kColumns>
@@ -154,8 +155,8 @@ struct Target {
     }
   }
 
-  __device__ __forceinline__ Four finished(const Four& sums, const Four& scale, const Four& bias, const Four& slope,
-                                           int row, int column) const {
+  __device__ __forceinline__ Four apply_epilogue(const Four& sums, const Four& scale, const Four& bias,
+                                                 const Four& slope, int row, int column) const {
     Four values[] = {affine(sums, scale, bias)};
     if (epilogue.residuals != nullptr) {
       VK_EACH(i, kQuad) values[0].at[i] += epilogue.residual(int(row + lesser(column + i, columns - 1) * residual.c));

@@ -7,7 +7,7 @@ namespace vk::sm80 {
 
 struct MmaPlan {
   Math math;
-  int shape;     // an index into the block shapes of mma_plan.cuh
+  int shape;     // an index into the block shapes of shapes.cuh
   Pixels tile;   // output pixels of one block, before pooling
   Pixels tiles;  // how many tiles cover the output
   Pixels patch;  // the input pixels that a tile reads

@@ -32,7 +32,7 @@ struct BlockShape {
   __device__ static int first_channel() { return threadIdx.x / kWarp / kPixelWarps % kChannelWarps * kWarpChannels; }
 };
 
-// As in vggkernels/planner/plans.py.
+// As in vggkernels/planner/sm80/mma.py.
 using BlockShapes =
     std::tuple<BlockShape<64, 64, 4, 1, 1, 4, 2>, BlockShape<64, 64, 2, 2, 1, 3, 2>, BlockShape<112, 32, 2, 2, 2, 4, 1>,
                BlockShape<112, 32, 2, 2, 1, 4, 2>, BlockShape<64, 32, 2, 2, 1, 3, 3>, BlockShape<32, 16, 2, 2, 1, 6, 4>,
