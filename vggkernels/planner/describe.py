@@ -117,11 +117,15 @@ def describe_pointwise_gradient(
     values: bool,
     channel_sums: bool,
     float_sums: bool,
+    activation: str | None = None,
 ) -> Description:
+    """With an activation, `operands.weight` holds the values that went into it."""
     output, extras = _masked(operands.input.shape, extra, channels_last, scaled)
     rank = len(output.shape) - 2
     if float_sums and operands.dtype.bytes == 2:
         extras = extras._replace(float_channels=True)
+    if activation:
+        extras = extras._replace(keep=Keep.saved, kept=_layout(operands.weight, rank))
     if extra.scale and extra.scale.wide != extras.float_channels:
         raise TypeError("scale must have the dtype of the sums")
     problem = Problem(
@@ -130,6 +134,7 @@ def describe_pointwise_gradient(
         Layout.of((output.shape[1], 1), (0, 0)),
         _layout(output, rank),
         bias_stride=int(channel_sums),
+        activation=Activation[activation or "none"],
         extras=extras,
         linear=not rank,
     )

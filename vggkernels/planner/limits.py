@@ -4,6 +4,7 @@ from vggkernels.planner.problem import VECTOR_BYTES, Keep, Mask, Problem
 
 # The kernels count sides, the pixels of a row, and jobs in 32 bits. Whole tensors may be larger.
 MAX_COUNT = 2**30
+MAX_OFFSET = 2**31 - 1  # in elements, for the gathering kernels and their packer
 # Rounding error grows with the length of a sum. Up to this many steps, it stays within each precision's limit.
 MAX_STEPS, MAX_SPLIT_STEPS, MAX_MATVEC_STEPS = 4096, 7200, 512
 

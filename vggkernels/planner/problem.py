@@ -70,6 +70,11 @@ class Layout(NamedTuple):
     def elements(self) -> int:
         return math.prod(self.size)
 
+    @property
+    def span(self) -> int:
+        """The distance in elements from the first in memory to the last."""
+        return sum((count - 1) * abs(step) for count, step in zip(self.size, self.stride, strict=True))
+
     def has_aligned_rows(self, dtype: Dtype) -> bool:
         """Whether every row's pixels are adjacent and start on a 16-byte boundary."""
         steps = (self.stride.n, self.stride.c, self.stride.z, self.stride.y)
@@ -88,17 +93,31 @@ class Form(Enum):
 
 
 class Activation(Enum):
+    """As in csrc/common/activations.h. vggkernels/ops/activations.py has each one's counterpart in PyTorch."""
+
     none = 0
     relu = 1
     leaky_relu = 2
     prelu = 3
     silu = 4
+    gelu = 5
+    gelu_tanh = 6
+    hardswish = 7
+    relu6 = 8
+    sigmoid = 9
+    tanh = 10
+
+    @property
+    def is_floor(self) -> bool:
+        """Whether it only raises values to a floor, so that it commutes with rounding and with max-pooling."""
+        return self in (Activation.none, Activation.relu)
 
 
 class Keep(Enum):
     nothing = 0
     before = 1
     after = 2
+    saved = 3
 
 
 class Mask(Enum):
@@ -145,10 +164,6 @@ class Problem:
     input_mask: Pair | None = None  # the size of a mask that the input passes first. Only the tiled kernel has this
 
     @property
-    def relu(self) -> bool:
-        return self.activation is Activation.relu
-
-    @property
     def filter(self) -> Triple:
         return self.weight.size.pixels
 
@@ -173,7 +188,6 @@ class Problem:
 
     @property
     def plain(self) -> bool:
-        """A forward layer of depth 1 whose epilogue is at most bias, ReLU and pool."""
+        """A forward layer of depth 1 whose epilogue is at most bias, activation and pool."""
         flat = (self.input.size.z, self.output.size.z, self.filter.z, self.padding.z) == (1, 1, 1, 0)
-        simple = self.activation in (Activation.none, Activation.relu) and self.extras == Extras()
-        return self.form is Form.forward and flat and simple
+        return self.form is Form.forward and flat and self.extras == Extras()

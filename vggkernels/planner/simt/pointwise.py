@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from vggkernels.planner.machine import HOPPER, Machine
+from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Plan, ceil_div
 from vggkernels.planner.problem import Dims, Dtype, Layout, Mask, Problem
 from vggkernels.planner.simt.thread_group import (
@@ -144,4 +144,4 @@ def _thread_group(
     blocks = ceil_div(quads, columns) * ceil_div(items, lanes)
     most_rounds = ROUNDS_WITH_SUMS if sums else 1 if planar_windows else ROUNDS
     rounds = evened(ceil_div(blocks, BLOCKS_PER_SM * (machine.multiprocessors if machine else 1)), most_rounds)
-    return ThreadGroup(columns, lanes, adjacent, rounds, bool(machine and machine.capability >= HOPPER))
+    return ThreadGroup(columns, lanes, adjacent, rounds)

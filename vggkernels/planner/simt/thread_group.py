@@ -18,7 +18,6 @@ class ThreadGroup(NamedTuple):
     lanes: int
     adjacent_lanes: int
     rounds: int
-    overlap: bool
 
     @property
     def size(self) -> int:

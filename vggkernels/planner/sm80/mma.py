@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vggkernels.planner.estimate import ISSUE, LINE_BYTES, SECTOR_BYTES, SHARED, TENSOR_CORES, Estimate, Level, slowest
 from vggkernels.planner.kernel_costs import KernelCosts
-from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, packed_weight_limit
+from vggkernels.planner.limits import MAX_COUNT, MAX_OFFSET, MAX_STEPS, packed_weight_limit
 from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
 from vggkernels.planner.plans import (
     OCTET,
@@ -168,7 +168,7 @@ def mma_plans(problem: Problem, machine: Machine) -> Iterator[MmaPlan]:
     weight, size = problem.weight, problem.dtype.bytes
     packed = weight.elements // weight.size.c * round_up(weight.size.c * size, VECTOR_BYTES)
     workspace = 0 if weight.has_vectors(problem.dtype) else packed
-    if workspace > packed_weight_limit(problem):
+    if workspace > packed_weight_limit(problem) or (workspace and max(weight.span, packed) > MAX_OFFSET):
         return
     for shape in range(len(BLOCK_SHAPES)):
         plans = (_plan(problem, math, shape, tile, workspace) for tile in _tiles(problem, BLOCK_SHAPES[shape].pixels))
@@ -179,7 +179,7 @@ def mma_plans(problem: Problem, machine: Machine) -> Iterator[MmaPlan]:
 
 def _in_range(problem: Problem) -> bool:
     slices = problem.filter.y * problem.filter.x * ceil_div(problem.input.size.c * problem.dtype.bytes, SLICE_BYTES)
-    return problem.plain and problem.groups == 1 and slices <= MAX_STEPS
+    return problem.plain and problem.activation.is_floor and problem.groups == 1 and slices <= MAX_STEPS
 
 
 def bank_conflicts(plan: MmaPlan, problem: Problem) -> float:

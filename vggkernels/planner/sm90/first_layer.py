@@ -40,6 +40,8 @@ class FirstLayerPlan(Plan):
 def first_layer_plans(problem: Problem, machine: Machine) -> Iterator[FirstLayerPlan]:
     plain = problem.plain and problem.groups == 1 and is_vgg_like(problem) and max(problem.padding) <= MAX_COUNT
     few_channels = plain and not problem.linear and problem.input.size.c <= GATHER_CHANNELS
+    if problem.pool > 1 and not problem.activation.is_floor:
+        return
     patches = _patches(problem)
     if few_channels and problem.dtype.bytes == 2 and problem.output.has_vectors(problem.dtype) and patches <= MAX_COUNT:
         resident = ceil_div(machine.multiprocessors * BLOCKS_PER_SM, ceil_div(problem.output.size.c, GROUP_CHANNELS))
@@ -54,5 +56,6 @@ def _patches(problem: Problem) -> int:
 KERNEL = Kernel(
     "first_layer",
     first_layer_plans,
-    takes="a 16-bit 3×3 filter of stride 1 from 1 to 4 channels to channels_last, with bias, ReLU and pool",
+    takes="a 16-bit 3×3 filter of stride 1 from 1 to 4 channels to channels_last, with bias and either any activation "
+    "or ReLU and pool",
 )

@@ -85,5 +85,5 @@ def _blocks(problem: Problem, outputs: int) -> int:
 KERNEL = Kernel(
     "stream",
     stream_plans,
-    takes="a linear layer of several rows, in aligned 16-byte vectors, with at most bias and ReLU",
+    takes="a linear layer of several rows, in aligned 16-byte vectors, with at most bias and activation",
 )

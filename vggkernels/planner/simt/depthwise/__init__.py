@@ -9,7 +9,7 @@ from itertools import product
 
 from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.limits import stores_one_tensor
-from vggkernels.planner.machine import HOPPER, Machine
+from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Kernel, Plan, Settings, ceil_div
 from vggkernels.planner.problem import Dtype, Form, Problem
 from vggkernels.planner.simt.depthwise.cost import estimate_depthwise
@@ -80,8 +80,7 @@ def depthwise_plans(problem: Problem, machine: Machine) -> Iterator[Plan]:
         settings = (walk.vectors, walk.width, walk.segment_taps, walk.along_y, walk.spread)
         if not gradient:
             yield from (
-                DepthwisePlan("depthwise", threads, *settings)
-                for threads in dict.fromkeys(_thread_groups(walk, machine))
+                DepthwisePlan("depthwise", threads, *settings) for threads in dict.fromkeys(_thread_groups(walk))
             )
             continue
         for threads, parts in dict.fromkeys(_gradient_thread_groups(walk, machine)):
@@ -131,7 +130,7 @@ def _walks(problem: Problem) -> Iterator[Walk]:
                 yield walk
 
 
-def _thread_groups(walk: Walk, machine: Machine) -> Iterator[ThreadGroup]:
+def _thread_groups(walk: Walk) -> Iterator[ThreadGroup]:
     problem = walk.problem
     quad_bytes = ((problem.weight.elements // problem.weight.size.n | 1) + FACTORS) * QUAD * FLOAT_BYTES
     if quad_bytes > SHARED_BYTES:
@@ -143,7 +142,7 @@ def _thread_groups(walk: Walk, machine: Machine) -> Iterator[ThreadGroup]:
         quads = evened(walk.quads, min(most, SHARED_BYTES // quad_bytes), QUAD)
         lanes = evened(walk.runs, threads // quads, 1 if walk.channels_adjacent else WARP)
         rounds = evened(ceil_div(walk.runs, lanes), rounds)
-        yield ThreadGroup(quads, lanes, 1 if walk.channels_adjacent else lanes, rounds, machine.capability >= HOPPER)
+        yield ThreadGroup(quads, lanes, 1 if walk.channels_adjacent else lanes, rounds)
 
 
 def _gradient_thread_groups(walk: Walk, machine: Machine) -> Iterator[tuple[ThreadGroup, int]]:
@@ -156,7 +155,7 @@ def _gradient_thread_groups(walk: Walk, machine: Machine) -> Iterator[tuple[Thre
             quads, adjacent = 1, min(side, walk.runs)
         parts = evened(walk.parts, size // (quads * adjacent))
         lanes = min(size // (quads * parts * adjacent), ceil_div(walk.runs, adjacent)) * adjacent
-        threads = ThreadGroup(quads * parts, lanes, adjacent, 1, machine.capability >= HOPPER)
+        threads = ThreadGroup(quads * parts, lanes, adjacent, 1)
         resident = (
             machine.resident_blocks(ceil_div(threads.size, WARP) * WARP, walk.registers) * machine.multiprocessors
         )

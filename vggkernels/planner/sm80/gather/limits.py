@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from vggkernels.planner.estimate import operand_bytes
-from vggkernels.planner.limits import MAX_COUNT, stores_one_tensor
+from vggkernels.planner.limits import MAX_COUNT, MAX_OFFSET, stores_one_tensor
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math
-from vggkernels.planner.problem import Dtype, Form, Layout, Problem
+from vggkernels.planner.problem import Dtype, Form, Problem
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES, is_vgg_like
 
-MAX_OFFSET = 2**31 - 1  # in elements
 SPARE_WORKSPACE_BYTES = 8 * 2**20
 
 
@@ -20,8 +19,8 @@ def in_reach(problem: Problem, machine: Machine) -> bool:
     if not stores_one_tensor(problem):
         return False
     weight = problem.weight._replace(size=problem.weight.size._replace(n=problem.output.size.c // problem.groups))
-    spans = [_span(layout) for layout in (problem.input, problem.output, extras.residual) if layout]
-    spans.append(_span(weight) + (problem.groups - 1) * abs(problem.group_stride))
+    spans = [layout.span for layout in (problem.input, problem.output, extras.residual) if layout]
+    spans.append(weight.span + (problem.groups - 1) * abs(problem.group_stride))
     counts = [layout.elements for layout in (problem.input, problem.weight, problem.output)]
     sides = map(max, problem.input.size.pixels, problem.output.size.pixels)
     axes = zip(sides, problem.stride, problem.padding, problem.filter, problem.dilation, strict=True)
@@ -36,7 +35,3 @@ def workspace_limit(problem: Problem) -> int:
     if problem.form is Form.forward and is_vgg_like(problem):
         activations = min(activations, MAX_PACKED_INPUT_BYTES)
     return activations + 2 * weights + SPARE_WORKSPACE_BYTES
-
-
-def _span(layout: Layout) -> int:
-    return sum((count - 1) * abs(step) for count, step in zip(layout.size, layout.stride, strict=True))

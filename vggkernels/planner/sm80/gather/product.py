@@ -6,9 +6,9 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+from vggkernels.planner.limits import MAX_OFFSET
 from vggkernels.planner.plans import Math, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Layout, Problem, Triple
-from vggkernels.planner.sm80.gather.limits import MAX_OFFSET
 
 
 class LoadMode(Enum):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from enum import Enum
 
-from vggkernels.planner.problem import VECTOR_BYTES, Activation, Form, Keep, Layout, Mask, Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Form, Keep, Mask, Problem
 from vggkernels.planner.sm90.tiled.loading import folds, in_tma_range
 
 MAX_GENERAL_SPAN = 2**32  # elements: the general store's offsets have 32 bits
-_SLOPED = (Activation.leaky_relu, Activation.prelu)
 
 
 class Store(Enum):
@@ -24,11 +23,16 @@ class Store(Enum):
         return self in (Store.tma_rows, Store.tma_planes)
 
 
+def _activates_late(problem: Problem, ranks: int) -> bool:
+    """Whether the store must apply an activation to floats, since something comes before it. See csrc/sm90/tiled.cu."""
+    waits = ranks > 1 or problem.extras.residual is not None or problem.extras.keep is Keep.before
+    return waits and not problem.activation.is_floor
+
+
 def general_store(problem: Problem, ranks: int) -> bool:
     extras = problem.extras
     more_tensors = extras.residual is not None or extras.keep is not Keep.nothing or extras.mask is not Mask.none
-    late_activation = problem.activation is Activation.silu or (problem.activation in _SLOPED and ranks > 1)
-    return more_tensors or extras.wide or late_activation
+    return more_tensors or extras.wide or (problem.pool > 1 and _activates_late(problem, ranks))
 
 
 def _copyable(problem: Problem) -> bool:
@@ -48,10 +52,10 @@ def _packable(problem: Problem) -> bool:
         for layout in (problem.output, extras.kept, extras.residual)
         if layout
     )
-    simple = problem.activation in (Activation.none, Activation.relu) and not extras.wide
+    late = _activates_late(problem, 1)
     if problem.pool == 1:
-        return dense and simple and not extras.kept
-    return dense and simple and not extras.residual and problem.pixels.y % 2 == problem.pixels.x % 2 == 0
+        return dense and not extras.wide and (not extras.kept or (late and extras.keep is Keep.before))
+    return dense and not (extras.wide or late or extras.residual) and problem.pixels.y % 2 == problem.pixels.x % 2 == 0
 
 
 def lone_store(problem: Problem, style: str) -> Store:
@@ -66,17 +70,13 @@ def lone_store(problem: Problem, style: str) -> Store:
 
 def float_stage(problem: Problem, ranks: int) -> bool:
     """Whether arithmetic follows the stage, so that it must not round."""
-    late_activation = general_store(problem, ranks) and problem.activation not in (Activation.none, Activation.relu)
-    return ranks > 1 or problem.output_dtype.bytes == 4 or problem.extras.residual is not None or late_activation
-
-
-def _span(layout: Layout) -> int:
-    return 1 + sum((count - 1) * step for count, step in zip(layout.size, layout.stride, strict=True))
+    wide = problem.output_dtype.bytes == 4
+    return ranks > 1 or wide or problem.extras.residual is not None or _activates_late(problem, ranks)
 
 
 def fits_general_store(problem: Problem) -> bool:
     extras, unpooled = problem.extras, problem.output.elements * problem.pool**2
-    spans = [_span(layout) for layout in (problem.output, extras.kept, extras.residual) if layout]
+    spans = [layout.span + 1 for layout in (problem.output, extras.kept, extras.residual) if layout]
     if extras.mask is Mask.unpool and (problem.output.size.y % 2 or problem.output.size.x % 2):
         return False
     return max(unpooled, *spans) < MAX_GENERAL_SPAN and not _masks_dropped_pixels(problem)
