@@ -10,6 +10,7 @@ import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.planner.constraints import DIRECTIONS
 from vggkernels.planner.machine import H100
+from vggkernels.runtime import cache, launch
 
 DEEP = replace(LARGE["3x3"], input=(1, 256, 14, 14), weight=(128, 256, 3, 3))
 
@@ -22,9 +23,9 @@ def planned_for_h100(monkeypatch):
         def __getattr__(self, kernel):
             return lambda *_: lambda *_: None
 
-    monkeypatch.setattr(runtime, "machine_of", lambda _: H100)
-    monkeypatch.setattr(runtime, "_prepared", {})
-    monkeypatch.setattr(runtime, "_C", Idle())
+    monkeypatch.setattr(launch, "machine_of", lambda _: H100)
+    monkeypatch.setattr(cache, "_prepared", {})
+    monkeypatch.setattr(launch, "_C", Idle())
 
 
 def plans_of(call, tensors):

@@ -157,8 +157,8 @@ def test_explain_names_each_calls_kernel(device):
 def test_explain_shows_the_models_choice(monkeypatch):
     """On host tensors, planned for an H100 and never launched."""
     x, w, b = layer((2, 64, 14, 14), 64, torch.float16, layout="nhwc")
-    monkeypatch.setattr(runtime, "machine_of", lambda _: H100)
-    monkeypatch.setattr(runtime, "_prepared", {})
+    monkeypatch.setattr(launch, "machine_of", lambda _: H100)
+    monkeypatch.setattr(cache, "_prepared", {})
     problem = channels_last(Layer.vgg("", 64, 64, 14, 14), 2, "fp16").problem
     for kernel in {plan.kernel for plan in candidates(problem, H100)}:
         monkeypatch.setattr(runtime._C, kernel, lambda *_: lambda *_: None, raising=False)

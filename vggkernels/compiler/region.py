@@ -64,9 +64,9 @@ class Region:
             for index, (step, reads, writes) in enumerate(steps)
         ]
         self._infer, self.forward, self.backward = (
-            Replayed(self._inference),
-            Replayed(self._forward),
-            Replayed(self._backward),
+            Replayed(self._inference, observer.current),
+            Replayed(self._forward, observer.current),
+            Replayed(self._backward, observer.current),
         )
         self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 

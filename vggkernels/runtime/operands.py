@@ -22,7 +22,7 @@ def operands(input: Any, weight: Any, bias: Any) -> Operands:
 def read(tensors: Sequence[Any], real: bool = True) -> tuple[Operands, ExtraOperands]:
     """`tensors` come in the order of NAMES. They may be fake or meta tensors unless `real`.
 
-    Whatever this looks at must also be in the keys of `runtime`, or a cached plan would skip the check.
+    Whatever this looks at must also be in the keys of cache.py, or a cached plan would skip the check.
     """
     check_types(tensors, required=1)
     input = tensors[0]

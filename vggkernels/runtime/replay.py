@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vggkernels import _torch, runtime
-from vggkernels.compiler import observer
+from vggkernels import _torch
 from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.runtime import switches
 
 MOST_RECORDINGS = 256
 
@@ -21,22 +21,25 @@ Outcome = tuple[list[Any], Any]  # tensors or None, and a note that holds no ten
 
 
 class Replayed:
-    """`function(tensors, *options)` may look at its tensors' sizes, strides and alignment, but not at their values."""
+    """`function(tensors, *options)` may look at its tensors' sizes, strides and alignment, but not at their values.
 
-    def __init__(self, function: Callable[..., Outcome]) -> None:
-        self._function = function
+    While `paused()` is true, it runs as it is.
+    """
+
+    def __init__(self, function: Callable[..., Outcome], paused: Callable[[], object]) -> None:
+        self._function, self._paused = function, paused
         self._recordings: dict[Hashable, _Recording] = {}
 
     def __call__(self, tensors: list[Any], layouts: Hashable, *options: Hashable) -> Outcome:
         """`layouts` differs whenever the tensors' do. Each tensor leaves the list when it has been used."""
-        if observer.current() or runtime.plans_anew():
+        if self._paused() or switches.plans_anew():
             return self._function(tensors, *options)
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = (layouts, options, addresses.count(0), *[address % VECTOR_BYTES for address in addresses])
         if recording := self._recordings.get(key):
             return recording.play(tensors, addresses)
         tensors[:] = [None if tensor is None else tensor.detach() for tensor in tensors]  # no two are the same object
-        with _Recorder(tensors) as recorder, runtime.launching_through(recorder.launch):
+        with _Recorder(tensors) as recorder, switches.launching_through(recorder.launch):
             outcome = self._function(tensors, *options)
         if len(self._recordings) >= MOST_RECORDINGS:
             self._recordings.clear()
@@ -91,7 +94,7 @@ class _Recorder(TorchFunctionMode):
         slots = list(map(self._slot_of, results))
         return _Recording(self._calls, self._later, slots, note)
 
-    def launch(self, start: runtime.Start, tensors: Sequence[Any], addresses: Sequence[int]) -> Any:
+    def launch(self, start: switches.Start, tensors: Sequence[Any], addresses: Sequence[int]) -> Any:
         with _torch.without_torch_functions():
             made = start(tensors[0], addresses)
         self._note(start, tensors, made, ours=True)

@@ -1,0 +1,85 @@
+"""The plan cache. A call is checked and planned once for each combination of options, sizes and layouts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers
+from vggkernels.planner.describe import Description
+from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.runtime.launch import CACHED_CALLS, Prepared, Results, empty
+from vggkernels.runtime.operands import read
+from vggkernels.runtime.switches import plans_anew, settings, this_thread
+
+_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
+
+Describe = Callable[..., Description]
+
+_prepared: dict[Hashable, Prepared] = {}
+
+
+def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], key: Hashable) -> Prepared:
+    checked = read(tensors)
+    device = tensors[0].device
+    prepared = Prepared(describe(*checked, device.type == "cuda", *options), device)
+    if not plans_anew():
+        if len(_prepared) >= CACHED_CALLS:
+            _prepared.clear()
+        _prepared[key] = prepared
+    return prepared
+
+
+def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`run` for one output and no keywords. A small layer takes less time than this function, so it is flat."""
+    try:
+        x, w, b = input.data_ptr(), weight.data_ptr(), 0 if bias is None else bias.data_ptr()
+        # fmt: off
+        key = (
+            options, describe, x % VECTOR_BYTES, w % VECTOR_BYTES,
+            input.shape, input.stride(), input.dtype, input.device, input.is_neg(), not x,
+            weight.shape, weight.stride(), weight.dtype, weight.device, weight.is_neg(), not w,
+            bias is None or (bias.shape, bias.stride(), bias.dtype, bias.device, bias.is_neg(), not b),
+        )
+        # fmt: on
+        prepared = _prepared.get(key)
+    except (AttributeError, RuntimeError, TypeError):
+        describe(*read((input, weight, bias)), False, *options)  # names the argument at fault
+        raise
+    if prepared is None or settings.chooser or this_thread.notify:
+        prepared = _prepare(describe, options, (input, weight, bias), key)
+    output = empty(input, *prepared.output)
+    prepared.start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
+    return output
+
+
+def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers) -> Results:
+    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` holds all of `operands.NAMES`."""
+    try:
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        parts: list[Any] = [describe, options]
+        for i, t in enumerate(tensors):
+            if t is not None:
+                parts += (
+                    i,
+                    t.shape,
+                    t.stride(),
+                    t.dtype,
+                    t.device,
+                    t.is_neg(),
+                    addresses[i] % VECTOR_BYTES,
+                    not addresses[i],
+                )
+        prepared = _prepared.get(key := tuple(parts))
+    except (AttributeError, RuntimeError, TypeError):
+        describe(*read(tensors), False, *options)  # names the argument at fault
+        raise
+    if prepared is None or settings.chooser or this_thread.notify:
+        prepared = _prepare(describe, options, tensors, key)
+    if this_thread.launch:
+        results: Results = this_thread.launch(functools.partial(prepared.run, numbers), tensors, addresses)
+        return results
+    return prepared.run(numbers, tensors[0], addresses)
