@@ -75,7 +75,6 @@ without_torch_functions = _private("torch._C:DisableTorchFunction")
 without_subclass_functions = _private("torch._C:DisableTorchFunctionSubclass")
 has_context = _private("torch._C:_cuda_hasPrimaryContext")  # every public question opens one
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
-prelu_backward = _private("torch:ops.aten._prelu_kernel_backward")  # both gradients in one launch
 linear_relu: Callable[..., torch.Tensor] = _private("torch:_addmm_activation")  # cuBLAS's fused call
 REPLICATE = _attribute("torch.nn:Module._replicate_for_data_parallel")  # how DataParallel copies a module
 

@@ -13,9 +13,10 @@ from torch import nn
 
 from vggkernels import _torch, runtime
 from vggkernels.compiler.capture import Accelerated
-from vggkernels.compiler.layer_step import ACTIVATION_NAMES, LayerStep
+from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.observer import Left, Running, observing
 from vggkernels.compiler.snapshot import restored
+from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
@@ -95,7 +96,7 @@ def _sides(shape: Iterable[int]) -> str:
 def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     extras = problem.extras
     fused = ["scale"] * extras.scaled + ["residual"] * bool(extras.residual)
-    fused += [ACTIVATION_NAMES[problem.activation.name]] if problem.activation.value else []
+    fused += [ACTIVATIONS[problem.activation.name].words] if problem.activation.value else []
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
     modelled = machine and plan.estimate(problem, machine)

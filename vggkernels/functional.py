@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from vggkernels import runtime
 from vggkernels._torch import any_autocast, dispatch_modes, dual_level, functorch_active, is_tracing, without_dynamo
-from vggkernels.ops import layers, library, primitives
-from vggkernels.ops.autograd import Recipe, fused_layer
-from vggkernels.ops.operators import PLAIN_TYPES
+from vggkernels.ops import call, composite
+from vggkernels.ops.dispatch import DIRECT, PLAIN_TYPES
+from vggkernels.ops.layer import Recipe, fused_layer
 from vggkernels.ops.options import fused, holds_data, plain
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Operands
 from vggkernels.planner.constraints import Plan, encode
@@ -77,7 +77,8 @@ def conv2d(
     """`torch.nn.functional.conv2d`, with a fused epilogue.
 
     The result is `pool(activation(alpha * scale * convolution + bias + beta * residual))`. `activation` is "relu",
-    "leaky_relu", "prelu" or "silu", and `pool=2` is a 2×2 max-pool. The further keywords are:
+    "leaky_relu", "prelu", "relu6", "silu", "hardswish", "gelu", "gelu_tanh", "sigmoid" or "tanh", and `pool=2` is a
+    2×2 max-pool. The further keywords are:
 
     - `slope`: leaky ReLU's number, or PReLU's tensor.
     - `scale`: a factor for each output channel.
@@ -192,7 +193,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
                 raise TypeError(f"unexpected keyword argument {name!r}")
         plan = encode(keywords.pop("plan", None))
     if compiling or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or is_tracing():
-        return library.record(options[:7], input, weight, bias, fused(*options[7:], **keywords), plan)
+        return composite.record(options[:7], input, weight, bias, fused(*options[7:], **keywords), plan)
     if not (
         keywords
         or plan
@@ -203,7 +204,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
     ):
         rank = options[0]
         if any_autocast():
-            input, weight, bias = layers.autocast((input, weight, bias, None, None, None), None)[:3]
+            input, weight, bias = call.autocast((input, weight, bias, None, None, None), None)[:3]
         key = (*options, input.dtype is torch.float32 and allows_tf32(rank))
         try:
             rows = input if rank or input.ndim <= 2 else input.flatten(0, -2)
@@ -211,7 +212,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
             if not (trains and torch.is_grad_enabled()):
                 output = runtime.call(_describe, key, rows, weight, bias)
             elif rows.ndim == weight.ndim == rank + 2:
-                output = fused_layer(rows, weight, bias, None, None, None, _recipe(*key))[0]
+                output = fused_layer(rows, weight, bias, None, None, None, _recipe(*key), DIRECT)[0]
             else:
                 output = None
         except (TypeError, ValueError):  # an odd call that the long way takes, or a bad one that it refuses again
@@ -219,7 +220,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
         if output is not None:
             return output if rows is input else output.view(input.shape[:-1] + output.shape[1:])
     layer = Layer._make((*options[:7], tf32_of_call(options[0], input.dtype), plan))
-    return layers.run(layer, input, weight, bias, fused(*options[7:], **keywords))
+    return call.run(layer, input, weight, bias, fused(*options[7:], **keywords))
 
 
 _call_outside_the_graph = without_dynamo(_call)
@@ -228,7 +229,7 @@ _call_outside_the_graph = without_dynamo(_call)
 @functools.lru_cache(maxsize=runtime.CACHED_CALLS)
 def _recipe(*key: Any) -> Recipe:
     *geometry, activation, pool, tf32 = key
-    return Recipe.of(primitives, Layer._make((*geometry, tf32, None)), Epilogue(activation, pool), DEFAULT_NUMBERS)
+    return Recipe.of(Layer._make((*geometry, tf32, None)), Epilogue(activation, pool), DEFAULT_NUMBERS)
 
 
 def _describe(operands: Operands, extra: ExtraOperands, on_gpu: bool, *options: Any) -> Description:

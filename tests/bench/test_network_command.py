@@ -14,7 +14,7 @@ from models import package, small_vgg
 from vggkernels import cli
 from vggkernels.bench.networks import network
 from vggkernels.compiler import policy
-from vggkernels.ops import primitives
+from vggkernels.ops import convolution
 
 QUICK = ["--size", "8", "--seconds", "0.01", "--no-compile"]
 
@@ -40,8 +40,8 @@ def test_tables_and_files(extra, tmp_path, capsys):
 
 def test_lpips_is_checked_by_its_gradient(monkeypatch, tmp_path):
     arguments = ["network", "lpips", *QUICK, "--size", "16", "--backward", "--json", str(tmp_path / "lpips.json")]
-    real = primitives.input_gradient
-    monkeypatch.setattr(primitives, "input_gradient", lambda *each, **named: real(*each, **named) * 1.01)
+    real = convolution.input_gradient
+    monkeypatch.setattr(convolution, "input_gradient", lambda *each, **named: real(*each, **named) * 1.01)
     with policy.taking_everything():
         assert cli.main(arguments) == 1
     result = network.NETWORK.read(tmp_path / "lpips.json")
@@ -57,8 +57,8 @@ def test_torch_compile_takes_part(monkeypatch, capsys):
 
 
 def test_a_wrong_result_fails(monkeypatch, capsys):
-    real = primitives.forward
-    monkeypatch.setattr(primitives, "forward", lambda layer, x, *rest: real(layer, x * 1.01, *rest))
+    real = convolution.forward
+    monkeypatch.setattr(convolution, "forward", lambda *arguments: (real(*arguments)[0] * 1.01, None, None))
     with policy.taking_everything():
         assert cli.main(["network", "vgg16", *QUICK, "--precision", "fp32"]) == 1
     assert "mismatch" in capsys.readouterr().err

@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 from general_fuzzer import runs
 from oracle import LAYOUTS, assert_same, integers, layer
-from raw_calls import Layer, small
+from raw_calls import KEEPS, Layer, small
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.ops import primitives
+from vggkernels.ops import convolution
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
 from vggkernels.planner.registry import candidates
 from vggkernels.planner.sm90.tiled.loading import Loader
 from vggkernels.planner.sm90.tiled.plan import Schedule
+from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.weight_gradient import WARPGROUP_SHAPES, weight_gradient_plans
 
 FORMS = (Form.forward, Form.transposed)
@@ -36,11 +37,14 @@ def test_the_fuzzer_reaches_every_general_path():
     }
     assert (True, True) in of("phases", 1, 4)
     assert of("mask", 1, 3) == {(mask, unfolded) for mask in Mask for unfolded in (False, True)}
-    assert of("activation", 1, 2) >= {(kind, True) for kind in Activation} | {(Activation.prelu, False)}
+    assert of("activation", 1) == {(kind,) for kind in Activation}
+    assert of("late activation", 1, 2) >= {(False, store) for store in Store}
+    assert (False, Store.plain, True) in of("late activation", 1, 2, 4)
+    assert of("packed", 2, 3, 5) >= {(1, Keep.before, False), (1, Keep.nothing, False)}
     assert of("boxes", 2, 3) == {(strided, deep) for strided in (False, True) for deep in (False, True)}
     assert of("packed", 1, 4) >= {(mask, True) for mask in Mask} | {(mask, False) for mask in Mask}
-    assert of("packed", 2, 3) >= {(2, keep) for keep in Keep}
-    assert of("tensors", 1, 3) == {(keep, residual) for keep in Keep for residual in (False, True)}
+    assert of("packed", 2, 3) >= {(2, keep) for keep in KEEPS}
+    assert of("tensors", 1, 3) == {(keep, residual) for keep in KEEPS for residual in (False, True)}
 
 
 def test_the_fuzzer_reaches_every_weight_gradient():
@@ -89,7 +93,7 @@ def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("pool", "size"), [(None, (13, 16)), (2, (14, 14)), (2, (9, 27))])
 def test_a_frozen_layers_input_gradient_masks_and_unpools_as_it_loads(monkeypatch, dtype, layout, pool, size):
-    monkeypatch.setattr(primitives, "_masks_while_loading", lambda *_: True)
+    monkeypatch.setattr(convolution, "_masks_while_loading", lambda *_: True)
     x, w, b = layer((2, 24, *size), 80, dtype, "cuda", layout)
     exact = x.cpu().double().requires_grad_()
     result = F.conv2d(exact, w.cpu().double(), b.cpu().double(), padding=1)

@@ -14,7 +14,7 @@ from vggkernels import runtime
 
 pytestmark = pytest.mark.skipif(not runtime.HAS_CUDA, reason="needs a build with nvcc")
 
-OVERLAP_ATTRIBUTE = "cudaLaunchAttributeProgrammaticStreamSerialization"
+OVERLAPPED_LAUNCH = re.compile(r"launch<(\w+)\b[^;{]*?Start::kOverlapped>")
 FIRST_OVERLAPPING_ARCHITECTURE = 90
 WAIT = "ACQBULK"  # griddepcontrol.wait
 # Prefetches are not among these: they only fill L2, where all loads and stores meet.
@@ -84,20 +84,8 @@ def compiled(source, folder):
 
 
 def names_that_may_overlap(sources):
-    """Of the kernels whose file includes, at any depth, a launcher that asks for overlap."""
-    texts = {path.resolve(): path.read_text() for path in sources.rglob("*") if path.suffix in (".cu", ".cuh", ".h")}
-    includes = {
-        path: {
-            (base / name).resolve() for name in re.findall(r'#include "(.+)"', text) for base in (sources, path.parent)
-        }
-        for path, text in texts.items()
-    }
-    reached = {path for path, text in texts.items() if OVERLAP_ATTRIBUTE in text}
-    while more := {path for path in texts.keys() - reached if includes[path] & reached}:
-        reached |= more
-    return {
-        name for path in reached for name in re.findall(r"__global__[^{;]*?\b(?!__)(\w+)\([^()]*\)\s*{", texts[path])
-    }
+    texts = (path.read_text() for path in sources.rglob("*") if path.suffix in (".cu", ".cuh", ".h"))
+    return {name for text in texts for name in OVERLAPPED_LAUNCH.findall(text)}
 
 
 def spills(code):

@@ -1,4 +1,4 @@
-"""The pass that applies an epilogue to sums in memory, and gates and sums gradients."""
+"""The pass that applies an epilogue to sums in memory, and masks and sums gradients."""
 
 import math
 import random
@@ -7,7 +7,7 @@ from itertools import product
 import pytest
 import torch
 from oracle import error
-from raw_calls import DTYPES, LAYOUTS, Epilogue, pointwise_call, small, with_channel_sums
+from raw_calls import DTYPES, EXACT, LAYOUTS, Epilogue, pointwise_call, small, with_channel_sums
 
 from vggkernels import runtime
 from vggkernels.planner.problem import Activation, Keep, Mask
@@ -27,7 +27,7 @@ def test_random_epilogues_are_exact_in_every_access(device):
         dtype = rng.choice(DTYPES)
         epilogue = Epilogue.draw(rng, dtype)
         float_input = dtype.itemsize == 2 and rng.random() < 0.3
-        channel_sums = epilogue.activation is not Activation.silu and rng.random() < 0.4
+        channel_sums = epilogue.activation in EXACT and rng.random() < 0.4
         epilogue.bias &= not channel_sums
         sides = [rng.choice((1, 2, 3, 4, 7, 8, 12, 21)) + epilogue.pool - 1 for _ in "yx"]
         shape = (rng.randint(1, 3), rng.choice((1, 3, 8, 22, 36, 136)), rng.choice((1, 1, 2)), *sides)
@@ -35,20 +35,19 @@ def test_random_epilogues_are_exact_in_every_access(device):
         layouts = rng.choice((layouts, rng.choices(LAYOUTS[:2], k=4), [rng.choice(LAYOUTS[:2])] * 4))
         call = pointwise_call(shape, epilogue, dtype, device, layouts, float_input)
         if channel_sums:
-            with_channel_sums(call, output=rng.random() < 0.7)
+            with_channel_sums(call, output=dtype is torch.float64 or rng.random() < 0.7)
         plan = plan_of(call, float_input, channel_sums)
         call.check(plan)
         if isinstance(plan, PointwisePlan):
             reached |= {(dtype, name, getattr(plan, name).access) for name in ("input", "output", "residual", "kept")}
-        elif dtype is torch.float64:
-            continue
-        call.check(DirectPointwisePlan(float_input, channel_sums))
+            if call.operands[3] is not None:  # with no output, this kernel only sums its input
+                call.check(DirectPointwisePlan(float_input, channel_sums))
     assert len(reached) == 3 * 4 * 3
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("mask", [Mask.none, Mask.apply, Mask.unpool])
-def test_the_gates_of_channels_last_gradients_are_exact(mask, dtype, device):
+def test_the_masks_of_channels_last_gradients_are_exact(mask, dtype, device):
     def uneven(*shape):
         return small(*shape) * 2.0 ** torch.randint(0, 10, shape)  # with a residual, these need rounding
 
@@ -70,7 +69,7 @@ def test_nan_passes_relu_and_the_last_one_wins_its_window(layout, device):
 
 
 @pytest.mark.parametrize("mask", [Mask.apply, Mask.unpool])
-def test_a_closed_gate_stops_nan(mask, device):
+def test_a_mask_stops_nan(mask, device):
     call = pointwise_call(
         (2, 8, 1, 5, 6), Epilogue(mask=mask), torch.half, device, ["pixels"] * 4, make=lambda *s: small(*s) / 0
     )

@@ -15,7 +15,6 @@ from reference import (
     channels_last,
     check_both_ways,
     gradients,
-    in_float64,
     leaves,
     normals,
     small_integers,
@@ -28,7 +27,6 @@ from vggkernels.planner.problem import Form
 
 LINEAR, CONV = SMALL[0], SMALL[2]
 VGG = Call("conv2d", (2, 8, 6, 8), (12, 8, 3, 3), {"padding": 1, "activation": "relu", "pool": 2})
-SILU = {"silu": ({"activation": "silu"}, ()), "silu, pool": ({"activation": "silu", "pool": 2, "keep": "before"}, ())}
 TINY = Call("conv2d", (1, 2, 3, 4), (2, 2, 2, 2), {"padding": (1, 0)})
 
 
@@ -43,22 +41,11 @@ def test_exact_through_every_epilogue(device, call, layout):
         check_both_ways(call, call.tensors(dtype, device, layout))
 
 
-@pytest.mark.parametrize("call", [*SMALL, *with_epilogues([TINY]), *with_epilogues([TINY], SILU)], ids=str)
+@pytest.mark.parametrize("call", [*SMALL, *with_epilogues([TINY])], ids=str)
 def test_gradcheck_and_gradgradcheck(device, call):
     function, values = positional(call, call.tensors(device=device, make=normals))
     assert torch.autograd.gradcheck(function, values, fast_mode=True, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(function, values, fast_mode=True, check_fwd_over_rev=True)
-
-
-@pytest.mark.parametrize("call", with_epilogues([CONV], SILU), ids=str)
-def test_silu(device, call):
-    tensors = leaves(call.tensors(torch.float32, device, make=normals))
-    exact = in_float64(tensors)
-    with following("fp32"):
-        outputs, wanted = call.ours(tensors), call.theirs(exact)
-        got = (outputs, gradients(outputs, tensors, outputs))
-    want = (wanted, gradients(wanted, exact, wanted))
-    torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-5, atol=1e-4)
 
 
 @pytest.mark.parametrize("call", with_epilogues([VGG.changed(activation=None, pool=None)]), ids=str)

@@ -24,6 +24,7 @@ from vggkernels.planner.sm80.mma import bank_conflicts, mma_plans
 from vggkernels.planner.study.cost import estimate_study
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.product import ProductPlan
+from vggkernels.runtime import cache, launch
 
 
 def study(name, machine=H100, batch=1, **tiles):

@@ -7,7 +7,7 @@ from models import Perceptual, Upscaler, accelerated, assert_same, images, outpu
 
 import vggkernels as vk
 from vggkernels.compiler import policy
-from vggkernels.ops import primitives
+from vggkernels.ops import convolution
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def test_a_replay_decides_nothing_and_takes_new_values(device, monkeypatch):
     fast = accelerated(model)
     earlier = outputs_and_gradients(fast, [x := images(2, 3, 5, 5, device=device, grad=True)])
     for name in ("forward", "input_gradient", "weight_gradient"):
-        monkeypatch.delattr(primitives, name)
+        monkeypatch.delattr(convolution, name)
     other = [images(2, 3, 5, 5, device=device, grad=True)]
     assert_same(outputs_and_gradients(fast, other), outputs_and_gradients(model, other))
     assert_same(earlier, outputs_and_gradients(model, [x]))

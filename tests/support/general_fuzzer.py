@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from oracle import PRECISIONS
-from raw_calls import LAYOUTS, Epilogue, Layer
+from raw_calls import KEEPS, LAYOUTS, Epilogue, Layer
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
@@ -44,14 +44,16 @@ def draw_call(rng, precision, form, device):
     if form is not Form.weight_gradient and rng.random() < 0.35:  # as in training
         layouts[2:], mask = ["pixels"] * 3, rng.choice(list(Mask))
         masked, pools = mask in (Mask.apply, Mask.unpool), rng.random() < 0.5
-        epilogue = Epilogue(Activation.none if masked else rng.choice(list(Activation)[:2]), bias=not masked, mask=mask)
+        activation = rng.choice((Activation.none, Activation.relu, epilogue.activation))
+        epilogue = Epilogue(Activation.none if masked else activation, bias=not masked, mask=mask)
         if pools and not masked:
-            epilogue.pool, epilogue.keep = 2, rng.choice(list(Keep))
+            epilogue.pool, epilogue.keep = 2, rng.choice(KEEPS)
             layer = Layer(
                 2, 1, *widths, (1, 2 * rng.randint(1, 12), 2 * rng.randint(1, 12)), (1, 3, 3), padding=(0, 1, 1)
             )
         else:
             epilogue.residual = rng.random() < 0.6
+            epilogue.keep = Keep.nothing if epilogue.activation.is_floor else rng.choice(KEEPS[:2])
     elif rng.random() < 0.3:
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
     call = layer.call(form, dtype, device, layouts, epilogue)
@@ -73,12 +75,15 @@ def variants(plan, problem):
         ("style", plan.tiling.style, plan.schedule),
         ("store", plan.store, plan.tiling.style, plan.shared.stages.slots, many_jobs),
         ("phases", phased, plan.schedule, many_jobs, plan.ranks > 1),
-        ("activation", problem.activation, plan.store is Store.general, plan.float_stage),
+        ("activation", problem.activation),
+        ("late activation", problem.activation.is_floor, plan.store, plan.float_stage, plan.ranks > 1),
     }
     if loading.loader is Loader.tma:
         found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.store))
     if plan.store is Store.packed:
-        found.add(("packed", extras.mask, problem.pool, extras.keep, extras.residual is not None))
+        found.add(
+            ("packed", extras.mask, problem.pool, extras.keep, extras.residual is not None, problem.activation.is_floor)
+        )
     if plan.store is Store.general:
         found.add(("mask", extras.mask, problem.pool, loading.loader is Loader.im2col, plan.ranks > 1))
         found.add(("tensors", extras.keep, extras.wide, extras.residual is not None))

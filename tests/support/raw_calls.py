@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 from oracle import assert_same
+from reference import pytorchs
 
 from vggkernels import runtime
 from vggkernels.planner.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Problem, Triple
@@ -13,6 +14,8 @@ from vggkernels.planner.problem import Activation, Dtype, Extras, Form, Keep, La
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LAYOUTS = ("planes", "pixels", "cropped planes", "cropped pixels")
 POISON = 0xA5  # of mask bytes
+EXACT = (Activation.none, Activation.relu, Activation.leaky_relu, Activation.prelu, Activation.relu6)  # on integers
+KEEPS = (Keep.nothing, Keep.before, Keep.after)
 
 
 def laid_out(values, layout, dtype, device):
@@ -63,13 +66,13 @@ class Epilogue:
     def draw(cls, rng, dtype, windows=True):
         narrow = dtype.itemsize == 2
         coin = lambda: rng.random() < 0.4  # noqa: E731
-        drawn = cls(rng.choice(list(Activation)), coin(), coin(), coin(), narrow and coin(), narrow and coin())
+        drawn = cls(rng.choice([*Activation, *EXACT]), coin(), coin(), coin(), narrow and coin(), narrow and coin())
         if windows:
             drawn.mask = rng.choice(list(Mask))
             if drawn.mask in (Mask.apply, Mask.unpool):
                 drawn.activation, drawn.odd = Activation.none, (rng.randrange(2), rng.randrange(2))
             else:
-                drawn.pool, drawn.keep = rng.choice((1, 2)), rng.choice(list(Keep))
+                drawn.pool, drawn.keep = rng.choice((1, 2)), rng.choice(KEEPS)
         return drawn
 
 
@@ -107,7 +110,7 @@ class Call:
         self.launcher(plan)()
         for tensor, values in self.expected:
             label = f"{plan} on {self.problem}"
-            if self.problem.activation is not Activation.silu:
+            if self.problem.activation in EXACT:
                 assert_same(tensor, values, label)
             elif tensor.is_floating_point():
                 torch.testing.assert_close(
@@ -169,11 +172,9 @@ def finished(sums, epilogue, dtype, device, layouts, input, weight, **geometry):
 
 
 def activated(values, activation, slope):
-    if activation is Activation.silu:
-        return F.silu(values)
-    if activation is Activation.relu:
-        return values.relu()
-    return values if activation is Activation.none else torch.where(values > 0, values, values * slope)
+    if activation in (Activation.leaky_relu, Activation.prelu):
+        return torch.where(values > 0, values, values * slope)
+    return values if activation is Activation.none else pytorchs(activation.name)(values)
 
 
 def pooled(values, epilogue):

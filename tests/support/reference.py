@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,10 @@ import vggkernels as vk
 from vggkernels import runtime
 
 TENSORS = ("input", "weight", "bias", "scale", "residual", "slope")
+
+
+def pytorchs(activation):
+    return partial(F.gelu, approximate="tanh") if activation == "gelu_tanh" else getattr(F, activation)
 
 
 def reference(name, input, weight, bias=None, *, scale=None, residual=None, slope=None, **options):
@@ -31,7 +36,7 @@ def reference(name, input, weight, bias=None, *, scale=None, residual=None, slop
         factor = channelwise(slope) if activation == "prelu" else 0.01 if slope is None else slope
         after = torch.where(before > 0, before, before * factor)
     else:
-        after = getattr(F, activation)(before) if activation else before
+        after = pytorchs(activation)(before) if activation else before
     if pool and stored:
         after = after + (after.to(stored) - after).nan_to_num(0, 0, 0).detach()
     output = F.max_pool2d(after, 2) if pool else after
@@ -177,12 +182,13 @@ LARGE = {
     "few rows": Call("linear", (4, 1024), (256, 1024)),
 }
 
-# Keywords and extra tensors. With small integers all but SiLU are exact.
+# Keywords and extra tensors. With small integers these are exact.
 EPILOGUES = {
     "plain": ({}, ()),
     "relu": ({"activation": "relu"}, ()),
     "leaky": ({"activation": "leaky_relu", "slope": 0.25}, ()),
     "prelu": ({"activation": "prelu"}, ("slope",)),
+    "relu6": ({"activation": "relu6"}, ()),
     "residual block": ({"activation": "relu", "alpha": 0.5, "beta": -2.0}, ("scale", "residual")),
     "kept before relu": ({"activation": "relu", "keep": "before"}, ()),
     "pool": ({"pool": 2}, ()),

@@ -8,10 +8,10 @@ from typing import Any
 from torch.fx import Node
 
 from vggkernels.compiler.calls import arguments, is_number, module_name, operation
-from vggkernels.compiler.distance_step import DistanceStep
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.matches import Match
+from vggkernels.ops.distance import DistanceStep
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.simt.distance import Distance, Metric
 from vggkernels.runtime.operands import DTYPES

@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 from vggkernels import _torch
 from vggkernels.compiler.calls import arguments, in_place, operation
 from vggkernels.compiler.facts import INPUTS, facts, known, revise
+from vggkernels.ops.activations import ACTIVATIONS
 
-_FUSABLE_IN_PLACE = {"relu", "leaky_relu", "silu", "add", "mul"}
+_FUSABLE_IN_PLACE = {"add", "mul", *(call for row in ACTIVATIONS.values() for call in row.calls)}
 _WATCH_GRADIENT = {"register_hook", "retain_grad"}
 # After these, the facts of earlier nodes describe what the tensor became.
 _RESHAPE_IN_PLACE = {"unsqueeze", "squeeze", "transpose", "swapaxes", "swapdims", "t", "resize", "resize_as", "set"}

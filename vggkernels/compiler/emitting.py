@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vggkernels.compiler.distance_step import real_of
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.folding import fold
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.region import ABSENT, Region, Wired
+from vggkernels.ops.distance import real_of
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 

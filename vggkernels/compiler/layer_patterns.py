@@ -10,8 +10,9 @@ from torch.fx import Node
 from vggkernels.compiler.calls import arguments, in_place, is_number, module_name, operation, other_operand, sole_user
 from vggkernels.compiler.effects import Effects, batch_norm_arguments
 from vggkernels.compiler.facts import facts, known
-from vggkernels.compiler.layer_step import ACTIVATION_NAMES, LayerStep
+from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
+from vggkernels.ops.activations import ACTIVATIONS, MASKED
 from vggkernels.planner.arguments import DEFAULT_SLOPE, Epilogue, Layer
 from vggkernels.runtime.operands import DTYPES
 from vggkernels.runtime.precision import allows_tf32
@@ -22,11 +23,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "conv_transpose2d": {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1},
 }
 LAYERS = {*_OPTIONS, "conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d"}
-_ACTIVATIONS: dict[str, dict[str, Any]] = {
-    "relu": {"inplace": False},
-    "leaky_relu": {"negative_slope": DEFAULT_SLOPE, "inplace": False},
+# The arguments after the input of those of PyTorch's activations that take more than `inplace`.
+_ACTIVATION_OPTIONS: dict[str, dict[str, Any]] = {
+    "leaky_relu": {"negative_slope": DEFAULT_SLOPE},
     "prelu": {"weight": None},
-    "silu": {"inplace": False},
+    "gelu": {"approximate": "none"},
+    "hardtanh": {"min_val": -1, "max_val": 1},
 }
 
 
@@ -132,15 +134,12 @@ class _Growing:
             self.reads["residual"] = other
 
     def _activation(self, node: Node) -> bool:
-        name, before = operation(node), self.value
-        if name not in _ACTIVATIONS:
-            return False
-        given = arguments(node, "input", **_ACTIVATIONS[name])
-        if not given or given["input"] is not before or not is_number(slope := given.get("negative_slope", 0)):
+        before, (name, given) = self.value, _activation_of(node)
+        if not name or given["input"] is not before or not is_number(slope := given.get("negative_slope", 0)):
             return False
         shared = len(before.users) > 1
         if (shared and self.effects.watched(before)) or not self._absorb(
-            node, ACTIVATION_NAMES[name], given.get("weight")
+            node, ACTIVATIONS[name].words, given.get("weight")
         ):
             return False
         self.reads["slopes"], self.kept = given.get("weight"), before if shared else None
@@ -151,7 +150,7 @@ class _Growing:
     def _pool(self, node: Node) -> bool:
         unpooled = self.value
         shared = len(unpooled.users) > 1
-        masks_suffice = self.epilogue.activation in (None, "relu") or not facts(unpooled).requires_grad
+        masks_suffice = self.epilogue.activation in MASKED or not facts(unpooled).requires_grad
         if not (self.layer.rank and _is_pool_of_two(node) and masks_suffice) or (shared and self.kept):
             return False
         if not self._absorb(node, "2×2 max-pool"):
@@ -161,6 +160,16 @@ class _Growing:
             self.kept, self.epilogue = unpooled, self.epilogue._replace(keep="after")
             self.options["lends_pool"] = self.effects.watched(unpooled)
         return True
+
+
+def _activation_of(node: Node) -> tuple[str | None, dict[str, Any]]:
+    """The name of the activation that the node computes, if it is one, and the node's arguments."""
+    called = operation(node)
+    given = arguments(node, "input", **_ACTIVATION_OPTIONS.get(called, {}), inplace=False)
+    for name, row in ACTIVATIONS.items():
+        if given and called in row.calls and row.calls[called].items() <= given.items():
+            return name, given
+    return None, {}
 
 
 def _is_pool_of_two(node: Node) -> bool:

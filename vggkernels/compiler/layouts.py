@@ -17,11 +17,12 @@ from vggkernels.compiler.calls import in_place, operation, sole_user
 from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
+from vggkernels.ops.activations import ACTIVATIONS
 
 # These give the same values in either layout, and are no slower in channels_last.
 _INDIFFERENT = {
-    *("relu", "relu6", "leaky_relu", "prelu", "silu", "gelu", "elu", "mish", "sigmoid", "tanh", "hardtanh"),
-    *("hardswish", "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "square", "clamp", "detach", "float"),
+    *(call for row in ACTIVATIONS.values() for call in row.calls),
+    *("elu", "mish", "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "square", "clamp", "detach", "float"),
     *("batch_norm", "max_pool2d", "adaptive_avg_pool2d", "interpolate", "cat", "mean", "sum", "l1_loss", "mse_loss"),
 }
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from vggkernels import _torch
 from vggkernels.compiler import observer
-from vggkernels.compiler.distance_step import DistanceStep
-from vggkernels.compiler.gradients import Share, total
 from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.ops.distance import DistanceStep
+from vggkernels.ops.shares import Share, total
 from vggkernels.runtime.replay import Outcome, Replayed
 
 Step: TypeAlias = LayerStep | DistanceStep

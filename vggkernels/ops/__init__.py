@@ -1,1 +1,1 @@
-"""One file for each operation: its checks, its launch and its gradient rule."""
+"""The operations. Each has one file, with its launch, its `torch.library` operator and its gradient rule."""

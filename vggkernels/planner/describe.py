@@ -73,16 +73,10 @@ def describe_forward(
 
 
 def describe_input_gradient(
-    operands: Operands,
-    extra: ExtraOperands,
-    on_gpu: bool,
-    layer: Layer,
-    input_shape: Shape,
-    channels_last: bool,
-    scaled: bool = False,
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, input_shape: Shape, channels_last: bool
 ) -> Description:
     """`operands.input` is the output's gradient. A mask of twice the input's height and width un-pools."""
-    output, extras = _masked(tuple(input_shape), extra, channels_last, scaled)
+    output, extras = _masked(tuple(input_shape), extra, channels_last, scaled=False)
     problem = _problem(operands, _layout(output, layer.rank), layer, not layer.transposed)
     return Description(replace(problem, extras=extras), output, plan=layer.plan, direction="input_gradient")
 

@@ -57,5 +57,5 @@ def matvec_plans(problem: Problem, machine: Machine) -> Iterator[MatvecPlan]:
 KERNEL = Kernel(
     "matvec",
     matvec_plans,
-    takes="a linear layer of one row, in aligned 16-byte vectors, with at most bias and activation",,
+    takes="a linear layer of one row, in aligned 16-byte vectors, with at most bias and activation",
 )

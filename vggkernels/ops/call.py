@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from vggkernels._torch import any_autocast, any_requires_grad, transformed
-from vggkernels.ops import composed
-from vggkernels.ops.autograd import SLOPED, Recipe, fused_layer
-from vggkernels.ops.operators import backend_for
+from vggkernels.ops import convolution, other_dtypes
+from vggkernels.ops.activations import MASKED
+from vggkernels.ops.dispatch import route_for
+from vggkernels.ops.layer import Recipe, fused_layer, unfused
 from vggkernels.ops.options import Fused, fused
-from vggkernels.ops.primitives import NO_EPILOGUE
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Operand, broadcast, check_epilogue
 from vggkernels.runtime.operands import DTYPES, NAMES, check_types
 
+_NO_EPILOGUE = Epilogue()
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -37,7 +38,7 @@ def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked:
     wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
     if wide or scale is not None or slopes is not None:
         tensors = _widened(tensors, wide)
-    epilogue = NO_EPILOGUE
+    epilogue = _NO_EPILOGUE
     if wide or activation is not None or pool is not None or keep is not None:
         epilogue = Epilogue(activation, pool, keep, False, wide)
     if not layer.rank:
@@ -56,17 +57,16 @@ def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: N
     `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
     """
     if transformed():
-        return composed.unfused(layer, epilogue, tensors, numbers)
-    backend = backend_for(*tensors)
+        return unfused(layer, epilogue, tensors, numbers)
+    route = route_for(*tensors)
     if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        input, weight, bias, *rest = tensors
-        output, kept, _ = backend.forward(layer, input, weight, bias, epilogue, *rest, *numbers)
-    elif epilogue.keep == "after" and epilogue.activation in SLOPED:  # the gradient would need a third output
-        return composed.unfused(layer, epilogue, tensors, numbers)
+        output, kept, _ = convolution.forward(layer, epilogue, tensors, numbers, route)
+    elif epilogue.keep == "after" and epilogue.activation not in MASKED:  # the gradient would need a third output
+        return unfused(layer, epilogue, tensors, numbers)
     else:
         if epilogue.keep is not None:  # the node may replace it
             check_epilogue(epilogue, layer.rank)
-        output, kept = fused_layer(*tensors, Recipe.of(backend, layer, epilogue, numbers))
+        output, kept = fused_layer(*tensors, Recipe.of(layer, epilogue, numbers), route)
     return output, kept
 
 
@@ -143,5 +143,5 @@ def _not_floating(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | No
             return run(layer, input, weight, bias, fused())
 
     if input.is_complex():
-        return composed.complex_layer(real, input, weight, bias)
-    return composed.integer_layer(real, layer, input, weight, bias)
+        return other_dtypes.complex_layer(real, input, weight, bias)
+    return other_dtypes.integer_layer(real, layer, input, weight, bias)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from vggkernels.ops import layers
-from vggkernels.ops.operators import LIBRARY
+from vggkernels.ops import call
+from vggkernels.ops.dispatch import LIBRARY
 from vggkernels.ops.options import Fused, fused
 from vggkernels.planner.arguments import Layer
 from vggkernels.runtime import precision
@@ -49,7 +49,7 @@ def _layer(*arguments: Any) -> list[Tensor]:
     layer = Layer(rank, transposed, stride, padding, dilation, groups, output_padding, tf32, plan)
     keywords = {"scale": scale, "residual": residual, "alpha": alpha, "beta": beta, "flip": flip, "keep": keep}
     asked = fused(activation, pool, slope=slope if slopes is None else slopes, out_dtype=out_dtype, **keywords)
-    results = layers.run(layer, input, weight, bias, asked)
+    results = call.run(layer, input, weight, bias, asked)
     return list(results) if keep else [results]
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.compiler.gradients import Share, total
+from vggkernels.ops.shares import Share, total
 from vggkernels.planner.arguments import Shape
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.simt.distance import (
