@@ -15,11 +15,13 @@ from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
+OTHERS = ("resnet50", "mobilenet_v2", "densenet121", "convnext_tiny")
 RUNS = (
     "vgg16 --batch 16",
     "vgg16 --batch 16 --precision fp16 --layout NHWC",
     "vgg16 --batch 32 --precision bf16 --layout NHWC --backward",
     "lpips --batch 8 --size 256 --backward",
+    *(f"{name} --batch 32 --precision fp16 --layout NHWC --no-compile" for name in OTHERS),
 )
 
 

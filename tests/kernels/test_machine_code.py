@@ -14,7 +14,7 @@ from vggkernels import runtime
 
 pytestmark = pytest.mark.skipif(not runtime.HAS_CUDA, reason="needs a build with nvcc")
 
-OVERLAPPED_LAUNCH = re.compile(r"launch<(\w+)\b[^;{]*?Start::kOverlapped>")
+OVERLAPPED_LAUNCH = re.compile(r"launch<(?!kKernel)(\w+)\b[^;{]*?Start::kOverlapped>|run_walk<(\w+)<")
 FIRST_OVERLAPPING_ARCHITECTURE = 90
 WAIT = "ACQBULK"  # griddepcontrol.wait
 # Prefetches are not among these: they only fill L2, where all loads and stores meet.
@@ -85,7 +85,7 @@ def compiled(source, folder):
 
 def names_that_may_overlap(sources):
     texts = (path.read_text() for path in sources.rglob("*") if path.suffix in (".cu", ".cuh", ".h"))
-    return {name for text in texts for name in OVERLAPPED_LAUNCH.findall(text)}
+    return {name or walker for text in texts for name, walker in OVERLAPPED_LAUNCH.findall(text)}
 
 
 def spills(code):

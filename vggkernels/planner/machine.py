@@ -1,4 +1,4 @@
-"""What planning and the performance model know of a GPU. docs/model.md says where each number comes from."""
+"""What planning and the performance model know of a GPU. docs/files.md says what each number means."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from vggkernels.study import plots
 from vggkernels.study.report import claims, pictures, real_work, tables
 from vggkernels.study.report.evidence import Evidence, NotMeasured
 
-DOCUMENTS = ("README.md", "reports/README.md", "reports/layers.md", "docs/numerics.md", "docs/accelerate.md")
+DOCUMENTS = ("README.md", "reports/README.md", "reports/layers.md", "docs/functions.md", "docs/accelerate.md")
 PLACE = re.compile(r"(<!-- ([\w.-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 TABLES: dict[str, Callable[[Evidence], str]] = {

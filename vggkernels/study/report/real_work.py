@@ -48,6 +48,7 @@ def network_headline(evidence: Evidence) -> str:
     for result in evidence.networks().results:
         *peers, ours = result.contenders
         ratios = [text.ratio(peer.burst_us / ours.burst_us) for peer in peers]
+        ratios += [text.ABSENT] * (not result.request.compile)
         rows.append([network_table.title(result.request), text.microseconds(ours.burst_us), *ratios])
     return text.markdown(["Network", "vk.accelerate, µs", "Against eager", "Against torch.compile"], rows)
 

@@ -1,4 +1,4 @@
-"""The plans of the gathering mma.sync kernels. docs/gather-kernels.md describes them."""
+"""The plans of the gathering mma.sync kernels."""
 
 from __future__ import annotations
 

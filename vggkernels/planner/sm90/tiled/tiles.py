@@ -1,4 +1,4 @@
-"""The ways to cut an output into tiles that fill wgmma's N columns. docs/kernels.md has a picture of each."""
+"""The ways to cut an output into tiles that fill wgmma's N columns. docs/contributing.md has a picture."""
 
 from __future__ import annotations
 
