@@ -11,6 +11,7 @@ from typing import Literal
 from vggkernels.bench.files import Format
 from vggkernels.bench.layers import Layer
 from vggkernels.bench.outputs.text import printable
+from vggkernels.runtime.timing import Timing
 
 WORST_ELEMENT_FACTOR = 4
 
@@ -21,18 +22,6 @@ def _require_positive(record: object, *names: str) -> None:
     for name in names:
         if not getattr(record, name) > 0:
             raise ValueError(f"{name} must be positive")
-
-
-@dataclass(frozen=True)
-class Timing:
-    """`spread` is the interquartile range over the median, and None for a single sample."""
-
-    median_us: float
-    spread: float | None
-    samples: int
-
-    def __post_init__(self) -> None:
-        _require_positive(self, "median_us", "samples")
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,11 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-
-from vggkernels.bench.records import Timing
 
 ROUNDS = 9
 # A slow contender leaves the race once it has had this many samples and this many seconds, by either rule.
@@ -30,6 +29,19 @@ MOST_SETS = 64
 Timer = Callable[[], float]
 Sets = Sequence[tuple[Tensor, ...]]
 Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`spread` is the interquartile range over the median, and None for a single sample."""
+
+    median_us: float
+    spread: float | None
+    samples: int
+
+    def __post_init__(self) -> None:
+        if not (self.median_us > 0 and self.samples > 0):
+            raise ValueError("median_us and samples must be positive")
 
 
 def sets_for_cold_cache(traffic_bytes: int, l2_bytes: int) -> int:

@@ -9,8 +9,8 @@ import torch
 from vggkernels.bench.layers import PRECISIONS, Precision
 from vggkernels.bench.measuring.switches import computing_in
 from vggkernels.bench.outputs import text
-from vggkernels.bench.records import Ceilings, Measurement, Report, Timing
-from vggkernels.runtime.timing import gpu_timer, race
+from vggkernels.bench.records import Ceilings, Measurement, Report
+from vggkernels.runtime.timing import Timing, gpu_timer, race
 
 COPY_BYTES = 1 << 30
 MATRIX_SIDE = 8192

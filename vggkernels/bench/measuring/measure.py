@@ -18,10 +18,10 @@ from vggkernels.bench.measuring import checking, hardware, peers
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.measuring.peers import Contender, Operands, random_operands
 from vggkernels.bench.measuring.switches import autotuning, computing_in
-from vggkernels.bench.records import Error, Measurement, Report, Role, Timing
+from vggkernels.bench.records import Error, Measurement, Report, Role
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.study.launch import StudyLaunch
-from vggkernels.runtime.timing import GraphTimer, gpu_timer, race, wall_timer
+from vggkernels.runtime.timing import GraphTimer, Timing, gpu_timer, race, wall_timer
 
 STUDY_ERROR_LIMIT = 1e-5  # one running fp32 sum over as many as 25,088 products
 EAGER_CALLS = 24

@@ -23,8 +23,9 @@ from vggkernels.bench.measuring import checking, hardware, switches
 from vggkernels.bench.measuring.measure import counted, today
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.outputs import text
-from vggkernels.bench.records import Environment, Error, Timing
+from vggkernels.bench.records import Environment, Error
 from vggkernels.runtime import timing
+from vggkernels.runtime.timing import Timing
 
 ALGORITHMS = 10  # that cuDNN tries: PyTorch's default
 MODES = {  # the precision, the layout, and whether the gradients are computed

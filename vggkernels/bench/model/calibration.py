@@ -19,12 +19,11 @@ from vggkernels.bench.measuring.trials import Trial, by_case
 from vggkernels.bench.model.predictions import estimate
 from vggkernels.bench.model.probes import launches, probes
 from vggkernels.bench.model.probes.pairs import Probe
-from vggkernels.bench.records import Timing
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.study.microbench import Microbench, MicrobenchPlan
-from vggkernels.runtime.timing import GraphTimer, race
+from vggkernels.runtime.timing import GraphTimer, Timing, race
 
 THREADS = 1024
 IN_FLIGHT = 8  # as in csrc/study/microbench.cu
