@@ -42,22 +42,20 @@ VK_PORTABLE Real sigmoid(Real x) {
   return reciprocal(1 + power_of_two(Real(-kLog2E) * x));
 }
 
-// The normal distribution function. For floats, the logarithm of its tail is a polynomial to within 5e-8 of the result,
-// which takes half the instructions of erff.
+// The normal distribution function. For floats, the logarithm of its tail is a polynomial, with these coefficients from
+// the highest down. That takes half the instructions of erff.
+template <typename... Coefficients>
+VK_PORTABLE float normal_share_by(float x, float log2_tail, Coefficients... coefficients) {
+  ((log2_tail = log2_tail * fabsf(x) + coefficients), ...);
+  const float tail = power_of_two(log2_tail);
+  return x < 0 ? tail : 1 - tail;
+}
+
 VK_PORTABLE double normal_share(double x) { return erfc(x * -0.7071067811865476) / 2; }
 
-VK_PORTABLE float normal_share(float x) {
-  const float t = fabsf(x);
-  float log2_tail = -9.89129489e-07f;
-  log2_tail = log2_tail * t + 1.75135974e-05f;
-  log2_tail = log2_tail * t - 8.63587557e-05f;
-  log2_tail = log2_tail * t - 3.61855113e-04f;
-  log2_tail = log2_tail * t + 7.32853077e-03f;
-  log2_tail = log2_tail * t - 5.26550487e-02f;
-  log2_tail = log2_tail * t - 4.59165365e-01f;
-  log2_tail = log2_tail * t - 1.15110886f;
-  const float tail = power_of_two(log2_tail * t - 1);
-  return x < 0 ? tail : 1 - tail;
+VK_PORTABLE float normal_share(float x) {  // to within 5e-8
+  return normal_share_by(x, -9.89129489e-07f, 1.75135974e-05f, -8.63587557e-05f, -3.61855113e-04f, 7.32853077e-03f,
+                         -5.26550487e-02f, -4.59165365e-01f, -1.15110886f, -1.f);
 }
 
 // The values of `Activation` that a functor computes.
@@ -96,6 +94,10 @@ struct Gelu : Computes<Activation::kGelu> {
   static constexpr double kPeakDensity = 0.3989422804014327;
 
   static VK_PORTABLE auto value(auto x, auto) { return x * normal_share(x); }
+  static VK_PORTABLE float value_for_16_bits(float x) {  // to within 7e-7
+    return x * normal_share_by(x, -5.02870828e-04f, 7.30067982e-03f, -5.23880650e-02f, -4.59368184e-01f, -1.15107016f,
+                               -1.f);
+  }
   static VK_PORTABLE auto backward(auto gradient, auto x, auto) {
     using Real = decltype(x);
     return gradient * (normal_share(x) + x * Real(kPeakDensity) * power_of_two(Real(-kLog2E / 2) * x * x));
@@ -142,6 +144,16 @@ struct Tanh : Computes<Activation::kTanh> {
   static VK_PORTABLE auto value(auto x, auto) { return std::tanh(x); }
   static VK_PORTABLE auto backward(auto gradient, auto x, auto) { return gradient * (1 - std::tanh(x) * std::tanh(x)); }
 };
+
+// A functor may have a shorter formula for operands of 16 bits.
+template <typename Operand>
+VK_PORTABLE float value_for(auto function, float x, float slope) {
+  if constexpr (sizeof(Operand) == 2 && requires { function.value_for_16_bits(x); }) {
+    return function.value_for_16_bits(x);
+  } else {
+    return function.value(x, slope);
+  }
+}
 
 template <typename... Functors>
 struct ActivationList {

@@ -26,11 +26,17 @@ struct Steps {
 // registers.
 enum class Instance { kAny, kSaved, kMask, kUnpool };
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kConvertsBfloat16 = true;
+#else
+constexpr bool kConvertsBfloat16 = false;  // rounding by hand takes further registers
+#endif
+
 template <typename T, Instance kInstance>
 struct Pointwise : Phases {
   static constexpr bool kSaved = kInstance == Instance::kSaved, kAny = kSaved || kInstance == Instance::kAny;
   static constexpr bool kBefore = kAny, kAfter = true;
-  static constexpr int kResidentBlocks = kAny ? 2 : 3;
+  static constexpr int kResidentBlocks = kSaved && std::is_same_v<T, Bfloat16> && !kConvertsBfloat16 ? 1 : kAny ? 2 : 3;
   using MaskBytes = uint32_t[kTilePixels];
 
   struct Corner {

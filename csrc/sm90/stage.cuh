@@ -30,7 +30,8 @@ __device__ __forceinline__ int first_channel_of_thread() {
   return thread / kWarp * 16 + thread % kWarp / 4;
 }
 
-// One copy of the epilogue serves every width of wgmma. It leaves off after the last group of octets that has sums.
+// The epilogue may have more accumulators than wgmma filled. It leaves off after the last group of octets that has
+// sums.
 template <int kCount, typename Action>
 __device__ __forceinline__ void each_octet(int columns, const Action& action) {
   constexpr int kTogether = 4;
@@ -50,15 +51,16 @@ class ChannelTerms {
     VK_EACH(i, 2) bias_[i] = s.rank == 0 ? out.epilogue.as<T>().fetch_bias(channel(out, group_channel, i)) : 0;
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount]) const {
+  template <typename List, int kCount>
+  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount],
+                                        int columns) const {
     typename Epilogue<T>::Channel own[2];
     VK_EACH(i, 2) own[i] = a.output.epilogue.as<T>().channel(channel(a.output, group_channel, i), bias_[i]);
-    Activations::with(a.output.early, [&](auto function) {
-      each_octet<kCount>(a.plan.columns, [&](int octet) {
+    List::with(a.output.early, [&](auto function) {
+      each_octet<kCount>(columns, [&](int octet) {
         VK_EACH(i, 4) {
           const auto [scale, bias, slope] = own[i / 2];
-          d[octet * 4 + i] = function.value(fmaf(d[octet * 4 + i], scale, bias), slope);
+          d[octet * 4 + i] = value_for<T>(function, fmaf(d[octet * 4 + i], scale, bias), slope);
         }
       });
     });
@@ -95,11 +97,17 @@ __device__ __forceinline__ void stage(const float (&d)[kCount], int columns, boo
   });
 }
 
+// Whether the store has an activation to apply that is no floor, in a kernel that has those of the list.
+template <typename List>
+__device__ __forceinline__ bool needs_floats(const Destination& out) {
+  return !std::is_same_v<List, Floors> && !Floors::has(out.late);
+}
+
 // The late activation on rows of floats. Row i starts at the output's channel `first_channel(i)`.
-template <typename T, int kRows, int kWidth, typename First>
+template <typename T, typename List, int kRows, int kWidth, typename First>
 __device__ __forceinline__ void activate_late(const Destination& out, float (&rows)[kRows][kWidth],
                                               const First& first_channel) {
-  Activations::with(out.late, [&](auto function) {
+  List::with(out.late, [&](auto function) {
     VK_EACH(c, kWidth) VK_EACH(i, kRows) {
       const float slope = out.epilogue.as<T>().slope_of(min(first_channel(i) + c, out.channels - 1));
       rows[i][c] = function.value(rows[i][c], slope);

@@ -9,7 +9,7 @@
 
 namespace vk::sm90 {
 
-template <typename T>
+template <typename T, typename List>
 class GeneralStore {
  public:
   __device__ __forceinline__ GeneralStore(const TileScheduler& s, const Job& part, uint32_t buffer)
@@ -176,7 +176,7 @@ class GeneralStore {
 
   // Ends with the values as they will be stored, where a mask depends on them.
   __device__ __forceinline__ void activate(const Batch& batch, Rows& rows) const {
-    activate_late<T>(out_, rows, [&](int) { return batch.channel; });
+    activate_late<T, List>(out_, rows, [&](int) { return batch.channel; });
     if (to_.masking == Mask::kWrite && plan_.float_stage && !floats()) {
       each(rows, [](float& v, int, int) { v = float(T(v)); });
     }

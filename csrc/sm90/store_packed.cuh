@@ -36,7 +36,7 @@ struct MaskBits {
 
 __device__ __forceinline__ uint4 operator&(uint4 a, uint4 b) { return {a.x & b.x, a.y & b.y, a.z & b.z, a.w & b.w}; }
 
-template <typename T>
+template <typename T, typename List>
 class PackedStore {
  public:
   __device__ __forceinline__ PackedStore(const TileScheduler& s, const Job& part, uint32_t buffer)
@@ -120,7 +120,7 @@ class PackedStore {
     uint4 values[kCorners];
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) masks[i] = masked && batch.pixel[i] >= 0 ? *mask_of(batch.pixel[i]) : 0;
-    if (kStep != Step::kPool && (to_.residual.data != nullptr || !Floors::has(out_.late))) {
+    if (kStep != Step::kPool && (to_.residual.data != nullptr || needs_floats<List>(out_))) {
       compute_in_floats<kStep>(batch, masks, values);
     } else {
 #pragma unroll
@@ -156,9 +156,9 @@ class PackedStore {
       unpack_vector<T>(values[i], others);
       VK_EACH(c, kWidth) rows[i][c] = fmaf(adds ? out_.epilogue.beta : 0, others[c], rows[i][c]);
     }
-    if (kStep == Step::kPixels && !Floors::has(out_.late)) {
+    if (kStep == Step::kPixels && needs_floats<List>(out_)) {
       if (to_.keep == Keep::kBefore) VK_EACH(i, kCorners) store(to_.kept, batch.pixel[i], pack_vector<T>(rows[i]));
-      activate_late<T>(out_, rows, [&](int) { return channel_; });
+      activate_late<T, List>(out_, rows, [&](int) { return channel_; });
     }
     VK_EACH(i, kCorners) values[i] = pack_vector<T>(rows[i]);
   }

@@ -6,7 +6,7 @@
 
 namespace vk::sm90 {
 
-template <typename S, typename T>
+template <typename S, typename T, typename List>
 class PlainStore {
  public:
   __device__ __forceinline__ PlainStore(const TileScheduler& s, const Job& part, uint32_t buffer)
@@ -90,14 +90,14 @@ class PlainStore {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], others[i]);
     }
-    if (sizeof(S) == 4 && !Floors::has(out_.late)) return activate(pieces, values);
+    if (sizeof(S) == 4 && needs_floats<List>(out_)) return activate(pieces, values);
     VK_EACH(i, kBatch) values[i] = Floor<S>(out_.late)(values[i]);
   }
 
   __device__ __forceinline__ void activate(const Piece (&pieces)[kBatch], uint4 (&values)[kBatch]) const {
     float rows[kBatch][kPerVector<float>];
     VK_EACH(i, kBatch) unpack_vector<float>(values[i], rows[i]);
-    activate_late<T>(out_, rows, [&](int i) { return out_.channels - pieces[i].channels; });
+    activate_late<T, List>(out_, rows, [&](int i) { return out_.channels - pieces[i].channels; });
     VK_EACH(i, kBatch) values[i] = pack_vector<float>(rows[i]);
   }
 

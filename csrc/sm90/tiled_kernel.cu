@@ -35,19 +35,10 @@ template <int... kColumns>
 struct Widths {
   static constexpr int kWidest = std::max({kColumns...});
 
-  // Each width has a main loop of its own, and all leave their sums in the same registers for one epilogue.
-  template <Math kMath>
-  static __device__ __forceinline__ void multiply(int columns, float (&sums)[kWidest / 2], const TapWalk<kMath>& walk,
-                                                  const Turn& turn) {
-    if (!((columns == kColumns && (multiply<kColumns / 2>(sums, walk, turn), true)) || ...)) __trap();
-  }
-
-  template <int kCount, Math kMath>
-  static __device__ __forceinline__ void multiply(float (&sums)[kWidest / 2], const TapWalk<kMath>& walk,
-                                                  const Turn& turn) {
-    float own[kCount] = {};
-    accumulate_job(own, walk, turn);
-    VK_EACH(i, kWidest / 2) sums[i] = i < kCount ? own[i] : 0;
+  // Calls `action` with the width as a compile-time constant.
+  template <typename Action>
+  static __device__ __forceinline__ void with(int columns, const Action& action) {
+    if (!((columns == kColumns && (action(std::integral_constant<int, kColumns>{}), true)) || ...)) __trap();
   }
 };
 
@@ -59,7 +50,7 @@ using WidthsOf =
                                           Widths<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>>>;
 
 // One of the two warpgroups that multiply and store.
-template <Math kMath, int kInputWarps>
+template <Math kMath, int kInputWarps, typename List>
 struct Group {
   using T = Element<kMath>;
   using Columns = WidthsOf<kMath, kInputWarps>;
@@ -98,23 +89,37 @@ struct Group {
   __device__ __forceinline__ bool floats() const { return sizeof(T) == 4 || plan.float_stage; }
 
   __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_round) const {
-    if (plan.has_extras() && s.rank == 0) GeneralStore<T>(s.anew(), part, buffer).prefetch();
+    if (plan.has_extras() && s.rank == 0) GeneralStore<T, List>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
     const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
-    float sums[Columns::kWidest / 2];
-    Columns::multiply(plan.columns, sums, walk, multiply_turn(job));
-    channels.apply(s.a, part.channel, sums);
-    await_stage(job);
-    fill_stage(sums);
+    if constexpr (std::is_same_v<List, Floors>) {
+      Columns::with(plan.columns, [&](auto columns) {
+        float sums[columns.value / 2] = {};
+        accumulate_job(sums, walk, multiply_turn(job));
+        fill_stage(sums, columns.value, channels, job, part);
+      });
+    } else {
+      float widest[Columns::kWidest / 2];
+      Columns::with(plan.columns, [&](auto columns) {
+        float sums[columns.value / 2] = {};
+        accumulate_job(sums, walk, multiply_turn(job));
+        VK_EACH(i, Columns::kWidest / 2) widest[i] = i < columns.value / 2 ? sums[i] : 0;
+      });
+      fill_stage(widest, plan.columns, channels, job, part);
+    }
     if (plan.copies()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
     store(part);
   }
 
-  __device__ __forceinline__ void fill_stage(const float (&sums)[Columns::kWidest / 2]) const {
+  template <int kCount>
+  __device__ __forceinline__ void fill_stage(float (&sums)[kCount], int columns, const ChannelTerms<T>& channels,
+                                             int job, const Job& part) const {
+    channels.template apply<List>(s.a, part.channel, sums, columns);
+    await_stage(job);
     if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, plan.part.x, buffer);
-    if (floats()) return stage<float>(sums, plan.columns, plan.copies(), buffer);
-    stage<T>(sums, plan.columns, plan.copies(), buffer);
+    if (floats()) return stage<float>(sums, columns, plan.copies(), buffer);
+    stage<T>(sums, columns, plan.copies(), buffer);
   }
 
   __device__ __forceinline__ void store(const Job& part) const {
@@ -122,13 +127,13 @@ struct Group {
       if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
       if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.store == Store::kGeneral) {
-      GeneralStore<T>(s.anew(), part, buffer).run();
+      GeneralStore<T, List>(s.anew(), part, buffer).run();
     } else if (plan.store == Store::kPacked) {
-      PackedStore<T>(s.anew(), part, buffer).run();
+      PackedStore<T, List>(s.anew(), part, buffer).run();
     } else if (floats()) {
-      PlainStore<float, T>(s, part, buffer).run();
+      PlainStore<float, T, List>(s, part, buffer).run();
     } else {
-      PlainStore<T, T>(s, part, buffer).run();
+      PlainStore<T, T, List>(s, part, buffer).run();
     }
     __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
@@ -164,7 +169,10 @@ __device__ __forceinline__ void convert_with_loader(const TileScheduler& s, Pipe
   convert_inputs<kMath, Loader::kPlanes>(s, inputs, warp);
 }
 
-template <Math kMath, int kInputWarps>
+// There is one kernel for the floors, and one for all activations. In the first, each main loop runs straight on into
+// an epilogue of its own, since a small layer would feel every jump to cold code. The second has one that all widths
+// share.
+template <Math kMath, int kInputWarps, typename List>
 __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __grid_constant__ TiledArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const TiledPlan& plan = a.plan;
@@ -181,13 +189,14 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   fence_async_proxy();
   __syncthreads();
 
+  constexpr bool kMovesRegisters = kInputWarps == kManyInputWarps || !std::is_same_v<List, Floors>;
   if (warp < kWeightWarp) {
-    grow_registers<group_registers(kInputWarps)>();
+    if constexpr (kMovesRegisters) grow_registers<group_registers(kInputWarps)>();
     const int group = warp / kGroupWarps;
     const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
-    Group<kMath, kInputWarps>{s, plan, inputs, weights, buffer, stage_free, group}.run();
+    Group<kMath, kInputWarps, List>{s, plan, inputs, weights, buffer, stage_free, group}.run();
   } else {
-    shrink_registers<producer_registers(kInputWarps)>();
+    if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps)>();
     if (warp == kWeightWarp) {
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
     } else if (plan.loader == Loader::kTma) {
@@ -205,8 +214,11 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
 template <Math kMath, int kInputWarps>
 void launch_with(const TiledArguments& arguments, const Call& call) {
   const TiledPlan& plan = arguments.plan;
-  launch<tiled<kMath, kInputWarps>, Start::kOverlapped>(
-      {plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks}, call, arguments);
+  const LaunchShape shape{plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks};
+  if (Floors::has(arguments.output.epilogue.activation)) {
+    return launch<tiled<kMath, kInputWarps, Floors>, Start::kOverlapped>(shape, call, arguments);
+  }
+  launch<tiled<kMath, kInputWarps, Activations>, Start::kOverlapped>(shape, call, arguments);
 }
 
 }  // namespace

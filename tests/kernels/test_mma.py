@@ -10,7 +10,7 @@ import pytest
 import simulator
 import torch
 from oracle import ERROR_LIMITS, PRECISIONS, assert_same, error, float64, following, integers, layer, normals, ours
-from test_memory import VIEWS, among_nans, shifted
+from views import VIEWS, among_nans, shifted
 
 from vggkernels import runtime
 from vggkernels.planner.machine import H100

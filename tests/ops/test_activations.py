@@ -24,7 +24,8 @@ VARIANTS = {"alone": {}, "pool": {"pool": 2, "keep": "before"}, "kept after": {"
 def through_identity(name, x):
     """Our activation of x, and its derivative."""
     x = x.detach().requires_grad_()
-    y = vk.conv1d(x.view(1, 1, -1), x.new_ones(1, 1, 1), activation=name, plan=vk.Plan(kernel="direct")).flatten()
+    plans = [vk.Plan(kernel="direct"), vk.Plan(direction="input_gradient", kernel="direct")]
+    y = vk.conv1d(x.view(1, 1, -1), x.new_ones(1, 1, 1), activation=name, plan=plans).flatten()
     return y, torch.autograd.grad(y, x, torch.ones_like(y))[0]
 
 
@@ -104,7 +105,7 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize(("activation", "words"), SPELLINGS)
-def test_accelerate_fuses_it(device, activation, words):
-    model = Written(lambda m, x: m.b(activation(m.a(x) * 8))).to(device)
-    first, _ = check(model, images(2, WIDTH, 6, 7, device=device, grad=True))
+def test_accelerate_fuses_it(activation, words):
+    model = Written(lambda m, x: m.b(activation(m.a(x) * 8)))
+    first, _ = check(model, images(2, WIDTH, 6, 7, grad=True))
     assert first.parts == ("bias", "×8", *filter(None, [words]))

@@ -10,6 +10,7 @@ import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.planner.constraints import DIRECTIONS
 from vggkernels.planner.machine import H100
+from vggkernels.planner.problem import Form
 from vggkernels.runtime import cache, launch
 
 DEEP = replace(LARGE["3x3"], input=(1, 256, 14, 14), weight=(128, 256, 3, 3))
@@ -35,10 +36,11 @@ def plans_of(call, tensors):
 
 def launched(call, tensors, **keywords):
     """The kernel of each direction."""
-    with runtime.recording() as plans:
+    ran = {}
+    with runtime.observing(lambda plan, problem, _: "pointwise" in plan.kernel or ran.update({problem.form: plan})):
         outputs = call.ours(tensors, **keywords)
         gradients(outputs, tensors, outputs)
-    return [plan for plan in plans if "pointwise" not in plan.kernel]
+    return [*(plan for form, plan in ran.items() if form is not Form.weight_gradient), ran[Form.weight_gradient]]
 
 
 def test_the_host_has_one_plan_and_says_why():

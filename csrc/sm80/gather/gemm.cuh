@@ -200,8 +200,10 @@ class Gemm {
   WarpSums sums_;
 };
 
+// Split sums need more registers, and so do Turing's shorter products.
 template <Math kMath, typename Shape, typename Role>
-__global__ void __launch_bounds__(kThreads, kMath == Math::kSplit ? 2 : Shape::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads,
+                                  (kMath == Math::kSplit ? 2 : Shape::kResidentBlocks) - !kHasMma<Math::kTf32>)
     gathered_product(const __grid_constant__ GemmArguments<Element<kMath>> a) {
   if (!kHasMma<kMath>) return __trap();
   Gemm<kMath, Shape, Role>(a).run();

@@ -6,7 +6,7 @@ from math import gcd
 
 from vggkernels.planner.estimate import CROWDED, SECTOR_BYTES, slowest
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, ceil_div
-from vggkernels.planner.problem import VECTOR_BYTES, Activation, Mask
+from vggkernels.planner.problem import VECTOR_BYTES, Mask
 from vggkernels.planner.sm90.tiled.cost.loop import LOADERS, Chunk
 from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import Loader
@@ -18,9 +18,6 @@ SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overla
 # In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
 PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
-# Counted from the machine code: most activations take two special functions for each value, at four lanes a cycle.
-ACTIVATION_COLUMN_NS = 4.0
-FREE_ACTIVATIONS = (Activation.none, Activation.relu, Activation.leaky_relu, Activation.prelu)
 
 
 def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
@@ -30,8 +27,6 @@ def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
     """
     costs, slots = work.machine.costs, work.plan.shared.stages.slots
     working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
-    if work.problem.activation not in FREE_ACTIVATIONS:
-        working += work.plan.tiling.columns * ACTIVATION_COLUMN_NS / work.plan.ranks
     if not work.plan.store.copies:
         working += _emptying_stage(work) + _adding_ranks(work)
     if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
