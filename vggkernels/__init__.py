@@ -1,7 +1,7 @@
 """Convolution and linear layers on our own kernels. Only the names in `__all__` are public."""
 
 from vggkernels.choices import plans
-from vggkernels.compiler.capture import accelerate
+from vggkernels.compiler.accelerate import _accelerated_copy, accelerate, disabled, restore  # noqa: F401
 from vggkernels.explain import explain
 from vggkernels.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
 from vggkernels.planner.constraints import Plan
@@ -16,7 +16,9 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "disabled",
     "explain",
     "linear",
     "plans",
+    "restore",
 ]

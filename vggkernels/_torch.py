@@ -8,7 +8,10 @@ from __future__ import annotations
 import functools
 import operator
 import pkgutil
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -73,14 +76,27 @@ set_versions = _private("torch._C:_autograd._unsafe_set_version_counter")
 # These have no public counterpart.
 without_torch_functions = _private("torch._C:DisableTorchFunction")
 without_subclass_functions = _private("torch._C:DisableTorchFunctionSubclass")
-has_context = _private("torch._C:_cuda_hasPrimaryContext")  # every public question opens one
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 linear_relu: Callable[..., torch.Tensor] = _private("torch:_addmm_activation")  # cuBLAS's fused call
+saved_tensors_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")  # as checkpointing sets them
+current_backward = _private("torch._C:_current_graph_task_id")  # -1 outside a backward pass
+any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")
+is_fx_tracing = _private("torch.fx._symbolic_trace:is_fx_tracing")
+raw_saved_tensors = operator.attrgetter(_attribute("torch._C:_FunctionBase._raw_saved_tensors"))
+call_with_hooks = operator.attrgetter(_attribute("torch.nn:Module._call_impl"))
+CALL = _attribute("torch.nn:Module._compiled_call_impl")  # where `Module.compile` puts what a call runs
 REPLICATE = _attribute("torch.nn:Module._replicate_for_data_parallel")  # how DataParallel copies a module
+
+calling_frame = sys._getframe  # `Module.__call__` does not say which module it calls for
 
 # Dynamo takes a second to import, and has no public way to register a backend or to change its settings.
 register_backend = _on_use("torch._dynamo:register_backend")
-_settings_patcher = _on_use("torch._dynamo:config._make_closure_patcher")
+_patch_settings = _on_use("torch._dynamo:config.patch")
+_patch_shapes = _on_use("torch.fx.experimental._config:patch")
+skip_code = _on_use("torch._dynamo.eval_frame:skip_code")
+traced_code = _on_use("torch._guards:TracingContext.get_traced_code")
+dynamo_callback = _private("torch._C:_dynamo.eval_frame.get_eval_frame_callback")  # None unless Dynamo is watching
+_set_dynamo_callback = _private("torch._C:_dynamo.eval_frame.set_eval_frame")
 _disable_dynamo = _on_use("torch._compile:_disable_dynamo")
 _divide = _private("torch._meta_registrations:div_rtn")
 
@@ -113,18 +129,31 @@ def without_dynamo(function: Callable[..., Any]) -> Any:
         return lambda *arguments: _disable_dynamo(function)(*arguments)
 
 
-def with_capture_settings(compiled: Callable[..., Any], **settings: Any) -> Callable[..., Any]:
-    """`compiled`, with these settings of Dynamo in force during each call."""
-    apply_settings, shapes = _settings_patcher(**settings), pkgutil.resolve_name("torch._meta_registrations")
+def run_captured(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a capture of `function` whose guards hold, or else its Python. A compiled function's wrapper takes longer."""
+    before = _set_dynamo_callback(False)
+    try:
+        return function(*arguments)
+    finally:
+        _set_dynamo_callback(before)
 
-    def call(*inputs: Any, **keywords: Any) -> Any:
-        # PyTorch 2.11 sizes a pool's output with a guard on each side's parity, which would cost a capture for each.
-        # Both divisions give the same values, and every thread puts back the one that PyTorch came with.
-        restore, shapes.div_rtn = apply_settings(), operator.floordiv
+
+_capturing = threading.RLock()  # the settings are global, so threads must put them back in order
+
+
+@contextmanager
+def capture_settings(**settings: Any) -> Iterator[None]:
+    """These settings of Dynamo, and sizes with as few guards as can be."""
+    shapes = pkgutil.resolve_name("torch._meta_registrations")
+    with _capturing, _patch_settings(**settings), _patch_shapes(use_duck_shape=False):
+        # PyTorch 2.11 sizes a pool's output with a guard on each side's parity. Both divisions give the same values.
+        vars(shapes)["div_rtn"] = operator.floordiv
         try:
-            return compiled(*inputs, **keywords)
+            yield
         finally:
-            shapes.div_rtn = _divide
-            restore()
+            vars(shapes)["div_rtn"] = _divide
 
-    return call
+
+def call_hooked(module: Any, inputs: Any, keywords: Any) -> Any:
+    """What a module's call does, in a form that Dynamo can trace."""
+    return module._call_impl(*inputs, **keywords)

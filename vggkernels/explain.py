@@ -4,89 +4,126 @@ from __future__ import annotations
 
 import textwrap
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from vggkernels import _torch, runtime
-from vggkernels.compiler.capture import Accelerated
+from vggkernels.compiler.accelerate import install, is_accelerated
+from vggkernels.compiler.capture import Acceleration
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.compiler.observer import Left, Running, observing
+from vggkernels.compiler.observer import Event, Graph, InPython, Left, Running, observing
 from vggkernels.compiler.snapshot import restored
 from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
-from vggkernels.planner.problem import Form, Problem
+from vggkernels.planner.problem import Dims, Form, Problem
 from vggkernels.planner.registry import why_direct
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-RUNNERS_UP = 2
+RUNNERS_UP, COSTLIEST = 2, 5
 INDENT, WIDTH = "   ", 110
+_BACKWARD, _WHOLE = "backward", "the whole model"
 
 
 def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> str:
-    """Call `function_or_model` once, without gradients, and say which of our kernels ran, and why.
+    """Call `function_or_model` once, and say how much of it ran on our kernels, on which, and why.
 
     For a model it also says what `accelerate` fuses and what it leaves, whether or not it has been applied.
+    A module in train mode also goes through a backward pass, unless gradients are switched off.
     The model, the inputs and the random generators are left as they were.
     The text is for people to read, and its wording may change.
     """
     if not callable(function_or_model):
         raise TypeError(f"function_or_model must be callable, not {type(function_or_model).__name__}")
-    paragraphs: list[list[str]] = []
-    left: list[Left] = []
-    names: list[str] = []  # of the layer that the next launch belongs to
-    caller = threading.get_ident()
+    module = function_or_model if isinstance(function_or_model, nn.Module) else None
+    trains = module is not None and module.training and torch.is_grad_enabled()
+    account = _Account()
+    with restored(function_or_model, (inputs, keywords)), runtime.observing(account.launch), observing(account.event):
+        if module is not None and not any(map(is_accelerated, module.modules())):
+            install(module, "", Acceleration(inductor=False))  # until the module is restored
+        with torch.set_grad_enabled(trains):
+            outputs = function_or_model(*inputs, **keywords)
+        if module is not None and trains:
+            account.backward(outputs, module)
+    return "\n".join([*_summary(account.events), *account.lines(), *_left_lines(account.events)])
 
-    def observe(plan: Plan, problem: Problem, machine: Machine | None) -> None:
-        if threading.get_ident() == caller:
+
+class _Account:
+    """Collects what this thread's call does."""
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self._paragraphs: list[list[str]] = []
+        self._label, self._caller = "", threading.get_ident()
+
+    def launch(self, plan: Plan, problem: Problem, machine: Machine | None) -> None:
+        if threading.get_ident() == self._caller:
             call, *details = _lines(plan, problem, machine)
-            paragraphs.append([f"{names.pop()}: {call}" if names else call, *details])
+            self._paragraphs.append([f"{self._label}: {call}" if self._label else call, *details])
+            self._label = self._label if self._label == _BACKWARD else ""
 
-    def note_event(event: Running | Left) -> None:
-        if isinstance(event, Left):
-            left.append(event)
-        elif isinstance(step := event.step, LayerStep):
-            names.append(" + ".join((step.name, *step.parts)))
-        else:
-            paragraphs.append([f"{step.name}: {step.parts[0]}, {_sides(event.operands[0].shape)}", "kernel: distance"])
+    def event(self, event: Event) -> None:
+        if self._label == _BACKWARD:  # a checkpoint's recomputation
+            return
+        self.events.append(event)
+        if isinstance(event, Running) and isinstance(step := event.step, LayerStep):
+            self._label = " + ".join((step.name, *step.parts))
+        elif isinstance(event, Running):
+            call = f"{event.step.name}: {event.step.parts[0]}, {_sides(event.operands[0].shape)}"
+            self._paragraphs.append([call, "kernel: distance"])
 
-    with (
-        restored(function_or_model, (inputs, keywords)),
-        runtime.observing(observe),
-        observing(note_event),
-        torch.no_grad(),
-    ):
-        _accelerated(function_or_model)(*inputs, **keywords)
-    lines = [f"{number}. " + "\n   ".join(paragraph) for number, paragraph in enumerate(paragraphs, start=1)]
-    return "\n".join([*(lines or ["No call of our kernels was made."]), *_left_lines(left)])
+    def backward(self, outputs: Any, module: nn.Module) -> None:
+        """To the parameters alone, and without touching their `grad`."""
+        ends = [each for each in _torch.tree_leaves(outputs) if isinstance(each, torch.Tensor) and each.requires_grad]
+        starts, self._label = [each for each in module.parameters() if each.requires_grad], _BACKWARD
+        if ends and starts:
+            with torch.autograd.set_multithreading_enabled(False):
+                try:
+                    torch.autograd.grad(ends, starts, list(map(torch.ones_like, ends)), True, allow_unused=True)
+                except RuntimeError as error:  # as under reentrant checkpointing
+                    self._paragraphs.append([f"The backward pass could not be followed: {error}"])
+
+    def lines(self) -> list[str]:
+        numbered = enumerate(self._paragraphs, start=1)
+        lines = [f"{number}. " + f"\n{INDENT}".join(paragraph) for number, paragraph in numbered]
+        return lines or ["No call of our kernels was made."]
 
 
-def _accelerated(model: Any) -> Any:
-    """A model with layers of PyTorch's is captured for this one call, and stays as it was."""
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    captured = any(isinstance(module.forward, Accelerated) or _torch.is_compiled(module) for module in modules)
-    has_layers = any(isinstance(module, _LAYERS) for module in modules)
-    return Accelerated(model, inductor=False) if has_layers and not captured else model
+def _summary(events: Sequence[Event]) -> list[str]:
+    """Nothing for a call that captured no graph and tried none."""
+    graphs, left = (
+        [each for each in events if isinstance(each, Graph)],
+        [each for each in events if isinstance(each, Left)],
+    )
+    in_python = dict.fromkeys(each for each in events if isinstance(each, InPython))
+    if not graphs and not in_python:
+        return []
+    layers = sum(isinstance(each, Running) and isinstance(each.step, LayerStep) for each in events)
+    taken = sum(graph.taken_flop for graph in graphs)
+    share = taken / max(taken + sum(layer.flop for layer in left), 1)
+    work = sum((Counter(graph.other_work) for graph in graphs), Counter[str]())
+    names = dict.fromkeys(graph.name or _WHOLE for graph in graphs)
+    lines = [f"Our kernels ran {layers} of {layers + len(left)} captured layers, with {share:.0%} of their arithmetic."]
+    lines += _wrapped(f"Graphs ({len(names)}): ", names)
+    lines += [f"{each.name or _WHOLE} runs as Python, because {each.why}" for each in in_python]
+    costliest = [f"{name} {time / 1e3:,.0f} µs" for name, time in work.most_common(COSTLIEST)]
+    return [*lines, *_wrapped("PyTorch's costliest work in those graphs, as modelled for an H100: ", costliest), ""]
 
 
-def _left_lines(left: Iterable[Left]) -> list[str]:
+def _wrapped(opening: str, items: Iterable[str]) -> list[str]:
+    return textwrap.wrap(", ".join(items), initial_indent=opening, subsequent_indent=INDENT, width=WIDTH)
+
+
+def _left_lines(events: Iterable[Event]) -> list[str]:
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
-    for name, why in left:
-        reasons[why][name] = None
-    lines = []
-    for why, layers in reasons.items():
-        lines += [
-            f"Left with PyTorch: {why}",
-            *textwrap.wrap(", ".join(layers), initial_indent=INDENT, subsequent_indent=INDENT, width=WIDTH),
-        ]
-    return lines
+    for layer in (each for each in events if isinstance(each, Left)):
+        reasons[layer.why][layer.name] = None
+    return [line for why, names in reasons.items() for line in (f"Left with PyTorch: {why}", *_wrapped(INDENT, names))]
 
 
 def _sides(shape: Iterable[int]) -> str:
@@ -100,6 +137,8 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
     modelled = machine and plan.estimate(problem, machine)
+    if isinstance(plan, DirectPointwisePlan) and problem.weight.stride == Dims(0, 0, 0, 0, 0):
+        return [f"a pass over a gradient, {_sides(problem.output.size)}", f"kernel: {plan}"]
     if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
@@ -121,4 +160,5 @@ def _call(problem: Problem) -> str:
     rank = 3 if max(problem.input.size.z, problem.output.size.z, problem.filter.z) > 1 else 2
     before, after = (_sides(size[:2] + size[-rank:]) for size in (problem.input.size, problem.output.size))
     name = "conv_transpose" if problem.form is Form.transposed else "conv"
+    name = "weight gradient of conv" if problem.form is Form.weight_gradient else name
     return f"{name}{rank}d, {dtype}, {before} → {after}, {_sides(problem.filter[-rank:])} filter"

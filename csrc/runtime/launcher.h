@@ -66,20 +66,26 @@ inline ExtraOperands extra_operands(const ExtraTuple& values) {
   return {pointer(scale), pointer(residual), pointer(slopes), pointer(kept), pointer(mask), alpha, beta, slope};
 }
 
-// Binds a kernel to its problem and device once, so that a call passes only what changes.
-inline py::cpp_function launcher(Kernel kernel, int device) {
-  return py::cpp_function([kernel, device](uintptr_t input, uintptr_t weight, uintptr_t bias, uintptr_t output,
-                                           uintptr_t workspace, uintptr_t stream, bool overlap, int host_threads,
-                                           std::optional<ExtraTuple> extras) {
-    const py::gil_scoped_release unlocked;
+// A kernel bound to its problem and device, so that a call passes only what changes.
+struct Launcher {
+  Kernel kernel;
+  int device;
+
+  void operator()(uintptr_t input, uintptr_t weight, uintptr_t bias, uintptr_t output, uintptr_t workspace,
+                  uintptr_t stream, bool overlap, int host_threads, const std::optional<ExtraTuple>& extras) const {
     kernel({pointer(input), pointer(weight), pointer(bias), pointer(output), pointer(workspace), device,
             pointer(stream), overlap, host_threads, extras ? extra_operands(*extras) : ExtraOperands{}});
-  });
+  }
+};
+
+inline void bind_launcher(py::module_& module) {
+  py::class_<Launcher>(module, "Launcher", py::module_local())
+      .def("start", &Launcher::operator(), py::call_guard<py::gil_scoped_release>());
 }
 
 template <typename Plan, void (*kRun)(const Plan&, const Problem&, const Call&)>
-py::cpp_function planned_launcher(py::handle plan, py::handle problem, int device) {
-  return launcher([p = parse<Plan>(plan), q = parse<Problem>(problem)](const Call& call) { kRun(p, q, call); }, device);
+Launcher planned_launcher(py::handle plan, py::handle problem, int device) {
+  return {[p = parse<Plan>(plan), q = parse<Problem>(problem)](const Call& call) { kRun(p, q, call); }, device};
 }
 
 }  // namespace vk

@@ -1,5 +1,6 @@
 // The Python face of the kernels. It takes plans and raw pointers, and does not link against PyTorch.
 #include "runtime/card.h"
+#include "runtime/replay.h"
 #include "runtime/simt.h"
 #include "runtime/sm80_gather.h"
 #include "runtime/sm80_mma.h"
@@ -22,9 +23,11 @@ PYBIND11_MODULE(_C, module) {
   module.attr("HOST") = kHost;
   module.attr("HAS_CUDA") = bool(VK_CUDA);
   module.attr("HAS_HOPPER") = bool(VK_HOPPER);
+  bind_launcher(module);
+  bind_replay(module);
   simt::bind(module);
   module.def("study", [](int kernel, py::handle launch, py::handle problem, int device) {
-    return launcher([kernel, l = parse<StudyLaunch>(launch), p = parse<Problem>(problem)](
+    return Launcher([kernel, l = parse<StudyLaunch>(launch), p = parse<Problem>(problem)](
                         const Call& call) { run_study(static_cast<StudyKernel>(kernel), l, p, call); },
                     device);
   });
@@ -34,7 +37,7 @@ PYBIND11_MODULE(_C, module) {
     return std::pair(card.built_for, card.shared_bytes);
   });
   module.def("microbench", [](py::handle plan, int device) {
-    return launcher([p = parse<MicrobenchPlan>(plan)](const Call& call) { run_microbench(p, call); }, device);
+    return Launcher([p = parse<MicrobenchPlan>(plan)](const Call& call) { run_microbench(p, call); }, device);
   });
   sm80::bind(module);
   gather::bind(module);

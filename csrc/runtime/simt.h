@@ -31,7 +31,7 @@ inline void read(py::handle from, DepthwisePlan& to) {
 inline void bind(py::module_& module) {
   bind_distance(module);
   module.def("direct", [](py::handle, py::handle problem, int device) {
-    return launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
+    return Launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
   });
   module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
   module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);

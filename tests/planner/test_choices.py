@@ -1,6 +1,7 @@
 """Listing a call's plans, and forcing one."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def planned_for_h100(monkeypatch):
 
     class Idle:
         def __getattr__(self, kernel):
-            return lambda *_: lambda *_: None
+            return lambda *_: SimpleNamespace(start=lambda *_: None)
 
     monkeypatch.setattr(launch, "machine_of", lambda _: H100)
     monkeypatch.setattr(cache, "_prepared", {})

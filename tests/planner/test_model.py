@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from dataclasses import replace
 from itertools import product
 from statistics import fmean
+from types import SimpleNamespace
 
 import fuzzer
 import pytest
@@ -162,7 +163,7 @@ def test_explain_shows_the_models_choice(monkeypatch):
     monkeypatch.setattr(cache, "_prepared", {})
     problem = channels_last(Layer.vgg("", 64, 64, 14, 14), 2, "fp16").problem
     for kernel in {plan.kernel for plan in candidates(problem, H100)}:
-        monkeypatch.setattr(runtime._C, kernel, lambda *_: lambda *_: None, raising=False)
+        monkeypatch.setattr(runtime._C, kernel, lambda *_: SimpleNamespace(start=lambda *_: None), raising=False)
     text = vk.explain(vk.conv2d, x, w, b, padding=1, activation="relu")
     first, second, *_ = selection.ranked(problem, H100)
     assert f"kernel: {first}, with ReLU fused" in text

@@ -140,7 +140,14 @@ def images(*shape, device="cpu", dtype=torch.float64, grad=False):
 def heard():
     """The steps that run and the layers that are left, as two lists."""
     steps, left = [], []
-    with observer.observing(lambda event: left.append(event) if hasattr(event, "why") else steps.append(event.step)):
+
+    def note(event):
+        if isinstance(event, observer.Running):
+            steps.append(event.step)
+        elif isinstance(event, observer.Left):
+            left.append(event)
+
+    with observer.observing(note):
         yield steps, left
 
 

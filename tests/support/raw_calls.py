@@ -100,7 +100,7 @@ class Call:
 
         def run():
             stream = 0 if on_host else torch.cuda.current_stream().cuda_stream
-            launch(input, weight + self.weight_offset, bias, output, address(workspace), stream, True, 2, extras)
+            launch.start(input, weight + self.weight_offset, bias, output, address(workspace), stream, True, 2, extras)
 
         return run
 

@@ -1,4 +1,4 @@
-"""The `torch.compile` backend."""
+"""A captured graph as a function that runs on our kernels, and the `torch.compile` backend that makes one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch.fx import GraphModule
 
 from vggkernels import _torch
 from vggkernels.compiler import facts, observer, policy
-from vggkernels.compiler.rewriting import rewrite
+from vggkernels.compiler.calls import name_nodes
+from vggkernels.compiler.rewriting import Rewritten, rewrite
 from vggkernels.runtime.precision import allows_tf32
 
 NAME = "vggkernels"
@@ -23,27 +24,37 @@ def backend(
     """`options={"inductor": True}` has Inductor compile what is left of the graph."""
     if unknown := set(options or ()) - {"inductor"}:
         raise ValueError(f"the {NAME} backend's only option is 'inductor', but it was given {min(unknown)!r}")
-    inductor = bool(options and options["inductor"])
-    facts.record(module.graph)
-    plain = all(type(each) in _PLAIN for each in example_inputs if isinstance(each, torch.Tensor))
-    refusal = None if plain else "an input is a subclass of Tensor"
-    versions: dict[tuple[bool, ...], tuple[Callable[..., Any], list[observer.Left]]] = {}
+    return Lowered(module, example_inputs, bool(options and options["inductor"])).__call__
 
-    def run(*inputs: Any) -> Any:
+
+class Lowered:
+    """`name` is that of the graph's module within its model."""
+
+    def __init__(self, module: GraphModule, examples: Sequence[Any], inductor: bool, name: str = "") -> None:
+        facts.record(module.graph)
+        name_nodes(module.graph, name)
+        plain = all(type(each) in _PLAIN for each in examples if isinstance(each, torch.Tensor))
+        self._module, self._inductor, self._name = module, inductor, name
+        self._refusal = None if plain else "an input is a subclass of Tensor"
+        self._versions: dict[tuple[bool, ...], tuple[Callable[..., Any], Rewritten]] = {}
+        self.works, self.why = False, ""  # whether the latest call differed from eager PyTorch's, and if not, why
+
+    def __call__(self, *inputs: Any) -> Any:
         if _torch.transformed():
-            return module.forward(*inputs)
+            return self._module.forward(*inputs)
         # Dynamo has no guard on these, and they decide which layers we expect to win.
         modes = (allows_tf32(2), allows_tf32(0), policy.takes_everything())
-        if modes not in versions:
-            rewritten, left = rewrite(module, _out_of_sight if inductor else _as_function, refusal)
-            versions[modes] = torch.compile(rewritten) if inductor else rewritten.forward, left
-        forward, left = versions[modes]
+        if modes not in self._versions:
+            rewritten = rewrite(self._module, _out_of_sight if self._inductor else _as_function, self._refusal)
+            forward = torch.compile(rewritten.module) if self._inductor else rewritten.module.forward
+            self._versions[modes] = forward, rewritten
+            self.why = rewritten.left[0].why if rewritten.left else ""
+        forward, rewritten = self._versions[modes]
+        self.works = self._inductor or rewritten.module is not self._module
         if notify := observer.current():
-            for layer in left:
-                notify(layer)
+            for event in (observer.Graph(self._name, rewritten.taken_flop, rewritten.other_work), *rewritten.left):
+                notify(event)
         return forward(*inputs)
-
-    return run
 
 
 def _as_function(launch: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,9 +70,3 @@ def _out_of_sight(launch: Callable[..., Any]) -> Callable[..., Any]:
     """The second capture breaks its graph here, so Inductor gets the pieces between our regions."""
     hidden: Callable[..., Any] = torch.compiler.disable(_as_function(launch))
     return hidden
-
-
-def register() -> None:
-    """An installed package is found by its entry point. This is for one that is only on the path."""
-    if NAME not in torch.compiler.list_backends(()):
-        _torch.register_backend(backend, NAME)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import operator
+import re
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from vggkernels.compiler.facts import known
 
+_NAME = "vggkernels_name"
 _LIBRARIES = {
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
     *(each.__module__ for each in (torch.nn.functional.linear, torch.linalg.norm, torch.fft.fft, torch.special.erf)),
@@ -65,12 +67,18 @@ def sole_user(node: Node) -> Node | None:
     return next(filter(known, node.users), None) if len(node.users) == 1 else None
 
 
+def name_nodes(graph: Graph, prefix: str) -> None:
+    """Note each node's module, such as features.3. `prefix` is the name of the graph's own module."""
+    for node in graph.nodes:
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        inner = paths[-1].partition("]")[2].replace(".__self__", "") if paths else ""
+        node.meta[_NAME] = (
+            ".".join(filter(None, (prefix, *re.findall(r"\w+", inner.replace("_modules", ""))))) or node.name
+        )
+
+
 def module_name(node: Node) -> str:
-    """Such as features.3; the node's own name outside any module."""
-    for path, _ in reversed(node.meta.get("nn_module_stack", {}).values()):
-        _, _, name = path.partition("]")
-        return str(name.replace(".__self__", "").lstrip(".") or node.name)
-    return node.name
+    return str(node.meta.get(_NAME, node.name))
 
 
 def _spelling(node: Any) -> str:

@@ -1,98 +1,239 @@
-"""`vk.accelerate`."""
+"""Run a module or a function as one graph if Dynamo takes it whole, and otherwise as its own Python.
+
+Python that runs calls the module's children, which are tried in turn. So offloading, checkpointing, data-dependent code
+and exceptions need no case of their own.
+"""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import types
-from collections.abc import Callable
-from typing import Any, TypeVar
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from vggkernels import _torch
+from vggkernels.compiler import observer, policy, recovery
+from vggkernels.compiler.backend import Lowered
 
-Model = TypeVar("Model", bound=Callable[..., Any])
+MOST_CAPTURES = 48  # of one module: modes, precisions and the states of a cache each take one
+MOST_IN_A_ROW = 8  # a module that needs more never repeats itself, as when a hook appends to a list
+MOST_SIGNATURES = 256
 
-_CAPTURE_SETTINGS = {
+_SETTINGS = {
     "skip_nnmodule_hook_guards": False,  # or a hook that is added after the first call would never run
-    "recompile_limit": 16,  # training and evaluation, gradients, autocast and the first sizes each take one
-    "error_on_nested_fx_trace": False,
+    "trace_numpy": False,  # or NumPy's random numbers would come from PyTorch's generator
+    "rewrite_assert_with_torch_assert": False,  # or a failed assert would be a RuntimeError
+    "specialize_float": True,  # a slope or an epsilon stays a number
+    "recompile_limit": 2 * MOST_CAPTURES,
+    "suppress_errors": False,
     "optimize_ddp": False,  # it would cut between a layer and its BatchNorm; `grouping` bounds the regions instead
 }
+_MISSED = object()
 _serial_numbers = itertools.count()
 
 
-def accelerate(model: Model, *, inductor: bool = False) -> Model:
-    """Make `model` run its layers on our kernels wherever we expect them to be faster than PyTorch's.
+@dataclass
+class Acceleration:
+    """What the captures of one `vk.accelerate` share."""
 
-    A module is changed in place and returned; a function is wrapped. The graph is captured on the first call.
-    With `inductor=True`, Inductor compiles the rest of the graph.
-    """
-    if not callable(model) or isinstance(model, type | torch.jit.ScriptModule):
-        raise TypeError(f"model must be a module or a function that is not TorchScript, but is {model!r:.80}")
-    if not isinstance(inductor, bool):
-        raise TypeError(f"inductor must be True or False, not {inductor!r}")
-    if not isinstance(model, nn.Module):
-        return Accelerated(model, inductor)  # type: ignore[return-value]
-    forward = Accelerated(model.forward, inductor)
-    if isinstance(forward.__wrapped__, types.MethodType) and forward.__wrapped__.__self__ is model:
-        vars(model)[_torch.REPLICATE] = forward.replica
-    vars(model)["forward"] = forward
-    return model
+    inductor: bool
+    settled: bool = False  # something has run on our kernels, or the user has been told that nothing did
+    why: str = "it has no convolution or linear layer"
+    depth: int = 0
 
 
-accelerate.__module__ = "vggkernels"  # saved models name it, and only this name is public
+class _Thread(threading.local):
+    plain = False  # inside a module of which nothing is taken
+    graph: Lowered | None = None  # that the latest call has started
 
 
-class Accelerated:
-    """Stands in for a function, or for one module's `forward`."""
-
-    def __init__(self, function: Callable[..., Any], inductor: bool) -> None:
-        self.__wrapped__: Any = function.__wrapped__ if isinstance(function, Accelerated) else function
-        self.inductor = inductor
-        self._captured: Callable[..., Any] | None = None
-
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_compiling() or _torch.is_tracing():
-            return self.__wrapped__(*inputs, **keywords)
-        if self._captured is None:
-            self._captured = _capture(self.__wrapped__, self.inductor)
-        return self._captured(*inputs, **keywords)
-
-    @property
-    def __code__(self) -> Any:
-        """`torch.export` reads it."""
-        return self.__wrapped__.__code__
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy or a loaded model captures its own graph."""
-        return functools.partial(accelerate, inductor=self.inductor), (self.__wrapped__,)
-
-    def replica(self) -> nn.Module:
-        """DataParallel's copy for another GPU must not call the original's `forward`."""
-        model = self.__wrapped__.__self__
-        copy: nn.Module = getattr(type(model), _torch.REPLICATE)(model)
-        del copy.forward, vars(copy)[_torch.REPLICATE]
-        return copy
+this_thread = _Thread()
+switched_off: list[object] = []  # an item for each `vk.disabled()` block that is open
 
 
-def _capture(function: Callable[..., Any], inductor: bool) -> Callable[..., Any]:
-    from vggkernels.compiler import backend, observer, policy
+class Capture:
+    """The graphs of one module or function. It holds neither that nor any tensor."""
 
-    def entry(*inputs: Any, **keywords: Any) -> Any:
-        return function(*inputs, **keywords)
+    def __init__(self, name: str, acceleration: Acceleration) -> None:
+        self.name, self.acceleration = name, acceleration
+        self._entries: dict[bool, tuple[Any, Any]] = {}  # one for calls under checkpointing, and one for the others
+        self._refusals: dict[Hashable, str] = {}  # for the modes in which nothing more is captured
+        self._idle: set[Hashable] = set()  # the signatures of calls of which nothing is taken
+        self._captures = self._in_a_row = self._calls = 0
+        self._stood_aside = False
+
+    def call(self, target: Any, inputs: Any, keywords: Any) -> Any:
+        checkpointed = _torch.saved_tensors_hooks(True) is not None
+        if self._stands_aside(checkpointed):
+            return in_python(target, inputs, keywords)
+        if self._idle and not (checkpointed or _must_capture()) and _signature(target, inputs, keywords) in self._idle:
+            return _plainly(target, inputs, keywords)
+        if self.acceleration.settled:
+            return self._run(target, inputs, keywords, checkpointed)
+        self.acceleration.depth += 1
+        try:
+            result = self._run(target, inputs, keywords, checkpointed)
+        finally:
+            self.acceleration.depth -= 1
+        self._warn_if_idle()
+        return result
+
+    def descend(self, target: Any) -> None:
+        """The children are about to be called from Python."""
+
+    def rest(self, target: Any) -> None:
+        """Nothing inside is taken."""
+
+    def _stands_aside(self, checkpointed: bool) -> bool:
+        """A recomputation must save what its forward pass saved, so it takes the same way."""
+        if not (checkpointed and _torch.current_backward() >= 0):
+            watched = _torch.dispatch_modes() or _torch.any_global_hook() or _torch.is_tracing() or is_compiling()
+            self._stood_aside = aside = bool(switched_off or watched or _torch.transformed())
+            return aside
+        return self._stood_aside
+
+    def _run(self, target: Any, inputs: Any, keywords: Any, checkpointed: bool) -> Any:
+        this_thread.graph, result, why, failed = None, _MISSED, None, False
+        try:
+            if entry := self._entries.get(checkpointed):
+                result = _torch.run_captured(entry[0], target, inputs, keywords)
+            if result is not _MISSED:
+                self._in_a_row = 0
+            elif not (why := self._refusal(target, inputs, keywords)):
+                result = self._capture(target, inputs, keywords, checkpointed)
+        except recovery.Redo as redo:
+            why, failed = str(redo), True
+        if result is not _MISSED:
+            self._note_graph(target, inputs, keywords)
+            return result
+
+        if notify := observer.current():
+            notify(observer.InPython(self.name, why or ""))
+        if failed:
+            self.descend(target)
+        self.acceleration.why = why or self.acceleration.why
+        result = in_python(target, inputs, keywords)  # it raises the user's own error, or catches it as it always did
+        if failed:  # the call was good, so the capture was at fault
+            self._refusals[_modes(target)] = why or ""
+        return result
+
+    def _refusal(self, target: Any, inputs: Any, keywords: Any) -> str | None:
+        """Why no new graph is captured."""
+        if why := self._refusals.get(_modes(target)):
+            return why
+        if not (self.acceleration.inductor or _must_capture()) and (
+            why := policy.unfit(_device(target, inputs, keywords))
+        ):
+            return why
+        if self._captures >= MOST_CAPTURES or self._in_a_row >= MOST_IN_A_ROW:
+            raise recovery.Redo("each call would need a new capture, as it does when a hook appends to a list")
+        if _torch.is_fx_tracing():
+            return "torch.fx is tracing it"
+        lazy = isinstance(target, nn.Module) and any(map(nn.parameter.is_lazy, target.parameters()))
+        return "its lazy layers have yet to make their weights" if lazy else None
+
+    def _capture(self, target: Any, inputs: Any, keywords: Any, checkpointed: bool) -> Any:
+        if checkpointed not in self._entries:
+            self._entries[checkpointed] = _new_entry(self.name, self.acceleration.inductor, checkpointed)
+        self._captures, self._in_a_row = self._captures + 1, self._in_a_row + 1
+        try:
+            with _torch.capture_settings(**_SETTINGS):
+                result = self._entries[checkpointed][1](target, inputs, keywords)
+        except Exception as error:
+            if this_thread.graph:
+                raise
+            self._captures, self._in_a_row = self._captures - 1, self._in_a_row - 1
+            why = recovery.cause_of(error)
+        else:
+            if result is not _MISSED:
+                return result
+            why = "Dynamo is switched off"
+        raise recovery.Redo(why)
+
+    def _note_graph(self, target: Any, inputs: Any, keywords: Any) -> None:
+        if not (graph := this_thread.graph):
+            return
+        if graph.works:
+            self.acceleration.settled = True
+            return
+        self.acceleration.why = graph.why or self.acceleration.why
+        if not self._idle:
+            self.rest(target)
+        if len(self._idle) >= MOST_SIGNATURES:
+            self._idle.clear()
+        self._idle.add(_signature(target, inputs, keywords))
+
+    def _warn_if_idle(self) -> None:
+        """A part of a model may be one of several that a method calls, so it waits for its second call."""
+        acceleration = self.acceleration
+        self._calls += 1
+        if not (acceleration.settled or acceleration.depth or observer.current()) and (
+            not self.name or self._calls > 1
+        ):
+            acceleration.settled = True
+            warnings.warn(f"vk.accelerate has left every layer to PyTorch: {acceleration.why}", stacklevel=5)
+
+
+def in_python(target: Any, inputs: Any, keywords: Any) -> Any:
+    return (
+        _torch.call_hooked(target, inputs, keywords) if isinstance(target, nn.Module) else target(*inputs, **keywords)
+    )
+
+
+def _plainly(target: Any, inputs: Any, keywords: Any) -> Any:
+    before, this_thread.plain = this_thread.plain, True
+    try:
+        return in_python(target, inputs, keywords)
+    finally:
+        this_thread.plain = before
+
+
+def _new_entry(name: str, inductor: bool, checkpointed: bool) -> tuple[Any, Any]:
+    """A function for Dynamo to keep its captures on, and that function compiled."""
+
+    def entry(target: Any, inputs: Any, keywords: Any) -> Any:
+        return in_python(target, inputs, keywords) if is_dynamo_compiling() else _MISSED
+
+    def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        lowered = Lowered(module, examples, inductor, name)
+        guarded = recovery.guarded(module.graph, lowered, checkpointed)
+
+        def run(*inputs: Any) -> Any:
+            this_thread.graph = lowered
+            return guarded(*inputs)
+
+        return run
 
     # Dynamo counts captures and remembers sizes for each code object, by its name.
     entry.__code__ = entry.__code__.replace(co_name=f"accelerated_{next(_serial_numbers)}")
-    backend.register()
-    compiled = torch.compile(entry, backend=backend.backend, options={"inductor": inductor})
-    compiled = _torch.with_capture_settings(compiled, **_CAPTURE_SETTINGS)
+    # A second size must not bring another graph for the first, which a recomputation would then meet.
+    return entry, torch.compile(entry, backend=backend, fullgraph=True, dynamic=checkpointed or None)
 
-    def call(*inputs: Any, **keywords: Any) -> Any:
-        if not (policy.could_win(inputs) or inductor or observer.current()) or _torch.transformed():
-            return function(*inputs, **keywords)
-        return compiled(*inputs, **keywords)
 
-    return call
+def _must_capture() -> bool:
+    return bool(observer.current() or policy.takes_everything())
+
+
+def _modes(target: Any) -> Hashable:
+    return getattr(target, "training", None), torch.is_grad_enabled()
+
+
+def _signature(target: Any, inputs: Any, keywords: Any) -> Hashable:
+    """It may miss a difference between two calls, since running the model's Python is always right."""
+    tensors = [(each.shape, each.dtype, each.device) for each in (*inputs, *keywords.values()) if type(each) is Tensor]
+    return _modes(target), _torch.any_autocast(), *tensors
+
+
+def _device(target: Any, inputs: Any, keywords: Any) -> torch.device:
+    """Where the call will probably run. A model may move its inputs to its weights, or its weights to its inputs."""
+    if not torch.cuda.is_initialized():
+        return torch.device("cpu")
+    weights = itertools.islice(target.parameters(), 1) if isinstance(target, nn.Module) else ()
+    tensors = itertools.chain(inputs, _torch.tree_leaves((inputs, keywords)), weights)
+    return next((each.device for each in tensors if isinstance(each, Tensor) and each.is_cuda), torch.device("cpu"))

@@ -38,6 +38,7 @@ def match_distance(last: Node, effects: Effects, taken: Collection[Node]) -> Mat
         _require(known(last) and all(map(known, sources)))
         first, second = map(facts, sources)
         _require((first.shape, first.dtype) == (second.shape, second.dtype) and first.has_layout and all(first.shape))
+        _require(len(first.shape) == 4)
         _require(first.dtype in DTYPES and first.shape[1] * first.dtype.itemsize % VECTOR_BYTES == 0)
         _require(first.device.type in ("cpu", "cuda") and first.sure_dtype and second.sure_dtype)
         _require(all(user in walk.nodes for node in walk.nodes[1:] for user in node.users))

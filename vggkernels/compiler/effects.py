@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -17,6 +18,8 @@ _WATCH_GRADIENT = {"register_hook", "retain_grad"}
 # After these, the facts of earlier nodes describe what the tensor became.
 _RESHAPE_IN_PLACE = {"unsqueeze", "squeeze", "transpose", "swapaxes", "swapdims", "t", "resize", "resize_as", "set"}
 _RETYPE_IN_PLACE = {"as_strided", "requires_grad", "detach"}
+_RANDOM = re.compile("rand|dropout|bernoulli|normal$|uniform|multinomial|poisson|exponential|gumbel|rrelu")
+_SETS_MODE = re.compile("_(set_grad_enabled|(enter|exit)_(autocast|inference_mode))")
 _DIFFERENTIATING = (*_torch.TRANSFORM_MODULES, "torch.autograd.forward_ad")
 
 
@@ -30,6 +33,17 @@ def obstacle(graph: Graph) -> str | None:
         if transform or module == "torch.autograd" or operation(node) == "backward":
             return "the graph takes derivatives or applies a function transform itself"
     return None
+
+
+def repeatable(graph: Graph) -> bool:
+    """Whether running it changes none of its inputs and draws no random number."""
+    for node in (node for node in graph.nodes if node.op.startswith("call")):
+        if _SETS_MODE.fullmatch(getattr(node.target, "__name__", "")) or _is_idle_dropout(node):
+            continue
+        changes_input = any(facts(each).storage == INPUTS for each in _changed_by(node) if known(each))
+        if changes_input or _RANDOM.search(operation(node)):
+            return False
+    return True
 
 
 class Effects:
@@ -51,6 +65,11 @@ class Effects:
         for node in list(graph.nodes):
             if self._is_idle_pool(node):
                 _bypass(node)
+        self._outputs = _outputs_reached(graph)
+
+    def outputs(self, node: Node) -> frozenset[Node] | None:
+        """The graph's outputs whose backward pass reaches this tensor; None if it has no gradient."""
+        return self._outputs[node] if facts(node).requires_grad else None
 
     def pure(self, node: Node) -> bool:
         return node not in self._impure
@@ -98,6 +117,14 @@ class Effects:
         return same and before.fixed_sides and after.fixed_sides and unshared
 
 
+def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
+    reached: dict[Node, frozenset[Node]] = {}
+    for node in reversed(graph.nodes):
+        users = node.users if not known(node) or facts(node).requires_grad else ()
+        reached[node] = frozenset().union(*({node} if user.op == "output" else reached[user] for user in users))
+    return reached
+
+
 def _changed_by(node: Node) -> list[Node]:
     name = operation(node)
     if not name or "out" in node.kwargs or name.startswith("foreach"):
@@ -115,7 +142,7 @@ def batch_norm_arguments(node: Node) -> dict[str, Node | float | None] | None:
 
 
 def _is_idle_dropout(node: Node) -> bool:
-    if operation(node) not in ("dropout", "dropout2d"):
+    if operation(node) not in ("dropout", "dropout1d", "dropout2d", "dropout3d"):
         return False
     given = arguments(node, "input", p=0.5, training=True, inplace=False)
     return bool(given and known(given["input"]) and (given["training"] is False or given["p"] == 0))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.fx import Graph, Node
 
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
-from vggkernels.compiler.folding import fold
+from vggkernels.compiler.folding import fold_norms
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.region import ABSENT, Region, Wired
@@ -25,13 +24,14 @@ def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wra
     """`wrap` is applied to the functions that launch our kernels."""
     fused = {node for region in regions for match in region for node in match.nodes}
     replacements: dict[Node, Node] = {}
+    folded = fold_norms(graph, regions, effects, fused)
     for region in regions:
         # A region saves all its inputs for the backward pass, even those that PyTorch would not.
         saves = any(facts(node).requires_grad for match in region for node in match.results)
         operands = {node for match in region for node in match.operands if saves}
         fleeting = {node for node in operands if effects.overwritten(node, region[0].anchor, fused)}
         with graph.inserting_before(region[0].anchor):
-            replacements |= _Emitter(graph, region, wrap).results(fleeting)
+            replacements |= _Emitter(graph, region, wrap).results(fleeting, folded)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     for node in reversed(graph.nodes):
@@ -45,9 +45,9 @@ class _Emitter:
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
         self.steady: set[Node] = set()  # new nodes whose shapes and strides never change
 
-    def results(self, fleeting: set[Node]) -> dict[Node, Node]:
+    def results(self, fleeting: set[Node], folded: Mapping[Match, tuple[Node, Node]]) -> dict[Node, Node]:
         """What stands in for each result that is read outside the region. `fleeting` inputs are copied."""
-        folded = self._fold()
+        self.steady.update(node for match in self.matches for node in folded.get(match, ()))
         reads = [self._operands(match, folded.get(match)) for match in self.matches]
         made = {node for match in self.matches for node in match.results}
         inputs = list(dict.fromkeys(node for each in reads for node in each if node and node not in made))
@@ -76,23 +76,6 @@ class _Emitter:
 
     def _is_steady(self, node: Node) -> bool:
         return node in self.steady or (node.op == "placeholder" and facts(node).fixed)
-
-    def _fold(self) -> dict[Match, tuple[Node, Node]]:
-        """Each layer's scale and bias. BatchNorms that have the same kinds of vectors are folded together."""
-        kinds: dict[Any, list[tuple[Match, list[Any]]]] = defaultdict(list)
-        for match in self.matches:
-            if norm := match.norm:
-                vectors = [*map(norm.get, ("running_mean", "running_var", "weight", "bias")), match.reads[2]]
-                needs = tuple(vector and facts(vector).requires_grad for vector in vectors)
-                kinds[norm["eps"], real_of(facts(match.nodes[0]).dtype), needs].append((match, vectors))
-        folded: dict[Match, tuple[Node, Node]] = {}
-        for (epsilon, real, _), members in kinds.items():
-            columns = [list(filter(None, column)) for column in zip(*(vectors for _, vectors in members), strict=True)]
-            call = self.graph.call_function(fold, (epsilon, real, *columns))
-            items = [self.graph.call_function(operator.getitem, (call, index)) for index in range(2 * len(members))]
-            self.steady.update(items)
-            folded |= {match: (items[at], items[at + len(members)]) for at, (match, _) in enumerate(members)}
-        return folded
 
     def _operands(self, match: Match, folded: tuple[Node, Node] | None) -> list[Any]:
         """In the dtypes that the kernel takes. These are the casts that autocast would make."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +30,12 @@ class Facts(NamedTuple):
 
     @property
     def has_layout(self) -> bool:
-        """Whether it is a batch of images whose channels could be stored in two different ways."""
-        return len(self.shape) == 4 and self.shape[1] > 1 and self.shape[2] * self.shape[3] > 1
+        """Whether it is a batch of signals, images or volumes whose channels could be stored in two ways."""
+        return 3 <= len(self.shape) <= 5 and self.shape[1] > 1 and math.prod(self.shape[2:]) > 1
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def is_dense(self, channels_last: bool) -> bool:
         return self.strides == dense(self.shape, len(self.shape) - 2, channels_last).strides

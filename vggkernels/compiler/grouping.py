@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from itertools import combinations
 
@@ -22,6 +21,8 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
     fused = {node for match in matches for node in match.nodes}
     makers = {node: match for match in matches for node in match.results}
     regions: dict[Match, list[Match]] = {}
+    # A region is one node of autograd, so it must not join what one backward pass would run and another would not.
+    outputs = {match: match.outputs(effects) for match in matches}
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
 
     def place(match: Match) -> int:
@@ -47,7 +48,8 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
             merged = sorted([match, *(member for region in choice for member in region)], key=place)
             moved = merged if len(choice) > 1 else [match]
             full = distributed and _trained_bytes(merged) > BUCKET_BYTES
-            if not full and all(may_run_with(member, merged) for member in moved):
+            apart = len({outputs[member] for member in merged} - {None}) > 1
+            if not (full or apart) and all(may_run_with(member, merged) for member in moved):
                 regions.update(dict.fromkeys(merged, merged))
                 break
     return [region for match, region in regions.items() if region[0] is match]
@@ -56,4 +58,4 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
 def _trained_bytes(region: Sequence[Match]) -> int:
     trained = (match for match in region if isinstance(match.step, LayerStep) and facts(match.nodes[0]).requires_grad)
     weights = map(facts, {match.reads[1] for match in trained})
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in weights if each.requires_grad)
+    return sum(each.bytes for each in weights if each.requires_grad)

@@ -17,12 +17,14 @@ from vggkernels.planner.arguments import DEFAULT_SLOPE, Epilogue, Layer
 from vggkernels.runtime.operands import DTYPES
 from vggkernels.runtime.precision import allows_tf32
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "linear": {},
-    "conv2d": {"stride": 1, "padding": 0, "dilation": 1, "groups": 1},
-    "conv_transpose2d": {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1},
+_FORWARD = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+_TRANSPOSED = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
+# Each layer's rank, and its arguments after the bias.
+LAYERS: dict[str, tuple[int, dict[str, Any]]] = {
+    "linear": (0, {}),
+    **{f"conv{rank}d": (rank, _FORWARD) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": (rank, _TRANSPOSED) for rank in (1, 2, 3)},
 }
-LAYERS = {*_OPTIONS, "conv1d", "conv3d", "conv_transpose1d", "conv_transpose3d"}
 # The arguments after the input of those of PyTorch's activations that take more than `inplace`.
 _ACTIVATION_OPTIONS: dict[str, dict[str, Any]] = {
     "leaky_relu": {"negative_slope": DEFAULT_SLOPE},
@@ -35,20 +37,18 @@ _ACTIVATION_OPTIONS: dict[str, dict[str, Any]] = {
 def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match | str:
     """The match, or why there is none. `taken` are the nodes of other matches."""
     name = operation(node)
-    if name not in _OPTIONS:
-        return "only 2-D convolutions and linear layers are taken"
-    given = arguments(node, "input", "weight", bias=None, **_OPTIONS[name])
+    rank, options = LAYERS[name]
+    given = arguments(node, "input", "weight", bias=None, **options)
     if not given or not known(node) or not all(map(known, node.all_input_nodes)):
         return "an operand is not a plain tensor, or an option is computed at run time"
     x, weight, bias = (given.pop(operand) for operand in ("input", "weight", "bias"))
     if not {x, weight, bias}.issuperset(node.all_input_nodes):
         return "an option is a NumPy value or a tensor, which the capture takes for data"
-    rank = 0 if name == "linear" else 2
     result = facts(node)
     if {len(facts(each).shape) for each in (x, weight)} != {rank + 2} or (
         bias and facts(bias).shape != result.shape[1:2]
     ):
-        return "only batches of images and matrices are taken"
+        return "its input has no batch, or is a linear layer's and no matrix"
     if result.dtype not in DTYPES or result.device.type not in ("cpu", "cuda"):
         return f"no kernel takes {result.dtype} on {result.device}"
     if 0 in (*result.shape, *facts(x).shape):
@@ -114,7 +114,7 @@ class _Growing:
         if not given or given["input"] is not self.value or not is_number(given["eps"]):
             return
         vectors = (given[name] for name in ("running_mean", "running_var", "weight", "bias"))
-        if (self.layer.groups == 1 or not self.layer.transposed) and self._absorb(node, "BatchNorm", *vectors):
+        if self._absorb(node, "BatchNorm", *vectors):
             self.norm = given
 
     def _factor(self, node: Node) -> None:
@@ -151,7 +151,7 @@ class _Growing:
         unpooled = self.value
         shared = len(unpooled.users) > 1
         masks_suffice = self.epilogue.activation in MASKED or not facts(unpooled).requires_grad
-        if not (self.layer.rank and _is_pool_of_two(node) and masks_suffice) or (shared and self.kept):
+        if not (self.layer.rank == 2 and _is_pool_of_two(node) and masks_suffice) or (shared and self.kept):
             return False
         if not self._absorb(node, "2×2 max-pool"):
             return False

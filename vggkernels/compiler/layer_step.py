@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vggkernels.ops import convolution, pointwise
 from vggkernels.ops.activations import activated
-from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT
+from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT, route_for
 from vggkernels.ops.layer import Note, Recipe
 from vggkernels.ops.shares import Share
 from vggkernels.planner.arguments import DEFAULT_BETA, Epilogue, Layer
@@ -33,18 +33,18 @@ class LayerStep:
     lends_pool: bool = False  # `Pooled` differentiates the pool, outside the region
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return convolution.forward(self.layer, self.epilogue, operands, self._recipe.numbers)
+        return convolution.forward(self.layer, self.epilogue, operands, self.recipe.numbers)
 
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return any(needs) and not self.lends_pool, any(needs), False
 
     def record(self, operands: Sequence[Any], needs: Sequence[bool]) -> tuple[Sequence[Any], Any, Any]:
-        return self._recipe.record(operands, needs)
+        return self.recipe.record(operands, needs)
 
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: Note, needs: Sequence[bool]
     ) -> Sequence[Share | None]:
-        return self._recipe.backward(shares, saved, note._replace(channels_last=True), needs)
+        return self.recipe.backward(shares, saved, note._replace(channels_last=True), needs)
 
     def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The same results from PyTorch's own operations."""
@@ -64,18 +64,17 @@ class LayerStep:
         return F.max_pool2d(after, 2) if pool else after, before if keep == "before" else after, None
 
     @functools.cached_property
-    def _recipe(self) -> Recipe:
+    def recipe(self) -> Recipe:
         return Recipe.of(self.layer, self.epilogue, (self.alpha, DEFAULT_BETA, self.slope), self.activates_in_place)
 
 
-def _layer_in_pytorch(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _layer_in_pytorch(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if not layer.rank:
         return F.linear(x, weight, bias)
     if layer.transposed:
-        return F.conv_transpose2d(
-            x, weight, bias, layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation
-        )
-    return F.conv2d(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
+        steps = (layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
+        return getattr(F, f"conv_transpose{layer.rank}d")(x, weight, bias, *steps)
+    return getattr(F, f"conv{layer.rank}d")(x, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 class Pooled(torch.autograd.Function):
@@ -91,7 +90,7 @@ class Pooled(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         winners, route = (
             ctx.saved_tensors[0] | pointwise.PASS_BITS,
-            DIFFERENTIABLE if torch.is_grad_enabled() else DIRECT,
+            DIFFERENTIABLE if torch.is_grad_enabled() or route_for(gradient) is not DIRECT else DIRECT,
         )
         return pointwise.through_mask(gradient, ctx.channels_last, winners, route=route)[0], None, None
 

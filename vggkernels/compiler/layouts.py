@@ -6,7 +6,8 @@ our layers write all its sources and nothing that could notice reads it. So no t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,25 +21,39 @@ from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import ACTIVATIONS
 
 # These give the same values in either layout, and are no slower in channels_last.
-_INDIFFERENT = {
+_ELEMENTWISE = {
     *(call for row in ACTIVATIONS.values() for call in row.calls),
     *("elu", "mish", "add", "sub", "mul", "div", "pow", "neg", "abs", "sqrt", "square", "clamp", "detach", "float"),
-    *("batch_norm", "max_pool2d", "adaptive_avg_pool2d", "interpolate", "cat", "mean", "sum", "l1_loss", "mse_loss"),
 }
+# So do these, but only for images and volumes, and some refuse a tensor of 2³¹ elements in that layout.
+_SPATIAL = {
+    "batch_norm",
+    "max_pool2d",
+    "adaptive_avg_pool2d",
+    "interpolate",
+    "cat",
+    "mean",
+    "sum",
+    "l1_loss",
+    "mse_loss",
+}
+_MOST_ELEMENTS = 2**31 - 1
 
 
-def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
-    """Sets each layer's `channels_last`, and puts back the strides of small tensors that come from a changed one."""
+def changed_families(graph: Graph, matches: Sequence[Match]) -> dict[Node, set[Node]]:
+    """Each tensor that becomes channels_last, with its family."""
     layers = [match for match in matches if isinstance(match.step, LayerStep)]
     fused = {node for match in matches for node in match.nodes}
     families: dict[Node, set[Node]] = {}
 
     def join(nodes: Sequence[Any]) -> None:
-        family = set[Node]().union(*(families.get(node, {node}) for node in nodes if _has_layout(node)))
-        families.update(dict.fromkeys(family, family))
+        found = sorted((families.setdefault(node, {node}) for node in nodes if _has_layout(node)), key=len)
+        for smaller in (family for family in found if family is not found[-1]):
+            found[-1] |= smaller
+            families.update(dict.fromkeys(smaller, found[-1]))
 
     for match in matches:
-        join(match.results if match in layers else match.reads[:2])
+        join(match.results if isinstance(match.step, LayerStep) else match.reads[:2])
     followers = {node for node in graph.nodes if node not in fused and _follows(node)}
     for node in followers:
         join([node, *node.all_input_nodes])
@@ -50,15 +65,25 @@ def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
         return node in changeable and facts(node).is_dense(False) and readers_agree
 
     free = {node for node in families if unnoticed(node)}
-    changed = {node for node, family in families.items() if family <= free}
-    for match in layers:
-        assert isinstance(match.step, LayerStep)
-        output = match.writes[0]
-        channels_last = not changed.isdisjoint(match.results) or not (
-            facts(output).is_dense(False) or _flattened(match)
-        )
-        match.step = replace(match.step, epilogue=match.step.epilogue._replace(channels_last=channels_last))
-    sources = followers | {match.writes[0] for match in layers}
+    whole = [family for family in {id(each): each for each in families.values()}.values() if family <= free]
+    return {node: family for family in whole for node in family}
+
+
+def writes_channels_last(match: Match, changed: Collection[Node]) -> bool:
+    return any(node in changed for node in match.results) or not (
+        facts(match.writes[0]).is_dense(False) or _flattened(match)
+    )
+
+
+def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
+    """Sets each layer's `channels_last`, and puts back the strides of small tensors that come from a changed one."""
+    changed, fused = changed_families(graph, matches).keys(), {node for match in matches for node in match.nodes}
+    sources = {node for node in graph.nodes if node not in fused and _follows(node)}
+    for match in matches:
+        if isinstance(match.step, LayerStep):
+            epilogue = match.step.epilogue._replace(channels_last=writes_channels_last(match, changed))
+            match.step = replace(match.step, epilogue=epilogue)
+            sources.add(match.writes[0])
     for node in [node for node in graph.nodes if node in sources and not _has_layout(node)]:
         if len(facts(node).shape) > 1 and not changed.isdisjoint(node.all_input_nodes):
             _restride_after(node, matches)
@@ -69,7 +94,11 @@ def _has_layout(node: Any) -> bool:
 
 
 def _follows(node: Node) -> bool:
-    if operation(node) not in _INDIFFERENT or not known(node) or "out" in node.kwargs:
+    if not known(node) or "out" in node.kwargs:
+        return False
+    shapes = [facts(each).shape for each in (node, *node.all_input_nodes) if known(each)]
+    spatial = max(map(len, shapes)) > 3 and max(map(math.prod, shapes)) < _MOST_ELEMENTS
+    if operation(node) not in _ELEMENTWISE and not (spatial and operation(node) in _SPATIAL):
         return False
     return facts(node).has_layout or (facts(node).is_dense(False) and not in_place(node))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.region import Step
 
 
@@ -29,3 +30,8 @@ class Match:
     @property
     def results(self) -> list[Node]:
         return [node for node in self.writes if node is not None]
+
+    def outputs(self, effects: Effects) -> frozenset[Node] | None:
+        """The graph's outputs whose backward pass runs this step; None if it has no gradient."""
+        reached = [each for each in map(effects.outputs, self.results) if each is not None]
+        return frozenset().union(*reached) if reached else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -23,9 +23,26 @@ class Left(NamedTuple):
 
     name: str
     why: str
+    flop: int = 0  # with its gradients
 
 
-Observer: TypeAlias = Callable[[Running | Left], None]
+class Graph(NamedTuple):
+    """A captured graph that is about to run."""
+
+    name: str
+    taken_flop: int
+    other_work: Mapping[str, float]  # the modelled nanoseconds of what PyTorch runs, by the operation's name
+
+
+class InPython(NamedTuple):
+    """A module that runs as its own Python."""
+
+    name: str
+    why: str
+
+
+Event: TypeAlias = Running | Left | Graph | InPython
+Observer: TypeAlias = Callable[[Event], None]
 _notify: ContextVar[Observer | None] = ContextVar("notify", default=None)
 current = _notify.get
 

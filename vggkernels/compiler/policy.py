@@ -1,38 +1,30 @@
-"""Whether we expect a match to beat PyTorch. Nothing is timed: both sides are modelled."""
+"""Which matches we expect to beat PyTorch. Nothing is timed: `costs` models both sides."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch.fx import Graph, Node
 
-from vggkernels import _torch, runtime
+from vggkernels import runtime
+from vggkernels.compiler import costs
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.layouts import changed_families
 from vggkernels.compiler.matches import Match
-from vggkernels.planner import selection
-from vggkernels.planner.arguments import Epilogue, ExtraOperands, Operand, Operands, dense
-from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
-from vggkernels.planner.estimate import operand_bytes
-from vggkernels.planner.machine import HOPPER, Machine
-from vggkernels.planner.problem import Dtype, Problem
-from vggkernels.runtime.operands import DTYPES
+from vggkernels.planner.machine import Machine
 
-# cuDNN and cuBLAS on an H100, as shares of the machine's rates, and the least that one of their kernels takes.
-VENDOR_ARITHMETIC, VENDOR_BANDWIDTH, VENDOR_LAUNCH_NS = 1.0, 0.85, 4000
-# How often PyTorch's separate kernels read or write a tensor of the output's size. Any other part takes two passes.
-PASSES = {"residual": 3.0, "2×2 max-pool": 1.25}
-FEW_CHANNELS = 8  # an image, which stays in its own layout
-
-_taking_everything = False
+_taking_everything = os.environ.get("VGGKERNELS_TAKE_ALL") == "1"
 
 
 @contextmanager
 def taking_everything() -> Iterator[None]:
-    """For tests: take every match, on the CPU too."""
+    """What VGGKERNELS_TAKE_ALL=1 does, for a block of a test: take every match, on the CPU too."""
     global _taking_everything
     before, _taking_everything = _taking_everything, True
     try:
@@ -45,78 +37,84 @@ def takes_everything() -> bool:
     return _taking_everything
 
 
-def could_win(inputs: Iterable[object]) -> bool:
-    """Whether a call may run on a card where we expect to win. Its first input on a GPU decides."""
-    if _taking_everything or not torch.cuda.is_initialized():
-        return _taking_everything
-    for each in inputs:
-        if isinstance(each, torch.Tensor) and each.is_cuda:
-            return _hopper(each.device) is not None
-    # The call may find its tensors elsewhere, but only on a card that has a context. These questions open none.
-    in_use = filter(_torch.has_context, range(torch.cuda.device_count()))
-    return any(torch.cuda.get_device_capability(index) == divmod(HOPPER, 10) for index in in_use)
-
-
 @functools.cache
-def _hopper(device: torch.device) -> Machine | None:
+def hopper(device: torch.device) -> Machine | None:
     try:
-        machine = runtime.machine_of(device)
+        machine = runtime.machine_of(device) if device.type == "cuda" else None
     except RuntimeError:  # this build has no code for the card
         return None
     return machine if machine and machine.hopper else None
 
 
-def objection(match: Match) -> str | None:
-    """Why the match should stay with PyTorch."""
-    if _taking_everything:
+def unfit(device: torch.device) -> str | None:
+    """Why nothing on this device is taken."""
+    if hopper(device):
         return None
-    result = facts(match.nodes[0])
-    if result.device.type == "cpu":
+    if device.type != "cuda":
         return "it runs on the CPU, where PyTorch is faster"
-    machine = _hopper(result.device)
-    if not machine:
-        return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
-    if not isinstance(match.step, LayerStep):
-        return None
-    if result.dtype is torch.float64:
-        return "only the slow direct kernel computes in float64"
-    problems = list(_problems(match, match.step))
-    ours = sum(_our_nanoseconds(problem, machine) for problem in problems)
-    if ours == math.inf:
+    return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
+
+
+def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
+    """The matches that stay with PyTorch, and why. Leaving one may change the layouts around it, so this repeats."""
+    if _taking_everything:
+        return {}
+    found = {match: why for match in matches if (why := unfit(facts(match.nodes[0]).device))}
+    while True:
+        kept = [match for match in matches if match not in found]
+        changed = changed_families(graph, kept)
+        races = {match: _race(match, changed) for match in kept if isinstance(match.step, LayerStep)}
+        losers = {match: why for match, race in races.items() if (why := _lost_alone(match, race, changed))}
+        if not losers:
+            return found | _lost_together(kept, races, changed)
+        found |= losers
+
+
+def _race(match: Match, changed: Mapping[Node, set[Node]]) -> costs.Race:
+    machine = hopper(facts(match.nodes[0]).device)
+    assert machine
+    return costs.race(match, changed, machine)
+
+
+def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]]) -> str | None:
+    """A layer in the middle of a region stays, unless it loses by more than two transposes would cost."""
+    if race.ours == math.inf:
         return "only the slow direct kernel takes it, or one of its gradients"
-    parts = [part for part in match.step.parts if part != "bias" or match.step.layer.rank]  # cuBLAS adds its own
-    output_bytes = math.prod(result.shape) * result.dtype.itemsize
-    theirs = sum(_vendor_nanoseconds(problem, machine) for problem in problems)
-    theirs += sum(_streaming_nanoseconds(PASSES.get(part, 2) * output_bytes, machine) for part in parts)
-    return None if ours <= theirs else f"modelled at {ours / 1e3:.1f} µs, and PyTorch at {theirs / 1e3:.1f} µs"
+    inside = match.reads[0] in changed and match.writes[0] in changed
+    return None if race.ours <= race.theirs + inside * race.transposes else _modelled("it", race.ours, race.theirs)
 
 
-def _problems(match: Match, step: LayerStep) -> Iterator[Problem]:
-    """The bare layer and the gradients that it will be asked for, with activations in the fast layout."""
-    x, weight, result, layer = facts(match.reads[0]), facts(match.reads[1]), facts(match.nodes[0]), step.layer
-    dtype, nothing, filters = DTYPES[result.dtype], ExtraOperands(), Operand(weight.shape, weight.strides)
-    fast = x.shape[1] >= FEW_CHANNELS or x.strides[1] == 1
-    input, output = dense(x.shape, layer.rank, fast), dense(result.shape, layer.rank, True)
-    yield describe_forward(Operands(dtype, input, filters), nothing, True, layer, Epilogue(channels_last=True)).problem
-    if result.requires_grad and x.requires_grad:
-        yield describe_input_gradient(Operands(dtype, output, filters), nothing, True, layer, x.shape, fast).problem
-    if result.requires_grad and weight.requires_grad:
-        pair = Operands(dtype, *((output, input) if layer.transposed else (input, output)))
-        yield describe_weight_gradient(pair, nothing, True, layer, weight.shape, weight.strides[1] == 1).problem
+def _lost_together(
+    matches: Sequence[Match], races: Mapping[Match, costs.Race], changed: Mapping[Node, set[Node]]
+) -> dict[Match, str]:
+    """Layers that hand each other tensors must win as a whole, with the host's time counted."""
+    made = {node for match in matches for node in match.results}
+    norms, lost = sum(bool(match.norm) for match in matches), {}
+    for cluster in _clusters(matches, changed):
+        layers = [match for match in cluster if match in races]
+        ours, theirs = (sum(getattr(races[match], side) for match in layers) for side in ("ours", "theirs"))
+        our_host = sum(costs.our_host_ns(match, made.isdisjoint(match.operands), norms) for match in layers)
+        their_host = sum(map(costs.their_host_ns, layers))
+        if ours > theirs:
+            lost |= dict.fromkeys(layers, _modelled("its region", ours, theirs))
+        elif our_host > max(theirs, their_host):
+            lost |= dict.fromkeys(layers, "it is so small that launching it from here would take longer")
+    return lost
 
 
-@functools.lru_cache(runtime.CACHED_CALLS)
-def _our_nanoseconds(problem: Problem, machine: Machine) -> float:
-    return selection.choose(problem, machine).nanoseconds(problem, machine)
+def _clusters(matches: Sequence[Match], changed: Mapping[Node, set[Node]]) -> list[list[Match]]:
+    """Matches belong together if one reads what another writes, directly or through a changed family."""
+    made = {node for match in matches for node in match.results}
+    clusters: list[tuple[set[int], list[Match]]] = []
+    for match in matches:
+        tensors = (node for node in (*match.operands, *match.results) if node in made or node in changed)
+        links, members = {id(changed.get(node, node)) for node in tensors}, [match]
+        for other in [cluster for cluster in clusters if not links.isdisjoint(cluster[0])]:
+            clusters.remove(other)
+            links, members = links | other[0], other[1] + members
+        clusters.append((links, members))
+    return [members for _, members in clusters]
 
 
-def _vendor_nanoseconds(problem: Problem, machine: Machine) -> float:
-    tflops = machine.mma_tflops / 2 if problem.tf32 else machine.mma_tflops
-    if problem.dtype is Dtype.float32 and not problem.tf32:
-        tflops = machine.fp32_tflops
-    arithmetic = problem.flop / (tflops * 1e3 * VENDOR_ARITHMETIC) + VENDOR_LAUNCH_NS
-    return max(arithmetic, _streaming_nanoseconds(sum(operand_bytes(problem)), machine))
-
-
-def _streaming_nanoseconds(traffic: float, machine: Machine) -> float:
-    return traffic / (machine.dram_gbs * VENDOR_BANDWIDTH) + VENDOR_LAUNCH_NS
+def _modelled(subject: str, ours: float, theirs: float) -> str:
+    return f"{subject} is modelled at {ours / 1e3:.1f} µs, and PyTorch at {theirs / 1e3:.1f} µs"

@@ -16,11 +16,14 @@ from torch import Tensor
 from vggkernels import _torch
 from vggkernels.compiler import observer
 from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.ops.dispatch import DIRECT, route_for
 from vggkernels.ops.distance import DistanceStep
+from vggkernels.ops.pointwise import channels_innermost, relaid
 from vggkernels.ops.shares import Share, total
 from vggkernels.runtime.replay import Outcome, Replayed
 
 Step: TypeAlias = LayerStep | DistanceStep
+RESIDUAL = 4  # its place among a layer's operands
 ABSENT = -1  # the slot that always holds None
 MOST_SIGNATURES = 256
 
@@ -38,6 +41,7 @@ class Needs(NamedTuple):
 
     operands: list[Sequence[bool] | None]  # of each step; None if none of its results does
     outputs: list[bool]
+    loose: list[int]  # the inputs that PyTorch would not have saved
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,7 @@ class Records:
     """Of each step that has a gradient: its index, where its saved tensors start, and its own note."""
 
     steps: list[tuple[int, int, Any]]
+    channels_last: list[bool | None]  # of each input that is an activation
 
 
 class Region:
@@ -73,8 +78,18 @@ class Region:
     def call(self, *inputs: Tensor) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results: Sequence[Any] = _Differentiated.apply(self, *inputs)  # type: ignore[no-untyped-call]
+            if not _torch.saved_tensors_hooks(True):
+                self._loosen(results, inputs)
             return results
         return self._infer(list(inputs), self.layouts(inputs))[0]
+
+    def _loosen(self, results: Sequence[Any], inputs: Sequence[Tensor]) -> None:
+        """The user may change what PyTorch would not have saved. Autograd leaves a tensor with hooks unchecked."""
+        node = next((each.grad_fn for each in results if each is not None and each.grad_fn), None)
+        if node and (loose := self.needs(node.needs_input_grad[1:]).loose):
+            saved = _torch.raw_saved_tensors(node)
+            for slot in loose:
+                saved[slot].register_hooks(_with_version, _unless_changed)
 
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
         """`launch(index, operands)` stands in for each step's own `run`."""
@@ -93,7 +108,11 @@ class Region:
         for step, fetch, results, _ in self._program:
             slots[results] = step.differentiable(fetch(slots))
         steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
-        return Needs(steps, [slots[slot] for slot in self.outputs])
+        layers = (
+            wired for wired, needs in zip(self.steps, steps, strict=True) if needs and isinstance(wired.step, LayerStep)
+        )
+        held = {slot for wired in layers for place, slot in enumerate(wired.reads) if place != RESIDUAL}
+        return Needs(steps, [slots[slot] for slot in self.outputs], sorted(set(range(len(of_inputs))) - held))
 
     def layouts(self, inputs: Sequence[Tensor]) -> Hashable:
         return tuple([(inputs[slot].shape, inputs[slot].stride()) for slot in self._varying])
@@ -103,7 +122,7 @@ class Region:
 
     def _forward(self, inputs: list[Any], required: tuple[bool, ...]) -> Outcome:
         """The outputs, then the tensors to save."""
-        needs, saved, records = self.needs(required), list[Any](), Records([])
+        needs, saved, records = self.needs(required), list[Any](), Records([], list(map(_layout_of, inputs)))
 
         def launch(index: int, operands: Sequence[Any]) -> Sequence[Any]:
             step, wanted = self.steps[index].step, needs.operands[index]
@@ -126,7 +145,7 @@ class Region:
         for index, start, note in reversed(records.steps):
             _step_back(self.steps[index], shares, tensors[count + start :], note, needs.operands[index])
             del tensors[count + start :]
-        return [total(shares.pop(slot)) if slot in shares else None for slot in range(len(wanted))], None
+        return [_gradient(shares.pop(slot, ()), layout) for slot, layout in enumerate(records.channels_last)], None
 
 
 class _Differentiated(torch.autograd.Function):
@@ -146,13 +165,40 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
         region: Region = ctx.region
         wanted, tensors = _wanted(ctx), list(ctx.saved_tensors)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or _torch.transformed() or _needs_pytorch(gradients):
             return None, *_differentiable_gradients(region, tensors[: len(wanted)], wanted, gradients)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
         tensors[: len(wanted)] = gradients
         # A hook may hand a saved tensor back with other strides.
         layouts = [None if each is None else (each.stride(), each.dtype, each.is_neg()) for each in tensors]
         return None, *region.backward(tensors, tuple(layouts), wanted, ctx.records)[0]
+
+
+def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), _torch.version_of(tensor)
+
+
+def _unless_changed(saved: tuple[Tensor, int]) -> Tensor:
+    if torch.is_grad_enabled() and _torch.version_of(saved[0]) != saved[1]:
+        raise RuntimeError("create_graph=True computes accelerated layers again, but an operand has changed in place")
+    return saved[0]
+
+
+def _needs_pytorch(gradients: Sequence[Tensor | None]) -> bool:
+    """Whether the kernels cannot read them, as with a batch of gradients. A dispatch mode is no hindrance."""
+    return route_for(*gradients) is not DIRECT and not _torch.dispatch_modes()
+
+
+def _layout_of(tensor: Tensor) -> bool | None:
+    return channels_innermost(tensor) if tensor.dim() > 2 else None
+
+
+def _gradient(shares: Sequence[Share], channels_last: bool | None) -> Any:
+    """A residual's gradient would otherwise keep the layout that it had inside the region."""
+    gradient = total(shares)
+    if gradient is None or channels_last is None or channels_innermost(gradient) == channels_last:
+        return gradient
+    return relaid(gradient, channels_last)[0] if gradient.stride(1) == 1 else gradient
 
 
 def _step_back(
@@ -190,8 +236,9 @@ def _differentiable_gradients(
     region: Region, inputs: Sequence[Tensor], wanted: Sequence[bool], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """For a double backward pass, PyTorch computes the region again."""
-    inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
-    with torch.autocast(inputs[0].device.type, enabled=False):
+    twice = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
         outputs = region.run(inputs, lambda index, operands: region.steps[index].step.reference(operands))
     live = [gradient is not None and output.requires_grad for output, gradient in zip(outputs, gradients, strict=True)]
     if not any(live) or not any(wanted):
@@ -199,5 +246,5 @@ def _differentiable_gradients(
     ends, starts, upstream = (
         list(itertools.compress(*pair)) for pair in ((outputs, live), (inputs, wanted), (gradients, live))
     )
-    found = iter(torch.autograd.grad(ends, starts, upstream, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(ends, starts, upstream, create_graph=twice, allow_unused=True))
     return [next(found) if want else None for want in wanted]

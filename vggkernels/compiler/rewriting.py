@@ -1,9 +1,14 @@
-"""From a captured graph to one that calls our kernels: match, judge, group, choose layouts, emit."""
+"""From a captured graph to one that calls our kernels: match, decide, group, choose layouts, emit."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
 from torch.fx import Graph, GraphModule, Node
 
+from vggkernels.compiler import costs, policy
 from vggkernels.compiler.calls import module_name, operation
 from vggkernels.compiler.distance_patterns import match_distance
 from vggkernels.compiler.effects import Effects, obstacle
@@ -13,52 +18,73 @@ from vggkernels.compiler.layer_patterns import LAYERS, match_layer
 from vggkernels.compiler.layouts import choose_layouts
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.observer import Left
-from vggkernels.compiler.policy import objection
+from vggkernels.planner.machine import H100
 
 
-def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> tuple[GraphModule, list[Left]]:
-    """The new module, and the layers that stay with PyTorch. `module` is not changed."""
-    nested = [child.graph for child in module.children() if isinstance(child, GraphModule)]
-    inner = [left for graph in nested for left in _all_left(graph, "it is inside a checkpoint, a branch or a Function")]
-    if why := refusal or obstacle(module.graph):
-        return module, _all_left(module.graph, why) + inner
+class Rewritten(NamedTuple):
+    module: GraphModule
+    left: list[Left]
+    taken_flop: int
+    other_work: dict[str, float]  # as in `observer.Graph`
+
+
+def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewritten:
+    """`module` is not changed. It is the result too if nothing is taken."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
+    why = refusal or obstacle(graph)
     effects = Effects(graph)
-    matches, left = _match(graph, effects)
+    matches, reasons = ([], dict.fromkeys(_layers(graph), why)) if why else _match(graph, effects)
+    objections = policy.objections(graph, matches)
+    reasons |= {match.nodes[0]: why for match, why in objections.items()}
+    matches = [match for match in matches if match not in objections]
+
+    left = [Left(module_name(node), reasons[node], costs.flop(node)) for node in _layers(graph) if node in reasons]
+    for child in (child for child in module.children() if isinstance(child, GraphModule)):
+        left += [Left(node.name, "it is inside a checkpoint, a branch or a Function") for node in _layers(child.graph)]
+    fused = {node for match in matches for node in match.nodes}
+    summary = left, sum(map(costs.flop, fused)), _other_work(graph, fused)
     if not matches:
-        return module, left + inner
+        return Rewritten(module, *summary)
     regions = group(matches, effects)
     choose_layouts(graph, matches)
     emit(graph, regions, effects, wrap)
     graph.lint()
-    return GraphModule(module, graph), left + inner
+    return Rewritten(GraphModule(module, graph), *summary)
 
 
-def _all_left(graph: Graph, why: str) -> list[Left]:
-    return [Left(module_name(node), why) for node in graph.nodes if operation(node) in LAYERS]
+def _layers(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if operation(node) in LAYERS]
 
 
-def _match(graph: Graph, effects: Effects) -> tuple[list[Match], list[Left]]:
+def _other_work(graph: Graph, fused: Collection[Node]) -> dict[str, float]:
+    work: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node not in fused and operation(node):
+            work[operation(node)] += round(costs.pytorchs(node, H100))
+    return dict(+work)
+
+
+def _match(graph: Graph, effects: Effects) -> tuple[list[Match], dict[Node, str]]:
+    """The matches, and why each other layer has none."""
     matches: list[Match] = []
     taken: set[Node] = set()
-    left: list[Left] = []
+    reasons: dict[Node, str] = {}
 
     def take(match: Match) -> None:
         matches.append(match)
         taken.update(match.nodes)
 
     # From the end, so that the later of two layers gets the addition that joins them.
-    for node in reversed(graph.nodes):
-        if operation(node) in LAYERS:
-            found = match_distance(node, effects, taken) or match_layer(node, effects, taken)
-            if why := found if isinstance(found, str) else objection(found):
-                left.append(Left(module_name(node), why))
-            elif isinstance(found, Match):
-                take(found)
+    for node in reversed(_layers(graph)):
+        found = match_distance(node, effects, taken) or match_layer(node, effects, taken)
+        if isinstance(found, str):
+            reasons[node] = found
+        else:
+            take(found)
     features = {node for match in matches for node in match.results}
     for node in graph.nodes:
         distance = None if operation(node) in LAYERS else match_distance(node, effects, taken)
         if distance and not features.isdisjoint(distance.reads):
             take(distance)
-    return matches, left[::-1]
+    return matches, reasons

@@ -96,7 +96,7 @@ class DistanceStep:
             if saving:
                 saved = torch.empty_like(first, dtype=torch.int8 if problem.metric is Metric.absolute else None)
             kept = (saved, None, None, None)
-        runtime.distance(problem, first.device, first, second, weights, sums, saved, result, None, None, None)
+        runtime.distance(problem, first, second, weights, sums, saved, result, None, None, None)
         return (result.to(self.dtype),), kept, (problem, first.shape, first.stride(), first.dtype)
 
 
@@ -121,7 +121,5 @@ def _gradients(
     upstream = upstream if problem.narrow else upstream.to(real_of(dtype))
     found = {side: upstream.new_empty_strided(shape, strides, dtype=dtype) for side in (0, 1) if wanted[side]}
     sums = upstream.new_empty(problem.rows, problem.channels, dtype=real_of(dtype)) if wanted[2] else None
-    runtime.distance(
-        problem, upstream.device, first, second, weights, sums, terms, None, upstream, *map(found.get, (0, 1))
-    )
+    runtime.distance(problem, first, second, weights, sums, terms, None, upstream, *map(found.get, (0, 1)))
     return found if sums is None else found | {2: sums.sum(0).view(1, -1, 1, 1)}

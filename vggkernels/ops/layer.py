@@ -85,6 +85,13 @@ class Recipe(NamedTuple):
         input, weight, scale = saved[:3]
         gradient, of_bias, of_slopes = self._before_activation(shares, saved, note, needs, route)
         # One copy is cheaper than two kernels that read across their layout.
+        if (
+            route is DIRECT
+            and needs[1]
+            and channels_innermost(gradient) != note.channels_last
+            and gradient.shape[1] > 1
+        ):
+            gradient, of_bias = pointwise.relaid(gradient, note.channels_last, note.bias_dtype if needs[2] else None)
         gradient = laid_out(gradient, note.channels_last if needs[1] else channels_innermost(gradient))
         of_input = of_weight = of_scale = None
         if needs[2] and of_bias is None:

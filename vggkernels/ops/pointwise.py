@@ -55,6 +55,12 @@ def through_activation(
     return runtime.run(describe_pointwise_gradient, options, tensors, (DEFAULT_ALPHA, DEFAULT_BETA, slope))[:2]
 
 
+def relaid(gradient: Tensor, channels_last: bool, sums: torch.dtype | None = None) -> tuple[Tensor, Any]:
+    """A dense copy, on the direct route. PyTorch's own takes several times as long."""
+    options = (channels_last, False, True, sums is not None, sums is torch.float32)
+    return runtime.run(describe_pointwise_gradient, options, (gradient, *[None] * 6), DEFAULT_NUMBERS)[:2]
+
+
 def through_scale(gradient: Tensor, scale: Tensor | None, alpha: float, dtype: torch.dtype, route: Route) -> Tensor:
     """`alpha * scale * gradient` in `dtype`. Folded into the weights instead, a small scale would underflow float16."""
     if scale is None and alpha == 1:

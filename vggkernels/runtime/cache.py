@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -51,8 +50,11 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
         raise
     if prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, (input, weight, bias), key)
-    output = empty(input, *prepared.output)
-    prepared.start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
+    if len(prepared.launches) != 1:
+        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0))[0]
+        return output
+    output = empty(input, *prepared.allocations[0])
+    prepared.launches[0][0].start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
     return output
 
 
@@ -79,7 +81,7 @@ def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], nu
         raise
     if prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, tensors, key)
-    if this_thread.launch:
-        results: Results = this_thread.launch(functools.partial(prepared.run, numbers), tensors, addresses)
+    if this_thread.recorder:
+        results: Results = this_thread.recorder.run(prepared, numbers, tensors, addresses)
         return results
     return prepared.run(numbers, tensors[0], addresses)

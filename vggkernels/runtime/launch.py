@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vggkernels._torch import current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
 from vggkernels.planner import constraints
-from vggkernels.planner.arguments import Numbers, Shape, dense
+from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Operand, Shape, dense
 from vggkernels.planner.describe import Description, sums_of
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import DirectPlan, Plan
+from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Keep, Problem
-from vggkernels.planner.selection import choose
+from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.distance import DistanceProblem
 from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.runtime.extension import _C, HOST, index_of, machine_of
-from vggkernels.runtime.switches import Start, settings, this_thread
+from vggkernels.runtime.switches import settings, this_thread
 
 CACHED_CALLS = 4096
 
-Launcher = Callable[[int, int, int, int, int, int, bool, int, tuple[float, ...] | None], None]
 Results = tuple[Any, Any, Any]  # the output, the kept tensor or the channels' sums, and the mask; or None
 
 
@@ -39,15 +38,16 @@ def empty(like: Tensor, device: int, shape: Shape, strides: Shape, dtype: torch.
     return like.new_empty_strided(shape, strides, dtype=dtype)
 
 
-class _Launch:
+class Launch:
     """A kernel bound to its problem. It holds no tensor, and nothing derived from a tensor's values."""
 
-    __slots__ = ("device", "launcher", "plan", "problem", "workspace_bytes")
+    __slots__ = ("device", "launch", "launcher", "plan", "problem", "workspace_bytes")
 
     def __init__(self, plan: Plan, problem: Problem, device: torch.device) -> None:
         self.plan, self.problem, self.workspace_bytes = plan, problem, plan.workspace_bytes
         self.device = index_of(device)
-        self.launcher: Launcher = getattr(_C, plan.kernel)(plan, problem, self.device)
+        self.launcher = getattr(_C, plan.kernel)(plan, problem, self.device)
+        self.launch = self.launcher.start
 
     def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
         if settings.observer:
@@ -56,7 +56,7 @@ class _Launch:
         size = self.workspace_bytes
         workspace = empty(like, self.device, (size,), (1,), torch.uint8) if size else None
         on_host = self.device == HOST
-        self.launcher(
+        self.launch(
             input,
             weight,
             bias,
@@ -69,118 +69,92 @@ class _Launch:
         )
 
 
-class _TwoLaunches(NamedTuple):
-    """For an epilogue that no fast kernel has: one kernel stores the sums, and another finishes them."""
-
-    sums: _Launch
-    epilogue: _Launch
-
-    def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
-        sums = like.new_empty(self.sums.problem.output.elements, dtype=torch.float32)
-        self.sums.start(like, input, weight, 0, sums.data_ptr())
-        self.epilogue.start(like, sums.data_ptr(), 0, bias, output, extras)
-
-
-class _NoLaunch:
-    def start(self, like: Tensor, input: int, weight: int, bias: int, output: int, extras: Any = None) -> None:
-        pass
+# Where a launch finds each operand: the call's seven tensors, its three results, the unfinished sums, or nowhere.
+X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(12)
 
 
 class Prepared:
-    """A checked and planned call."""
+    """A checked and planned call.
 
-    __slots__ = ("kept", "mask", "output", "reads_kept", "start", "sums", "writes_weight")
+    `allocations` has the arguments of `empty`, or None, for each place from OUTPUT to SUMS. Each launch comes
+    with the places of its input, weight, bias, output, scale, residual, slopes, kept tensor and mask.
+    """
+
+    __slots__ = ("allocations", "launches")
 
     def __init__(self, description: Description, device: torch.device) -> None:
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
-        index = index_of(device)
-        sums_dtype = torch.float32 if problem.extras.float_channels else dtype
-        # The arguments of `empty` for each result, or None.
-        self.output: Any = description.output and (index, *description.output[:2], dtype)
-        self.kept: Any = description.kept and (index, *description.kept[:2], dtype)
-        self.mask: Any = description.mask and (index, *dense(description.mask, 0, False)[:2], torch.uint8)
-        self.sums: Any = (index, (problem.output.size.c,), (1,), sums_dtype) if description.channel_sums else None
-        self.writes_weight = problem.form is Form.weight_gradient
-        self.reads_kept = problem.extras.keep is Keep.saved  # it comes in the weight's place
-        self.start = _launches(description, device).start
+        launches, index = _launches(description, device), index_of(device)
+        results = [(description.output, dtype), (description.kept, dtype)]
+        if description.channel_sums:
+            results[1] = _flat(problem.output.size.c), torch.float32 if problem.extras.float_channels else dtype
+        results.append((description.mask and dense(description.mask, 0, False), torch.uint8))
+        results.append((_flat(launches[0].problem.output.elements) if len(launches) > 1 else None, torch.float32))
+        self.allocations: list[Any] = [result and (index, *result[:2], dtype) for result, dtype in results]
+
+        weight, output = (OUTPUT, WEIGHT) if problem.form is Form.weight_gradient else (WEIGHT, OUTPUT)
+        bias, kept = KEPT if description.channel_sums else BIAS, WEIGHT if problem.extras.keep is Keep.saved else KEPT
+        rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, MASK if description.mask else GIVEN_MASK)
+        places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 5), (SUMS, *rest)]
+        self.launches = list(zip(launches, places, strict=False))
 
     def run(self, numbers: Numbers, input: Tensor, addresses: Sequence[int]) -> Results:
         """`addresses` come in the order of `operands.NAMES`, aligned as they were when the call was planned."""
-        x, weight, bias, scale, residual, slopes, mask_address = addresses
-        output = kept = mask = None
-        output_address, kept_address = 0, weight if self.reads_kept else 0
-        if self.output:
-            output = empty(input, *self.output)
-            output_address = output.data_ptr()
-        if self.writes_weight:
-            weight, output_address = output_address, weight
-        if self.kept:
-            kept = empty(input, *self.kept)
-            kept_address = kept.data_ptr()
-        if self.mask:
-            mask = empty(input, *self.mask)
-            mask_address = mask.data_ptr()
-        if self.sums:
-            kept = empty(input, *self.sums)
-            bias = kept.data_ptr()
-        extras = (scale, residual, slopes, kept_address, mask_address, *numbers)
-        self.start(input, x, weight, bias, output_address, extras)
-        return output, kept, mask
+        made = [each and empty(input, *each) for each in self.allocations]
+        at = [*addresses, *[0 if tensor is None else tensor.data_ptr() for tensor in made], 0]
+        for launch, (x, weight, bias, output, scale, residual, slopes, kept, mask) in self.launches:
+            extras = (at[scale], at[residual], at[slopes], at[kept], at[mask], *numbers_for(output, numbers))
+            launch.start(input, at[x], at[weight], at[bias], at[output], extras)
+        return made[0], made[1], made[2]
 
 
-def _launches(description: Description, device: torch.device) -> _Launch | _TwoLaunches | _NoLaunch:
+def numbers_for(output: int, numbers: Numbers) -> Numbers:
+    """Unfinished sums have no epilogue."""
+    return DEFAULT_NUMBERS if output == SUMS else numbers
+
+
+def _flat(elements: int) -> Operand:
+    return Operand((elements,), (1,))
+
+
+def _launches(description: Description, device: torch.device) -> list[Launch]:
+    """There are two for an epilogue that no fast kernel has: one stores the sums, and the other applies it."""
     problem, machine = description.problem, machine_of(device)
     if this_thread.notify:
         this_thread.notify(description, machine)
-        return _NoLaunch()
+        return []
     if description.elementwise:
         plan = pointwise_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
-        return _Launch(plan, problem, device)
-    if settings.chooser:
-        return _Launch(settings.chooser(problem, machine), problem, device)
-    plan, solved = _pick(description, machine)
-    if solved is problem:
-        return _Launch(plan, problem, device)
-    rest = replace(problem, input=solved.output)
-    epilogue = pointwise_plan(rest, machine, float_input=solved.extras.wide, channel_sums=False)
-    return _TwoLaunches(_Launch(plan, solved, device), _Launch(epilogue, rest, device))
+        return [Launch(plan, problem, device)]
+    plan, sums = (settings.chooser(problem, machine), None) if settings.chooser else _pick(description, machine)
+    if not sums:
+        return [Launch(plan, problem, device)]
+    rest = replace(problem, input=sums.output)
+    epilogue = pointwise_plan(rest, machine, float_input=sums.extras.wide, channel_sums=False)
+    return [Launch(plan, sums, device), Launch(epilogue, rest, device)]
 
 
-def _pick(description: Description, machine: Machine | None) -> tuple[Plan, Problem]:
-    """A plan, and what it solves: the whole problem, or only its sums."""
+def _pick(description: Description, machine: Machine | None) -> tuple[Plan, Problem | None]:
     problem, direction = description.problem, description.direction
     if wanted_plan := constraints.decode(description.plan, direction):
         offered = constraints.listed(problem, sums_of(problem), machine, direction)
-        return constraints.granted(wanted_plan, offered, problem, machine)[:2]
-    plan = choose(problem, machine)
-    if isinstance(plan, DirectPlan) and (sums := sums_of(problem)):
-        first = choose(sums, machine)
-        if not isinstance(first, DirectPlan):
-            return first, sums
-    return plan, problem
+        plan, solved = constraints.granted(wanted_plan, offered, problem, machine)[:2]
+        return plan, None if solved is problem else solved
+    return solution(problem, machine)
 
 
-@functools.lru_cache(CACHED_CALLS)
-def _distance_launch(problem: DistanceProblem, device: int) -> Start:
-    launcher = _C.distance(problem, device)
-
-    def start(_: Tensor, addresses: Sequence[int]) -> Sequence[Any]:
-        on_host = device == HOST
-        launcher(
-            addresses,
-            0 if on_host else current_stream(device),
-            torch.get_num_threads() if on_host else 0,
-        )
-        return ()
-
-    return start
+_distance_launcher = functools.lru_cache(CACHED_CALLS)(_C.distance)
 
 
-def distance(problem: DistanceProblem, device: torch.device, *tensors: Tensor | None) -> None:
+def distance(problem: DistanceProblem, *tensors: Tensor | None) -> None:
     """`tensors` are the fields of csrc/simt/distance.h's DistanceOperands."""
-    start: Any = _distance_launch(problem, index_of(device))
+    if this_thread.recorder:
+        this_thread.recorder.note(functools.partial(distance, problem), tensors, ())
+    device = index_of(next(tensor for tensor in tensors if tensor is not None).device)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    if this_thread.launch:
-        this_thread.launch(start, tensors, addresses)
-    else:
-        start(tensors[0], addresses)
+    _distance_launcher(problem, device)(addresses, *queue_of(device))
+
+
+def queue_of(device: int) -> tuple[int, int]:
+    """The stream, and the number of the host's threads."""
+    return (0, torch.get_num_threads()) if device == HOST else (current_stream(device), 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +11,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from vggkernels import _torch
+from vggkernels.planner.arguments import Numbers
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.runtime import switches
+from vggkernels.runtime.launch import Prepared, Results
+from vggkernels.runtime.segment import Planned, Segment
 
 MOST_RECORDINGS = 256
+# A segment frees nothing that it was given until its end. Once it has written this much, the host has time to spare.
+SEGMENT_BYTES = 128 << 20
 
 Outcome = tuple[list[Any], Any]  # tensors or None, and a note that holds no tensor
 
@@ -38,66 +42,97 @@ class Replayed:
         key = (layouts, options, addresses.count(0), *[address % VECTOR_BYTES for address in addresses])
         if recording := self._recordings.get(key):
             return recording.play(tensors, addresses)
-        tensors[:] = [None if tensor is None else tensor.detach() for tensor in tensors]  # no two are the same object
-        with _Recorder(tensors) as recorder, switches.launching_through(recorder.launch):
-            outcome = self._function(tensors, *options)
+        given = WeakIdKeyDictionary()
+        for slot, tensor in enumerate(tensors):
+            if tensor is not None:
+                tensors[slot] = tensor.detach()  # no two are the same object
+                given[tensors[slot]] = tensor
+        with _Recorder(tensors) as recorder:
+            results, note = self._function(tensors, *options)
         if len(self._recordings) >= MOST_RECORDINGS:
             self._recordings.clear()
-        self._recordings[key] = recorder.recording(*outcome)
-        return outcome
+        self._recordings[key] = recorder.recording(results, note)
+        # Autograd would take an alias of a gradient that it has handed on for a tensor of its own.
+        return [None if each is None else given.get(each, each) for each in results], note
 
 
-class _Call(NamedTuple):
+class _Foreign(NamedTuple):
+    """A call that stays in Python."""
+
     function: Callable[..., Any]
     reads: Sequence[int]
-    writes: Sequence[tuple[int, int]]  # a place among its results, and that result's slot
-    ours: bool  # then it takes the first tensor, and all their addresses
+    writes: Sequence[int | None]  # for each of its results
+
+    def __call__(self, like: Tensor, values: list[Any], addresses: list[int]) -> None:
+        made = _listed(self.function(*map(values.__getitem__, self.reads)))
+        for slot, tensor in zip(self.writes, made, strict=False):
+            if slot is not None:
+                values[slot], addresses[slot] = tensor, tensor.data_ptr()
 
 
 class _Recording:
     """Every tensor and constant has a slot. `later` fills those after the inputs."""
 
-    def __init__(self, calls: Sequence[_Call], later: list[Any], results: Sequence[int], note: Any) -> None:
+    def __init__(self, calls: Sequence[Any], later: list[Any], results: Sequence[int], note: Any) -> None:
         self._later, self._results, self._note = later, results, note
-        last_use = {slot: at for at, call in enumerate(calls) for slot in (*call.reads, *dict(call.writes).values())}
-        spent: list[list[int]] = [[] for _ in calls]
-        for slot in last_use.keys() - set(results):
-            spent[last_use[slot]].append(slot)
-        self._steps = [
-            (function, reads[0], _getter(reads), writes, ours, done)
-            for (function, reads, writes, ours), done in zip(calls, spent, strict=True)
-        ]
+        groups = _grouped(calls)
+        uses = [{slot for call in group for slot in (*call.reads, *call.writes)} - {None} for group in groups]
+        self._steps: list[tuple[Any, int, list[int]]] = []
+        lasting = set(results)
+        for group, used in zip(groups[::-1], uses[::-1], strict=True):
+            step = Segment(group, lasting) if isinstance(group[0], Planned) else group[0]
+            self._steps.insert(0, (step, group[0].reads[0], list(used - lasting)))
+            lasting = lasting | used
 
     def play(self, values: list[Any], addresses: list[int]) -> Outcome:
         values += self._later
         addresses += [0] * len(self._later)
-        for function, first, fetch, writes, ours, spent in self._steps:
-            made = function(values[first], fetch(addresses)) if ours else _listed(function(*fetch(values)))
-            for place, slot in writes:
-                values[slot] = made[place]
-                addresses[slot] = made[place].data_ptr()
-            del made
+        for step, first, spent in self._steps:
+            step(values[first], values, addresses)
             for slot in spent:
                 values[slot] = None
         return [values[slot] for slot in self._results], self._note
+
+
+def _grouped(calls: Sequence[Any]) -> list[list[Any]]:
+    """Each foreign call alone, and ours in segments."""
+    groups: list[list[Any]] = []
+    room = 0
+    for call in calls:
+        if isinstance(call, Planned) and room > 0:
+            groups[-1].append(call)
+        else:
+            groups.append([call])
+            room = SEGMENT_BYTES
+        room = room - call.written_bytes if isinstance(call, Planned) else 0
+    return groups
 
 
 class _Recorder(TorchFunctionMode):
     """Notes our launches, and those of PyTorch's operations that make or change a tensor."""
 
     def __init__(self, inputs: Sequence[Any]) -> None:
-        self._inputs, self._later, self._calls = len(inputs), list[Any](), list[_Call]()
+        self._inputs, self._later, self._calls = len(inputs), list[Any](), list[Any]()
         self._slots: Any = WeakIdKeyDictionary({each: slot for slot, each in enumerate(inputs) if each is not None})
         self._none = self._new_slot(None)
+
+    def __enter__(self) -> _Recorder:
+        switches.this_thread.recorder = self
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        switches.this_thread.recorder = None
 
     def recording(self, results: Sequence[Any], note: Any) -> _Recording:
         slots = list(map(self._slot_of, results))
         return _Recording(self._calls, self._later, slots, note)
 
-    def launch(self, start: switches.Start, tensors: Sequence[Any], addresses: Sequence[int]) -> Any:
+    def run(self, prepared: Prepared, numbers: Numbers, tensors: Sequence[Any], addresses: Sequence[int]) -> Results:
         with _torch.without_torch_functions():
-            made = start(tensors[0], addresses)
-        self._note(start, tensors, made, ours=True)
+            made = prepared.run(numbers, tensors[0], addresses)
+        self._calls.append(Planned(prepared, numbers, list(map(self._slot_of, tensors)), self._new_slots(made)))
         return made
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -107,18 +142,16 @@ class _Recorder(TorchFunctionMode):
         if not unchanged and _holds_tensor(result):
             tensors = {name: value for name, value in named.items() if _holds_tensor(value)}
             bound = functools.partial(func, **{name: value for name, value in named.items() if name not in tensors})
-            self._note(
-                _positional(bound, count, list(tensors)), [*args, *tensors.values()], _listed(result), ours=False
-            )
+            self.note(_positional(bound, count, list(tensors)), [*args, *tensors.values()], _listed(result))
         return result
 
-    def _note(self, function: Callable[..., Any], arguments: Sequence[Any], made: Sequence[Any], ours: bool) -> None:
-        reads, writes = list(map(self._slot_of, arguments)), []
-        for place, each in enumerate(made):
-            if isinstance(each, Tensor):
-                self._slots[each] = self._new_slot(None)
-                writes.append((place, self._slots[each]))
-        self._calls.append(_Call(function, reads, writes, ours))
+    def note(self, function: Callable[..., Any], arguments: Sequence[Any], made: Sequence[Any]) -> None:
+        self._calls.append(_Foreign(function, list(map(self._slot_of, arguments)), self._new_slots(made)))
+
+    def _new_slots(self, made: Sequence[Any]) -> list[int | None]:
+        slots = [self._new_slot(None) if isinstance(each, Tensor) else None for each in made]
+        self._slots.update({each: slot for each, slot in zip(made, slots, strict=True) if slot is not None})
+        return slots
 
     def _slot_of(self, value: Any) -> int:
         if isinstance(value, Tensor):
@@ -137,10 +170,6 @@ def _holds_tensor(value: Any) -> bool:
 
 def _listed(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
-
-
-def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Any]:
-    return operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(slice(slots[0], slots[0] + 1))
 
 
 def _positional(function: Callable[..., Any], count: int, names: Sequence[str]) -> Callable[..., Any]:

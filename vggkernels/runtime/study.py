@@ -39,11 +39,11 @@ def study_kernel(
     launcher = _C.study(KERNELS.index(name), launch or StudyLaunch(), problem, device)
     x, w, b, y = (0 if tensor is None else tensor.data_ptr() for tensor in (input, weight, bias, output))
     stream = current_stream(device) if input.is_cuda else 0
-    launcher(x, w, b, y, 0, stream, settings.overlap, torch.get_num_threads(), None)
+    launcher.start(x, w, b, y, 0, stream, settings.overlap, torch.get_num_threads(), None)
     return output
 
 
 def microbench(plan: MicrobenchPlan, input: Tensor, output: Tensor) -> None:
     device = input.device.index
     stream = current_stream(device)
-    _C.microbench(plan, device)(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)
+    _C.microbench(plan, device).start(input.data_ptr(), 0, 0, output.data_ptr(), 0, stream, False, 0, None)

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
-
-from torch import Tensor
 
 from vggkernels.planner.describe import Description
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Problem
 
-Start = Callable[[Tensor, Sequence[int]], Sequence[Any]]  # a planned launch: the first operand, and all addresses
 Chooser = Callable[[Problem, Machine | None], Plan]
 Observer = Callable[[Plan, Problem, Machine | None], None]
 
@@ -31,7 +28,7 @@ class _Settings:
 
 class _Thread(threading.local):
     notify: Callable[[Description, Machine | None], None] | None = None
-    launch: Callable[[Start, Sequence[Any], Sequence[int]], Any] | None = None
+    recorder: Any = None  # of replay.py
 
 
 settings, this_thread = _Settings(), _Thread()
@@ -78,16 +75,6 @@ def rehearsing(notify: Callable[[Description, Machine | None], None]) -> Iterato
         yield
     finally:
         this_thread.notify = None
-
-
-@contextmanager
-def launching_through(launch: Callable[[Start, Sequence[Any], Sequence[int]], Any]) -> Iterator[None]:
-    """This thread's `run` and `distance` leave it to `launch` to start what they planned."""
-    before, this_thread.launch = this_thread.launch, launch
-    try:
-        yield
-    finally:
-        this_thread.launch = before
 
 
 def plans_anew() -> bool:

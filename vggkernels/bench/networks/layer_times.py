@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
-from vggkernels.compiler.observer import Left, Running, observing
+from vggkernels.compiler.observer import Event, Left, Running, observing
 from vggkernels.runtime import timing
 
 
@@ -29,7 +29,7 @@ class LayerRow:
 
 def layer_rows(model: Callable[..., Any], images: Sequence[Tensor]) -> list[LayerRow]:
     """Our layers in the order that they run, then those that stay with PyTorch."""
-    events: list[Running | Left] = []
+    events: list[Event] = []
     with torch.no_grad():
         with observing(events.append):
             model(*images)

@@ -1,0 +1,145 @@
+"""The modelled time of a match on our kernels and on PyTorch's, on the GPU and on the host, in nanoseconds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from vggkernels.compiler.calls import operation
+from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.layer_patterns import LAYERS
+from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.layouts import writes_channels_last
+from vggkernels.compiler.matches import Match
+from vggkernels.ops.activations import MASKED
+from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense
+from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
+from vggkernels.planner.estimate import operand_bytes
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.problem import Dtype, Problem
+from vggkernels.planner.selection import solution
+from vggkernels.runtime.operands import DTYPES
+
+# PyTorch's kernels on an H100: their share of DRAM's bandwidth, and the least that one takes.
+BANDWIDTH, LAUNCH_NS = 0.85, 4000
+# How often PyTorch's separate kernels read or write a tensor of the output's size. Any other part takes two passes.
+PASSES = {"residual": 3.0, "2×2 max-pool": 1.25}
+FEW_CHANNELS = 8  # cuDNN transposes no image
+# The host's time for a forward pass. A backward pass takes twice as much again.
+THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
+OUR_NODE_NS, FOLD_NS = 30_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
+
+
+class Race(NamedTuple):
+    """A layer's time on the GPU, with its gradients."""
+
+    ours: float
+    theirs: float
+    transposes: float  # of its input and its output
+
+
+def race(match: Match, changed: Collection[Node], machine: Machine) -> Race:
+    """`changed` are the tensors that become channels_last."""
+    step, x, result = match.step, facts(match.reads[0]), facts(match.nodes[0])
+    assert isinstance(step, LayerStep)
+    problems = list(_problems(match, step, changed))
+    passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or step.layer.rank]  # cuBLAS adds its own
+    transposes = _streaming(2 * x.bytes, machine) + _streaming(2 * result.bytes, machine)
+    theirs = sum(_vendors(problem, machine) for problem in problems)
+    theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
+    if _vendor_transposes(problems[0]) and result.is_dense(False):
+        theirs += transposes * len(problems)
+    ours = sum(_ours(problem, machine) for problem in problems)
+    if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
+        ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
+    return Race(ours, theirs, transposes)
+
+
+def our_host_ns(match: Match, opens_region: bool, norms: int) -> float:
+    """`norms` share the cost of one fold."""
+    trains = facts(match.nodes[0]).requires_grad
+    own = (
+        OUR_LAYER_NS
+        + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
+        + (FOLD_NS / norms if match.norm else 0)
+    )
+    return own * (3 if trains else 1)
+
+
+def their_host_ns(match: Match) -> float:
+    parts = len(match.step.parts) + bool(match.norm)
+    return (THEIR_LAYER_NS + parts * THEIR_PART_NS) * (3 if facts(match.nodes[0]).requires_grad else 1)
+
+
+def flop(node: Node) -> int:
+    """Of a layer and the gradients that it may be asked for; 0 for any other node."""
+    tensors: Any = [each for each in (*node.all_input_nodes[:2], node) if known(each)]
+    if operation(node) not in LAYERS or len(tensors) < 3:
+        return 0
+    x, weight, result = map(facts, tensors)
+    coarse = x if "transpose" in operation(node) else result
+    passes = 1 + result.requires_grad * (x.requires_grad + weight.requires_grad)
+    return 2 * math.prod(coarse.shape) * math.prod(weight.shape[1:]) * passes
+
+
+def pytorchs(node: Node, machine: Machine) -> float:
+    """A rough time for any node's forward pass, by its bytes and its arithmetic."""
+    inputs = [facts(each) for each in node.all_input_nodes if known(each)]
+    if not known(node) or not inputs or any(each.storage == facts(node).storage for each in inputs):
+        return 0  # a view
+    traffic = facts(node).bytes + sum(each.bytes for each in inputs)
+    return max(_streaming(traffic, machine), flop(node) / machine.mma_tflops / 1e3)
+
+
+def _problems(match: Match, step: LayerStep, changed: Collection[Node]) -> Iterator[Problem]:
+    """The layer with its epilogue, and the gradients that it will be asked for, in the layouts that they will have."""
+    x, weight, result, layer = facts(match.reads[0]), facts(match.reads[1]), facts(match.nodes[0]), step.layer
+
+    def operand(node: Node) -> Operand:
+        own = facts(node)
+        return dense(own.shape, layer.rank, True) if node in changed else Operand(own.shape, own.strides)
+
+    dtype, input, filters = DTYPES[result.dtype], operand(match.reads[0]), operand(match.reads[1])
+    epilogue = (step.recipe if result.requires_grad else step).epilogue
+    epilogue = epilogue._replace(channels_last=writes_channels_last(match, changed))
+    vector = dense(result.shape[1:2], 0, False)._replace(wide=bool(match.norm) and dtype.bytes == 2)
+    bias, scale, slopes = (
+        vector if each else None for each in (match.reads[2] or match.norm, match.norm, match.reads[5])
+    )
+    extra = ExtraOperands(scale, match.reads[4] and operand(match.reads[4]), slopes)
+    yield describe_forward(Operands(dtype, input, filters, bias), extra, True, layer, epilogue, step.alpha != 1).problem
+    gradient, nothing = dense(result.shape, layer.rank, True), ExtraOperands()
+    if result.requires_grad and x.requires_grad:
+        pair = Operands(dtype, gradient, filters)
+        yield describe_input_gradient(pair, nothing, True, layer, x.shape, input.strides[1] == 1).problem
+    if result.requires_grad and weight.requires_grad:
+        pair = Operands(dtype, *((gradient, input) if layer.transposed else (input, gradient)))
+        yield describe_weight_gradient(pair, nothing, True, layer, weight.shape, weight.strides[1] == 1).problem
+
+
+def _ours(problem: Problem, machine: Machine) -> float:
+    plan, sums = solution(problem, machine)
+    if not sums:
+        return plan.nanoseconds(problem, machine)
+    return plan.nanoseconds(sums, machine) + _streaming(operand_bytes(sums)[2] + operand_bytes(problem)[2], machine)
+
+
+def _vendors(problem: Problem, machine: Machine) -> float:
+    tflops = machine.mma_tflops / 2 if problem.tf32 else machine.mma_tflops
+    if problem.dtype is Dtype.float32 and not problem.tf32:
+        tflops = machine.fp32_tflops
+    return max(problem.flop / (tflops * 1e3) + LAUNCH_NS, _streaming(sum(operand_bytes(problem)), machine))
+
+
+def _vendor_transposes(problem: Problem) -> bool:
+    """cuDNN's tensor-core kernels take only channels_last. A 1×1 filter is a matrix product in either layout."""
+    tensor_cores = problem.tf32 or problem.dtype.bytes == 2
+    wide = min(problem.weight.size.c, problem.output.size.c) >= FEW_CHANNELS
+    return tensor_cores and wide and problem.filter.volume > 1
+
+
+def _streaming(traffic: float, machine: Machine) -> float:
+    return traffic / (machine.dram_gbs * BANDWIDTH) + LAUNCH_NS
