@@ -160,7 +160,7 @@ class Accelerated(Capture):
                 install(module, type(module).__name__, self.acceleration)
 
     def replica(self) -> nn.Module:
-        """Models that release 0.1.0 saved hold a wrapped `forward`, and name this as DataParallel's way to copy them."""
+        """Models that 20939c8 saved hold a wrapped `forward`, and name this as the way to make their replicas."""
         model = self.__wrapped__.__self__
         copy: nn.Module = getattr(type(model), _torch.REPLICATE)(model)
         del copy.forward, vars(copy)[_torch.REPLICATE]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from vggkernels.planner import plans, registry
+from vggkernels.planner import plans, registry, selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.problem import Problem
@@ -135,12 +135,13 @@ def _restaged(offered: list[Candidate], stages: int) -> Candidate:
 
 
 def _fast(problem: Problem, machine: Machine | None) -> Iterator[tuple[str, plans.Plan, Problem, float | None]]:
-    """The plans with their kernels' names and their microseconds, family by family and fastest first."""
+    """The plans with their kernels' names and their microseconds: the chosen one, then each family's by speed."""
     if machine:
+        chosen = selection.choose(problem, machine)
         for family in registry.families(problem, machine):
             timed = [
                 (kernel.name, plan, problem, plan.nanoseconds(problem, machine) / 1e3)
                 for kernel in family
                 for plan in kernel.plans(problem, machine)
             ]
-            yield from sorted(timed, key=lambda entry: entry[3])
+            yield from sorted(timed, key=lambda entry: (entry[1] != chosen, entry[3]))

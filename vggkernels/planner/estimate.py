@@ -57,7 +57,7 @@ def slowest(*times: float, power: float = PIPELINED) -> float:
 
     The stages of a pipeline have buffers between them, and take a high power. Warps that queue take a low one.
     """
-    return float(sum(time**power for time in times) ** (1 / power))
+    return float(sum([time**power for time in times]) ** (1 / power))
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int, int]:

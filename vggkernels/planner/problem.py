@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
@@ -16,7 +17,7 @@ class Dtype(Enum):
     float32 = 2
     float64 = 3
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return (2, 2, 4, 8)[self.value]
 

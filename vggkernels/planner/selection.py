@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from operator import methodcaller
 
 from vggkernels.planner.describe import sums_of
 from vggkernels.planner.machine import Machine
@@ -11,17 +12,22 @@ from vggkernels.planner.problem import Problem
 from vggkernels.planner.registry import families
 
 
+def choose(problem: Problem, machine: Machine | None) -> Plan:
+    """From the first family of kernels that has any plan. `machine` is None for the host."""
+    for family in families(problem, machine) if machine else ():
+        assert machine
+        if plans := [plan for kernel in family for plan in (kernel.shortlist or kernel.plans)(problem, machine)]:
+            return min(plans, key=methodcaller("nanoseconds", problem, machine))
+    return DirectPlan()
+
+
 def ranked(problem: Problem, machine: Machine) -> list[Plan]:
-    """The plans of the first family of kernels that has any, fastest first."""
+    """The chosen plan, then the others of its family, fastest first."""
+    chosen = choose(problem, machine)
     for family in families(problem, machine):
         if plans := [plan for kernel in family for plan in kernel.plans(problem, machine)]:
-            return sorted(plans, key=lambda plan: plan.nanoseconds(problem, machine))
-    return [DirectPlan()]
-
-
-def choose(problem: Problem, machine: Machine | None) -> Plan:
-    """`machine` is None for the host."""
-    return ranked(problem, machine)[0] if machine else DirectPlan()
+            return sorted(plans, key=lambda plan: (plan != chosen, plan.nanoseconds(problem, machine)))
+    return [chosen]
 
 
 @functools.lru_cache(maxsize=4096)

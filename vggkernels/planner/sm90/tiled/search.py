@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import chain, islice, product
 
 from vggkernels.planner.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Kernel, Math, Pixels, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Pair, Problem
+from vggkernels.planner.sm90.tiled.cost.rough import Rough
 from vggkernels.planner.sm90.tiled.loading import (
     FEW_WARPS,
     K_STEPS,
@@ -42,6 +43,9 @@ COLUMNS = {
 SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/sm90/transpose.cuh
 RANKS = (1, 2, 3, 4, 6, 8)  # the sizes of a cluster, whose blocks split each job's sum (split-K)
 MAX_REACH = 2**24  # of padding and dilation, so that coordinates fit in 32 bits
+PROMISING, PROMISING_WITH_WARPS = 10, 30  # launches of one loading that get the full model
+
+Spread = tuple[Schedule, Tiling, int, int]  # with its jobs and its ranks
 
 
 def _left_padding(problem: Problem) -> int:
@@ -82,23 +86,29 @@ def _tilings(problem: Problem, loading: Loading, halves: int) -> Iterator[Tiling
 
 
 def tiled_plans(problem: Problem, machine: Machine) -> Iterator[TiledPlan]:
-    if (
-        problem.form is Form.weight_gradient
-        or problem.groups > 1
-        or max(*problem.padding, *problem.dilation) > MAX_REACH
-    ):
-        return
-    for loading in loadings(problem):
+    for loading in _loadings(problem):
         yield from plans_of_loading(problem, machine, loading)
 
 
+def promising_plans(problem: Problem, machine: Machine) -> Iterator[TiledPlan]:
+    """For each loading, the plans of the few launches that are fastest by a rough model."""
+    for loading in _loadings(problem):
+        launches = _Launches(problem, machine, loading)
+        ordered = (list(launches.plans(*spread)) for spread in sorted(launches.spreads(), key=launches.rough))
+        count = PROMISING if loading.loader.copies else PROMISING_WITH_WARPS
+        yield from chain.from_iterable(islice(filter(None, ordered), count))
+
+
 def plans_of_loading(problem: Problem, machine: Machine, loading: Loading) -> Iterator[TiledPlan]:
-    tilings = {halves: list(_tilings(problem, loading, halves)) for halves in (1, 2)}
     launches = _Launches(problem, machine, loading)
-    for schedule in Schedule:
-        if schedule is not Schedule.cooperative_channels or problem.output.size.c > GROUP_CHANNELS:
-            for tiling in tilings[2 if schedule is Schedule.cooperative_pixels else 1]:
-                yield from launches.of(schedule, tiling)
+    for spread in launches.spreads():
+        yield from launches.plans(*spread)
+
+
+def _loadings(problem: Problem) -> Iterator[Loading]:
+    in_reach = max(*problem.padding, *problem.dilation) <= MAX_REACH
+    if problem.form is not Form.weight_gradient and problem.groups == 1 and in_reach:
+        yield from loadings(problem)
 
 
 class _Launches:
@@ -107,6 +117,7 @@ class _Launches:
     def __init__(self, problem: Problem, machine: Machine, loading: Loading) -> None:
         self.problem, self.machine, self.loading, self.math = problem, machine, loading, Math.of(problem)
         unfolded = unfolding(problem) if loading.loader is Loader.im2col else None
+        self._rough = Rough(problem, machine, loading)
         self.phased = unfolded is not None and unfolded.phases > 1
         most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
         most_chunks = most_steps // ((unfolded.most_taps if unfolded else loading.taps) * K_STEPS)
@@ -119,40 +130,56 @@ class _Launches:
             and (not general_store(problem, ranks) or fits_general_store(problem))
         }
 
-    def of(self, schedule: Schedule, tiling: Tiling) -> Iterator[TiledPlan]:
+    def spreads(self) -> Iterator[Spread]:
         problem, machine, loading = self.problem, self.machine, self.loading
-        channel_blocks = ceil_div(problem.output.size.c, schedule.job_channels)
-        jobs = tiling.tiles.volume * channel_blocks
+        tilings = {halves: list(_tilings(problem, loading, halves)) for halves in (1, 2)}
+        concurrent = {ranks: machine.concurrent_blocks(ranks) for ranks in self.stores}
+        for schedule in Schedule:
+            if schedule is Schedule.cooperative_channels and problem.output.size.c <= GROUP_CHANNELS:
+                continue
+            channel_blocks = ceil_div(problem.output.size.c, schedule.job_channels)
+            for tiling in tilings[2 if schedule is Schedule.cooperative_pixels else 1]:
+                jobs = tiling.tiles.volume * channel_blocks
+                for ranks, most in concurrent.items():
+                    if jobs * ranks <= MAX_COUNT and (jobs * ranks <= most or ranks < 2 * self.least_ranks):
+                        yield schedule, tiling, jobs, ranks
+
+    def rough(self, spread: Spread) -> float:
+        schedule, tiling, jobs, ranks = spread
+        groups, copies = (
+            1 if schedule is Schedule.ping_pong else 2,
+            ranks == 1 and self.lone_stores[tiling.style].copies,
+        )
+        return self._rough(tiling, groups, schedule.job_channels, jobs, ranks, copies)
+
+    def plans(self, schedule: Schedule, tiling: Tiling, jobs: int, ranks: int) -> Iterator[TiledPlan]:
+        problem, loading, channel_blocks = self.problem, self.loading, jobs // tiling.tiles.volume
         raw_box_width = _raw_box_width(problem, tiling) if loading.loader is Loader.transpose else 0
         if raw_box_width and not _raw_box_fits(problem, tiling, raw_box_width):
             return
-        for ranks, (store, floats) in self.stores.items():
-            fills_idle = jobs * ranks <= machine.concurrent_blocks(ranks)
-            if jobs * ranks > MAX_COUNT or not (fills_idle or ranks < 2 * self.least_ranks):
-                continue
-            blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, machine)
-            block_jobs = ceil_div(jobs * ranks, blocks)
-            store = self.lone_stores[tiling.style] if ranks == 1 else store
-            for stages, depth in product(_stage_counts(schedule, block_jobs, ranks), (2, 3) if raw_box_width else (0,)):
-                demand = Demand(
-                    tiling,
-                    weight_slot_bytes=schedule.job_channels * ROW_BYTES,
-                    stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
-                    stages=stages,
-                    taps_per_job=max(ceil_div(loading.chunks, ranks) * loading.taps, 2 * self.phased),
-                    loads_per_job=max(ceil_div(loading.chunks, ranks) * tiling.shifts, 2 * self.phased),
-                    jobs=block_jobs,
-                    same_weights=blocks % channel_blocks == 0 and not self.phased,
-                    clustered=ranks > 1,
-                    most_inputs=_most_inputs(loading, tiling),
-                    packed_weights=loading.pack_weight,
-                    raw_boxes=depth * loading.input_warps,
-                    raw_box_width=raw_box_width,
+        blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, self.machine)
+        block_jobs, (store, floats) = ceil_div(jobs * ranks, blocks), self.stores[ranks]
+        store = self.lone_stores[tiling.style] if ranks == 1 else store
+        for stages, depth in product(_stage_counts(schedule, block_jobs, ranks), (2, 3) if raw_box_width else (0,)):
+            demand = Demand(
+                tiling,
+                weight_slot_bytes=schedule.job_channels * ROW_BYTES,
+                stage_bytes=tiling.columns * GROUP_CHANNELS * (4 if floats else 2),
+                stages=stages,
+                taps_per_job=max(ceil_div(loading.chunks, ranks) * loading.taps, 2 * self.phased),
+                loads_per_job=max(ceil_div(loading.chunks, ranks) * tiling.shifts, 2 * self.phased),
+                jobs=block_jobs,
+                same_weights=blocks % channel_blocks == 0 and not self.phased,
+                clustered=ranks > 1,
+                most_inputs=_most_inputs(loading, tiling),
+                packed_weights=loading.pack_weight,
+                raw_boxes=depth * loading.input_warps,
+                raw_box_width=raw_box_width,
+            )
+            if shared := allot(demand):
+                yield TiledPlan(
+                    self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats
                 )
-                if shared := allot(demand):
-                    yield TiledPlan(
-                        self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats
-                    )
 
 
 def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
@@ -193,4 +220,5 @@ KERNEL = Kernel(
     "tiled",
     tiled_plans,
     takes="layers and input gradients of one group within TMA's limits, and pooling only at stride 1 in 2-D",
+    shortlist=promising_plans,
 )

@@ -93,16 +93,20 @@ def _rows(tile_space: TileSpace, style: str, columns: int, halves: int, width: i
         yield _assemble(tile_space, style, columns, Pixels(1, 1, width), Pixels(0, 0, width))
 
 
+@lru_cache(maxsize=4096)
+def _widths(side: int, columns: int, grain: int) -> list[int]:
+    return sorted({even_share(side, min(most, columns), grain) for most in WIDTHS})
+
+
 def _of_style(tile_space: TileSpace, style: str, columns: int, halves: int) -> Iterator[Tiling]:
     if style in ("tall", "wide"):
         yield from _strips(tile_space, style, columns, halves)
         return
     if style == "wrapped":
-        widths = {tile_space.size.x} if tile_space.zero_sides else set()
+        widths = [tile_space.size.x] * tile_space.zero_sides
     else:
-        grain = OCTET if style == "lines" else tile_space.grain
-        widths = {even_share(tile_space.size.x, min(most, columns), grain) for most in WIDTHS}
-    for width in sorted(widths):
+        widths = _widths(tile_space.size.x, columns, OCTET if style == "lines" else tile_space.grain)
+    for width in widths:
         if width <= columns and not (style == "lines" and width < min(tile_space.size.x, 4 * OCTET)):
             yield from _rows(tile_space, style, columns, halves, width)
 

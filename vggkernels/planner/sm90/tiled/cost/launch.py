@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import ROW_BYTES, WARP, ceil_div
 from vggkernels.planner.sm90.tiled.cost.work import Work
 
@@ -15,13 +16,18 @@ def launching(work: Work) -> float:
     return work.machine.costs.tiled_launch_ns + _crowding(work) + _packing(work)
 
 
+def lateness(blocks: int, before: int, ranks: int, machine: Machine) -> float:
+    """A launch overlaps its start with the blocks `before` it, but only on the multiprocessors that are free."""
+    everywhere = machine.multiprocessors
+    room = everywhere * (CLUSTER_ROOM if ranks > 2 else 1)
+    late = min(blocks, max(0, blocks + min(before, everywhere) - room))
+    return min(late / FEW_LATE, 1) * machine.costs.late_block_ns + late / everywhere * machine.costs.crowding_ns
+
+
 def _crowding(work: Work) -> float:
-    """A launch overlaps its start with the previous one, but only on the multiprocessors that are free."""
-    plan, costs, everywhere = work.plan, work.machine.costs, work.machine.multiprocessors
+    plan, everywhere = work.plan, work.machine.multiprocessors
     before = ceil_div(plan.workspace_bytes, PACK_BLOCK_BYTES) or plan.blocks
-    room = everywhere * (CLUSTER_ROOM if plan.ranks > 2 else 1)
-    late = min(work.blocks, max(0, work.blocks + min(before, everywhere) - room))
-    delay = min(late / FEW_LATE, 1) * costs.late_block_ns + late / everywhere * costs.crowding_ns
+    delay = lateness(work.blocks, before, plan.ranks, work.machine)
     # The last blocks to start may have one job fewer than the first.
     return delay * (1 if work.jobs == 1 else ((plan.jobs * plan.ranks - 1) % work.blocks + 1) / everywhere)
 
