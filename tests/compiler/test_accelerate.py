@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import (
+    WIDTH,
     Perceptual,
     UNet,
     Upscaler,
+    Written,
     accelerated,
     assert_same,
     check,
@@ -57,7 +59,7 @@ def test_the_module_stays_what_it_was(pair):
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)
-    assert b"fusion" not in file.getvalue()  # no private name
+    assert b"compiler" not in file.getvalue()  # no private name
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
@@ -226,7 +228,8 @@ def test_the_backend_by_name(pair):
     project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
     module, name = project.split('\nvggkernels = "')[1].split('"')[0].split(":")
     assert getattr(import_module(module), name) is backend.backend
-    backend.register()
+    if "vggkernels" not in torch.compiler.list_backends(()):  # a checkout that is only on the path has no entry point
+        torch._dynamo.register_backend(backend.backend, "vggkernels")
     assert len(check(model, x, fast=torch.compile(model, backend="vggkernels", fullgraph=True))) == 4
     with pytest.raises(Exception, match="only option is 'inductor'"):
         torch.compile(model, backend="vggkernels", options={"fast": True})(x)
@@ -242,19 +245,45 @@ def test_inductor_compiles_the_rest(device):
 def test_on_the_cpu_every_layer_stays_with_pytorch():
     model, x = small_vgg(), torch.rand(1, 3, 8, 8)
     fast = accelerated(model)
-    assert torch.equal(fast(x), model(x))
+    with pytest.warns(UserWarning, match="every layer to PyTorch: it runs on the CPU") as warned:
+        assert all(torch.equal(fast(x), model(x)) for _ in range(3))
+    assert len(warned) == 1
     for explained in (fast, model):
         text = vk.explain(explained, x)
         assert "Left with PyTorch: it runs on the CPU" in text
         assert "\n   0, 2, 5, 7" in text
-    assert "forward" not in vars(model)
+    assert vars(model).keys() == vars(small_vgg()).keys()
 
 
 def test_explain_lists_what_was_fused_and_what_was_left(everything):
-    model = nn.Sequential(small_vgg(), nn.Flatten(2), nn.Conv1d(8, 2, 1))
+    model = nn.Sequential(small_vgg(), nn.GroupNorm(2, 8), nn.Linear(4, 2)).eval()
     text = vk.explain(vk.accelerate(model), torch.rand(1, 3, 8, 8))
+    assert text.startswith(
+        "Our kernels ran 4 of 5 captured layers, with 100% of their arithmetic.\nGraphs (1): the whole"
+    )
+    assert "group_norm 4 µs" in text
     assert "2. 0.2 + bias + ReLU + 2×2 max-pool: conv2d, TF32, 1×8×8×8 → 1×8×4×4" in text
-    assert "Left with PyTorch: only 2-D convolutions and linear layers are taken\n   2" in text
+    assert "Left with PyTorch: its input has no batch, or is a linear layer's and no matrix\n   2" in text
+    assert "backward" not in text
+
+
+def test_explain_says_where_graphs_end_and_follows_training(everything):
+    model = Written(lambda m, x: m.b(x) if m.a(x).sum() > 0 else -m.b(x)).train()
+    text = vk.explain(model, images(1, WIDTH, 4, 4))
+    assert "Graphs (2): convs.0, convs.1" in text
+    assert "the whole model runs as Python, because Dynamo cannot capture it" in text
+    assert text.count("backward: weight gradient of conv2d") == 1
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize("training", [False, True])
+def test_signals_and_volumes(rank, training, device):
+    convolution, transposed, norm = (getattr(nn, f"{name}{rank}d") for name in ("Conv", "ConvTranspose", "BatchNorm"))
+    layers = [convolution(2, 4, 3, padding=1), norm(4), nn.LeakyReLU(), transposed(4, 4, 2, 2, groups=2), nn.Tanh()]
+    model = nn.Sequential(*layers, nn.ELU(), convolution(4, 3, 1)).to(device, torch.float64).train(training)
+    steps = check(model, images(2, 2, *[3] * rank, device=device, grad=True))
+    assert [step.layer.rank for step in steps] == [rank] * 3
+    assert [step.epilogue.channels_last for step in steps] == [rank == 3 or not training, True, False]
 
 
 @pytest.mark.parametrize(("model", "options"), [(3, {}), (nn.ReLU, {}), (nn.ReLU(), {"inductor": "yes"})])

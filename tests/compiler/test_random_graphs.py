@@ -7,9 +7,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
-from models import WIDTH, Written, accelerated, assert_same, check, heard, images, outputs_and_gradients
+from models import WIDTH, Written, accelerated, assert_same, check, cosines, heard, images, outputs_and_gradients
 from oracle import ERROR_LIMITS, PRECISIONS
 from stock import DRAWS, errors_beside_pytorchs
+from torch.utils._pytree import tree_leaves
 
 from vggkernels import runtime
 from vggkernels.compiler import policy
@@ -22,7 +23,7 @@ OVERWRITTEN = "modified by an inplace operation"
 def random_program(rng):
     """Instructions that each make a tensor from earlier ones of one size, and the tensors to return."""
     kinds = ["conv"] * 7 + ["relu", "relu_", "relu_", "leaky_", "silu", "prelu", "norm", "norm", "scale", "add", "add"]
-    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse"]
+    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse", "offset", "gelu"]
     levels, program = [0], []
     for _ in range(rng.randint(10, 18)):
         kind = rng.choice(kinds) if program else "conv"
@@ -60,6 +61,8 @@ INSTRUCTIONS = {
     "add_": lambda m, a, b, which: a.add_(b) if which % 2 else b.add_(a),
     "pool": lambda m, a, b, which: F.max_pool2d(a, 2),
     "tanh": lambda m, a, b, which: a.tanh(),
+    "gelu": lambda m, a, b, which: F.gelu(a),
+    "offset": lambda m, a, b, which: a + m.offsets[which % 2] if a.shape == m.offsets[0].shape else a * 2,
     "alias": lambda m, a, b, which: a.view_as(a),
     "detach": lambda m, a, b, which: a.detach(),
     "l1": lambda m, a, b, which: m.convs[which](a),
@@ -70,11 +73,13 @@ INSTRUCTIONS = {
 def random_graph(seed, width, side, dtype, device):
     """A model, and a function that draws its inputs."""
     rng = random.Random(seed)
-    model = Written(interpreter(*random_program(rng)), width).to(device, dtype)
+    model, height = Written(interpreter(*random_program(rng)), width), side + rng.randint(-2, 1)
+    model.offsets = torch.nn.ParameterList(torch.randn(2, width, height, side) for _ in range(2))
+    model.to(device, dtype)
     model.to(memory_format=rng.choice([torch.contiguous_format] * 3 + [torch.channels_last]))
     for parameter in model.parameters():
         parameter.requires_grad_(rng.random() < 0.6)
-    height, grad = side + rng.randint(-2, 1), rng.random() < 0.7
+    grad = rng.random() < 0.7
     return model, lambda: [images(2, width, height, side, device=device, dtype=dtype, grad=grad)]
 
 
@@ -99,6 +104,43 @@ def test_in_float64(seed, device):
     # A region saves less than PyTorch does. Where it gets by without the copies, it must still be right.
     with policy.taking_everything(), differentiable(fast, inputs):
         assert_same(outputs_and_gradients(fast, inputs), want)
+
+
+def session(model, inputs, hooked):
+    """All that a user sees of two steps. Each output goes back on its own, and the gradients accumulate."""
+    seen = {}
+    model.convs[hooked].register_forward_hook(lambda _, __, output: seen.update(hooked=output))
+    inputs = [each.detach().requires_grad_(each.requires_grad) for each in inputs]
+    for _ in range(2):
+        outputs = tree_leaves(model(*inputs))
+        for output in (each for each in outputs[:2] if each.requires_grad):
+            output.backward(cosines(output).to(output), retain_graph=True)
+    return [*outputs, seen.get("hooked"), *(each.grad for each in (*inputs, *model.parameters())), *model.buffers()]
+
+
+def form(tensor):
+    strides = (
+        () if tensor is None else [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    )
+    return tensor is not None and (tensor.shape, tensor.dtype, tensor.requires_grad, strides)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_hooks_and_accumulated_gradients(seed, dtype, device):
+    """Values are compared in float64. The tests below bound the rounding of the other types."""
+    seed = 4 * seed + dtype.itemsize + (dtype is torch.bfloat16)
+    model, draw = random_graph(seed, WIDTH, 8, dtype, device)
+    fast, inputs = accelerated(model), draw()
+    with differentiable(model, inputs):
+        want = session(model, inputs, seed % 4)
+        with policy.taking_everything():
+            got = session(fast, inputs, seed % 4)
+    assert list(map(form, got)) == list(map(form, want))
+    gradients = [each.grad.data_ptr() for each in fast.parameters() if each.grad is not None]
+    assert len(set(gradients)) == len(gradients)
+    if dtype is torch.float64:
+        assert_same(got, want)
 
 
 def check_rounding(model, draw, precision):

@@ -11,27 +11,21 @@ from oracle import assert_same, float64, layer
 from torch._subclasses import FakeTensorMode
 
 import vggkernels as vk
-from vggkernels import _torch, runtime
+from vggkernels import runtime
 from vggkernels.compiler import policy
-from vggkernels.planner.machine import H100
 
 
 def test_only_the_inputs_card_is_asked_whether_it_is_a_hopper(monkeypatch):
     """As in one rank of a job on eight cards."""
     with FakeTensorMode():
-        inputs = [3, torch.ones(1), torch.empty(1, device="meta")]
-        inputs[-1].fake_device = torch.device("cuda", 5)
+        x = torch.empty(1, device="meta")
+        x.fake_device = torch.device("cuda", 5)
     asked = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    monkeypatch.setattr(runtime, "machine_of", lambda device: asked.append(device) or H100)
-    monkeypatch.setattr(policy, "_hopper", policy._hopper.__wrapped__)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0) if index == 5 else (8, 0))
-    for in_use in (None, 0, 5):  # the model may move its inputs to a GPU
-        monkeypatch.setattr(_torch, "has_context", {in_use}.__contains__)
-        assert policy.could_win(inputs[:2]) == (in_use == 5)
-    assert not asked
-    assert policy.could_win(inputs)
+    monkeypatch.setattr(runtime, "machine_of", lambda device: asked.append(device))
+    monkeypatch.setattr(policy, "hopper", policy.hopper.__wrapped__)
+    with pytest.warns(UserWarning, match="do not run on this card"):
+        vk.accelerate(lambda *inputs, **keywords: None)(3, torch.ones(1), nested={"images": [x]})
     assert asked == [torch.device("cuda", 5)]
 
 

@@ -3,11 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Perceptual, Upscaler, accelerated, assert_same, images, outputs_and_gradients, small_vgg
+from models import Perceptual, Upscaler, accelerated, assert_same, conv, images, outputs_and_gradients, small_vgg
+from torch import nn
 
 import vggkernels as vk
 from vggkernels.compiler import policy
 from vggkernels.ops import convolution
+from vggkernels.runtime import launch, replay, segment
+from vggkernels.runtime.replay import Replayed
 
 
 @pytest.fixture(autouse=True)
@@ -72,9 +75,21 @@ def test_an_upstream_gradient_may_have_any_strides(device):
         assert_same(*(torch.autograd.grad(module(x), x, each) for module in (fast, model)))
 
 
-def test_a_freed_weight_is_refused(loss):
-    _, fast, inputs = loss
-    fast(*inputs)
-    next(fast.parameters()).untyped_storage().resize_(0)
+def test_a_freed_weight_is_refused():
+    weight = images(4, 4, 3, 3)
+    replayed = Replayed(lambda tensors: ([vk.conv2d(*tensors, alpha=2)], None), paused=lambda: False)
+    replayed([images(1, 4, 5, 5), weight], ())
+    weight.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="holds no data"):
-        fast(*inputs)
+        replayed([images(1, 4, 5, 5), weight], ())
+
+
+@pytest.mark.parametrize("segment_bytes", [1, 6000, replay.SEGMENT_BYTES])
+def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatch, segment_bytes):
+    monkeypatch.setattr(replay, "SEGMENT_BYTES", segment_bytes)
+    model = nn.Sequential(*(conv(4, 4) for _ in range(8))).to(device, torch.float64).requires_grad_(False)
+    fast, x, sizes = accelerated(model), images(1, 4, 8, 8, device=device), []
+    fast(x)
+    monkeypatch.setattr(segment, "empty", lambda *given: sizes.append((made := launch.empty(*given)).nbytes) or made)
+    assert_same(fast(x), model(x))
+    assert {1: [1] * 8, 6000: [1, 2, 1, 2, 1, 1]}.get(segment_bytes, [1, 2]) == [size // x.nbytes for size in sizes]

@@ -1,0 +1,95 @@
+"""What is taken on an H100, decided from its machine file. No graph is run."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from models import conv, package
+from torch import nn
+
+import vggkernels as vk
+from vggkernels import _torch
+from vggkernels.compiler import capture, facts, policy
+from vggkernels.compiler.calls import name_nodes
+from vggkernels.compiler.folding import fold
+from vggkernels.compiler.rewriting import rewrite
+from vggkernels.planner.machine import H100
+
+
+class Captured(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def on_an_h100(monkeypatch):
+    monkeypatch.setattr(policy, "hopper", lambda _: H100)
+
+
+def decided(model, *shape, layout=torch.contiguous_format, dtype=torch.float16, training=False):
+    def backend(module, _):
+        facts.record(module.graph)
+        name_nodes(module.graph, "")
+        raise Captured(rewrite(module, lambda launch: lambda *inputs: launch(*inputs)))
+
+    torch.compiler.reset()
+    model, x = (
+        model.train(training).to(dtype, memory_format=layout),
+        torch.empty(shape, dtype=dtype, memory_format=layout),
+    )
+    with torch.set_grad_enabled(training), pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as failure:
+        torch.compile(model, backend=backend, fullgraph=True, dynamic=False)(x)
+    return failure.value.inner_exception.args[0]
+
+
+def calls(rewritten, name):
+    return sum(getattr(node.target, "__name__", "") == name for node in rewritten.module.graph.nodes)
+
+
+def classifier(name):
+    return package("torchvision").models.get_model(name)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_all_of_vggs_features_are_one_region(training):
+    rewritten = decided(classifier("vgg11").features, 16, 3, 224, 224, training=training)
+    assert (rewritten.left, calls(rewritten, "<lambda>")) == ([], 1)
+
+
+def test_a_resnet_is_taken_whole():
+    assert not decided(classifier("resnet18"), 16, 3, 224, 224, layout=torch.channels_last).left
+
+
+def test_the_batch_norms_of_many_regions_are_folded_at_once():
+    block = package("torchvision").models.densenet._DenseBlock(6, 64, 4, 32, 0)
+    rewritten = decided(block, 32, 64, 56, 56, layout=torch.channels_last)
+    assert (calls(rewritten, "<lambda>"), calls(rewritten, fold.__name__)) == (6, 1)
+
+
+def test_a_lone_small_layer_is_not_worth_its_host_time():
+    [left] = decided(nn.Sequential(conv(16, 16, bias=False)), 1, 16, 8, 8, training=True).left
+    assert "so small" in left.why
+
+
+def test_float64_is_left():
+    [left] = decided(nn.Sequential(conv(64, 64)), 8, 64, 56, 56, dtype=torch.float64).left
+    assert "direct kernel" in left.why
+
+
+def test_a_layer_is_judged_in_the_layout_that_it_will_have():
+    """Its weight gradient is fast only if its input is channels_last, which GroupNorm's output is not."""
+
+    def trained(middle):
+        return decided(nn.Sequential(conv(3, 256), middle, conv(256, 256)), 16, 3, 64, 64, training=True)
+
+    assert [layer.name for layer in trained(nn.GroupNorm(8, 256)).left][-1:] == ["2"]
+    assert not trained(nn.ELU()).left
+
+
+def test_a_model_of_which_nothing_is_taken_runs_as_plain_python(monkeypatch):
+    model = nn.Sequential(nn.Sequential(conv(4, 4), conv(4, 4)), nn.ReLU()).double()
+    x = torch.rand(1, 4, 4, 4, dtype=torch.float64)
+    with pytest.warns(UserWarning, match="direct kernel"):
+        want = vk.accelerate(model)(x)
+    monkeypatch.setattr(capture.Capture, "_run", None)
+    assert torch.equal(model(x), want)
+    assert torch.equal(want, F.relu(model[0][1](model[0][0](x))))
+    assert _torch.CALL not in vars(model[0][0])
