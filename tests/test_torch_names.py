@@ -20,7 +20,9 @@ NOT_PYTORCHS = {"_replace", "_make", "_fields", "_asdict", "_field_defaults"}  #
 def test_pytorch_has_the_name(name):
     if ":_cuda_" in name and torch.version.cuda is None:
         pytest.skip("only a CUDA build of PyTorch has it")
-    assert pkgutil.resolve_name(name) is not None
+    module, _, attribute = name.partition(":")
+    owner, _, last = attribute.rpartition(".")
+    assert hasattr(pkgutil.resolve_name(f"{module}:{owner}"), last or "__name__")
 
 
 def test_a_compiled_module_is_known_by_its_attribute():

@@ -6,6 +6,7 @@ A name that a new PyTorch has dropped fails when it is used, and tests/test_torc
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import pkgutil
 import sys
@@ -148,10 +149,14 @@ def capture_settings(**settings: Any) -> Iterator[None]:
     with _capturing, _patch_settings(**settings), _patch_shapes(use_duck_shape=False):
         # PyTorch 2.11 sizes a pool's output with a guard on each side's parity. Both divisions give the same values.
         vars(shapes)["div_rtn"] = operator.floordiv
+        collecting = gc.isenabled()
+        gc.disable()  # the collector would take a third of the time, and Dynamo runs it at the end
         try:
             yield
         finally:
             vars(shapes)["div_rtn"] = _divide
+            if collecting:
+                gc.enable()
 
 
 def call_hooked(module: Any, inputs: Any, keywords: Any) -> Any:

@@ -236,7 +236,7 @@ def test_the_backend_by_name(pair):
 
 
 def test_inductor_compiles_the_rest(device):
-    model = nn.Sequential(small_vgg(), nn.Tanh(), small_vgg()[2:]).to(device, torch.float64).requires_grad_(False)
+    model = nn.Sequential(small_vgg(), nn.Softsign(), small_vgg()[2:]).to(device, torch.float64).requires_grad_(False)
     before = counters["aot_autograd"]["total"]
     assert len(check(model, images(1, 3, 8, 8, device=device), fast=accelerated(model, inductor=True))) == 7
     assert counters["aot_autograd"]["total"] > before
@@ -270,7 +270,7 @@ def test_explain_lists_what_was_fused_and_what_was_left(everything):
 def test_explain_says_where_graphs_end_and_follows_training(everything):
     model = Written(lambda m, x: m.b(x) if m.a(x).sum() > 0 else -m.b(x)).train()
     text = vk.explain(model, images(1, WIDTH, 4, 4))
-    assert "Graphs (2): convs.0, convs.1" in text
+    assert "Graphs (2): a, b" in text
     assert "the whole model runs as Python, because Dynamo cannot capture it" in text
     assert text.count("backward: weight gradient of conv2d") == 1
 

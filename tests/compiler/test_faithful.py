@@ -95,6 +95,7 @@ def a_batch_of_gradients(accelerate):
 @program
 def a_checkpointed_block_at_two_sizes(accelerate):
     inner = block(nn.BatchNorm2d(WIDTH), nn.Dropout(0.2))
+    inner[0].bias = None  # its gradient would be nothing but rounding
     model = accelerate(holding(lambda m, x: checkpoint(m.inner, x, use_reentrant=False), inner=inner).train())
     sum(model(image(side)).square().sum() for side in (32, 8, 32)).backward()
     return state(model)

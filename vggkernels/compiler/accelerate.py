@@ -15,7 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from vggkernels import _torch
 from vggkernels.compiler.capture import Acceleration, Capture, switched_off, this_thread
-from vggkernels.compiler.reach import reachable
+from vggkernels.compiler.reach import modules_in
 
 Model = TypeVar("Model")
 
@@ -95,25 +95,25 @@ class Entry(Capture):
 
     def __init__(self, module: nn.Module, name: str, acceleration: Acceleration) -> None:
         super().__init__(name, acceleration)
-        self._module: Any = weakref.ref(module)
+        self.module: Any = weakref.ref(module)
         vars(module)[_KEY] = vars(module)[_torch.CALL] = self
         _torch.skip_code(Entry.__call__.__code__)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         if is_dynamo_compiling():
-            return _torch.call_hooked(self._module(), inputs, keywords)
+            return _torch.call_hooked(self.module(), inputs, keywords)
         module = _torch.calling_frame(1).f_locals["self"]  # a replica has the entry of its original
-        if this_thread.plain or _torch.dynamo_callback() is not None or module is not self._module():
+        if this_thread.plain or _torch.dynamo_callback() is not None or module is not self.module():
             return _torch.call_with_hooks(module)(*inputs, **keywords)
         return self.call(module, inputs, keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a loaded model captures its own graphs."""
-        return _accelerated_copy, (self._module(), self.name, self.acceleration.inductor)
+        return _accelerated_copy, (self.module(), self.name, self.acceleration.inductor)
 
     def descend(self, target: Any) -> None:
         for module in target.modules():
-            if _KEY in vars(module) and vars(module)[_KEY]._module() is module:
+            if _KEY in vars(module) and vars(module)[_KEY].module() is module:
                 vars(module).setdefault(_torch.CALL, vars(module)[_KEY])
 
     def rest(self, target: Any) -> None:
@@ -153,7 +153,7 @@ class Accelerated(Capture):
 
     def descend(self, target: Any) -> None:
         """A function has no children, so the modules that it refers to stand in for them."""
-        modules = [each for each, _ in reachable(target, ()) if isinstance(each, nn.Module)]
+        modules = modules_in(target)
         inner = {id(child) for module in modules for child in module.children()}
         for module in modules:
             if id(module) not in inner and not is_accelerated(module):

@@ -37,6 +37,7 @@ class Lowered:
         self._module, self._inductor, self._name = module, inductor, name
         self._refusal = None if plain else "an input is a subclass of Tensor"
         self._versions: dict[tuple[bool, ...], tuple[Callable[..., Any], Rewritten]] = {}
+        self.traced = set(_torch.traced_code() or ())
         self.works, self.why = False, ""  # whether the latest call differed from eager PyTorch's, and if not, why
 
     def __call__(self, *inputs: Any) -> Any:

@@ -9,8 +9,9 @@ from __future__ import annotations
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from vggkernels import _torch
 from vggkernels.compiler import observer, policy, recovery
 from vggkernels.compiler.backend import Lowered
+from vggkernels.compiler.reach import modules_in
 
 MOST_CAPTURES = 48  # of one module: modes, precisions and the states of a cache each take one
 MOST_IN_A_ROW = 8  # a module that needs more never repeats itself, as when a hook appends to a list
@@ -66,7 +68,7 @@ class Capture:
         self._refusals: dict[Hashable, str] = {}  # for the modes in which nothing more is captured
         self._idle: set[Hashable] = set()  # the signatures of calls of which nothing is taken
         self._captures = self._in_a_row = self._calls = 0
-        self._stood_aside = False
+        self._stood_aside, self._methods = False, Methods()
 
     def call(self, target: Any, inputs: Any, keywords: Any) -> Any:
         checkpointed = _torch.saved_tensors_hooks(True) is not None
@@ -100,6 +102,8 @@ class Capture:
 
     def _run(self, target: Any, inputs: Any, keywords: Any, checkpointed: bool) -> Any:
         this_thread.graph, result, why, failed = None, _MISSED, None, False
+        if self._methods.replaced():
+            self._entries, self._methods = {}, Methods()
         try:
             if entry := self._entries.get(checkpointed):
                 result = _torch.run_captured(entry[0], target, inputs, keywords)
@@ -152,6 +156,7 @@ class Capture:
             why = recovery.cause_of(error)
         else:
             if result is not _MISSED:
+                self._methods.watch(target, this_thread.graph.traced if this_thread.graph else ())
                 return result
             why = "Dynamo is switched off"
         raise recovery.Redo(why)
@@ -178,6 +183,30 @@ class Capture:
         ):
             acceleration.settled = True
             warnings.warn(f"vk.accelerate has left every layer to PyTorch: {acceleration.why}", stacklevel=5)
+
+
+class Methods:
+    """The methods that the captures have traced. Dynamo would not notice if a class were given others."""
+
+    def __init__(self) -> None:
+        self._classes: list[type] = []
+        self._names: list[str] = []
+        self._found: list[object] = []
+
+    def watch(self, target: Any, traced: Collection[CodeType]) -> None:
+        places = dict.fromkeys(zip(self._classes, self._names, strict=True))
+        for kind in dict.fromkeys(map(type, target.modules() if isinstance(target, nn.Module) else modules_in(target))):
+            members = (member for base in kind.__mro__ for member in vars(base).items())
+            names = [name for name, each in members if type(each) is FunctionType and each.__code__ in traced]
+            places |= dict.fromkeys((kind, name) for name in ("forward", *names))
+        self._classes, self._names = [kind for kind, _ in places], [name for _, name in places]
+        self._found = self._now()
+
+    def replaced(self) -> bool:
+        return self._now() != self._found
+
+    def _now(self) -> list[object]:
+        return list(map(getattr, self._classes, self._names, itertools.repeat(None)))
 
 
 def in_python(target: Any, inputs: Any, keywords: Any) -> Any:

@@ -19,7 +19,8 @@ from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense
 from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
 from vggkernels.planner.estimate import operand_bytes
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.problem import Dtype, Problem
+from vggkernels.planner.plans import round_up
+from vggkernels.planner.problem import Dtype, Form, Problem
 from vggkernels.planner.selection import solution
 from vggkernels.runtime.operands import DTYPES
 
@@ -28,6 +29,9 @@ BANDWIDTH, LAUNCH_NS = 0.85, 4000
 # How often PyTorch's separate kernels read or write a tensor of the output's size. Any other part takes two passes.
 PASSES = {"residual": 3.0, "2×2 max-pool": 1.25}
 FEW_CHANNELS = 8  # cuDNN transposes no image
+THIN_CHANNELS, TILE_CHANNELS = 16, 64
+# cuDNN takes at least this much longer than its roofline, on the layers of reports/layers.md: in 16 bits, and in 32.
+THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
 OUR_NODE_NS, FOLD_NS = 30_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
@@ -131,7 +135,17 @@ def _vendors(problem: Problem, machine: Machine) -> float:
     tflops = machine.mma_tflops / 2 if problem.tf32 else machine.mma_tflops
     if problem.dtype is Dtype.float32 and not problem.tf32:
         tflops = machine.fp32_tflops
-    return max(problem.flop / (tflops * 1e3) + LAUNCH_NS, _streaming(sum(operand_bytes(problem)), machine))
+    outputs, slowdown = problem.output.size.c, 1.0
+    if problem.groups > 1:
+        slowdown = GROUPED[problem.dtype.bytes > 2]
+    elif min(problem.input.size.c, outputs) < THIN_CHANNELS and not problem.linear:
+        slowdown = THIN[problem.dtype.bytes > 2]
+    elif problem.form is Form.transposed and problem.stride.volume > 1:
+        slowdown = TRANSPOSED[problem.dtype.bytes > 2]
+    else:
+        tflops *= outputs / round_up(outputs, TILE_CHANNELS)
+    arithmetic = problem.flop / (tflops * 1e3) + LAUNCH_NS
+    return slowdown * max(arithmetic, _streaming(sum(operand_bytes(problem)), machine))
 
 
 def _vendor_transposes(problem: Problem) -> bool:

@@ -32,6 +32,10 @@ def reachable(function: Callable[..., Any], inputs: Any) -> Iterable[tuple[Any, 
     return found.values()
 
 
+def modules_in(function: Callable[..., Any]) -> list[nn.Module]:
+    return [each for each, _ in reachable(function, ()) if isinstance(each, nn.Module)]
+
+
 def _parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Tensor):
         if value.is_leaf:
