@@ -117,9 +117,9 @@ class Entry(Capture):
                 vars(module).setdefault(_torch.CALL, vars(module)[_KEY])
 
     def rest(self, target: Any) -> None:
-        """Even an entry that passes a call on takes a microsecond, so the lone layers deep inside give theirs up."""
+        """Even an entry that passes a call on takes a microsecond or two, so the lone layers inside give theirs up."""
         for name, module in target.named_modules():
-            if "." in name and isinstance(vars(module).get(_torch.CALL), Entry) and not any(module.children()):
+            if name and isinstance(vars(module).get(_torch.CALL), Entry) and not any(module.children()):
                 del vars(module)[_torch.CALL]
 
 

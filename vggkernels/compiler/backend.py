@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ def backend(
     """`options={"inductor": True}` has Inductor compile what is left of the graph."""
     if unknown := set(options or ()) - {"inductor"}:
         raise ValueError(f"the {NAME} backend's only option is 'inductor', but it was given {min(unknown)!r}")
-    return Lowered(module, example_inputs, bool(options and options["inductor"])).__call__
+    lowered = Lowered(module, example_inputs, bool(options and options["inductor"]))
+    return lambda *inputs: module.forward(*inputs) if _torch.transformed() else lowered.run(*inputs)
 
 
 class Lowered:
@@ -36,15 +37,16 @@ class Lowered:
         plain = all(type(each) in _PLAIN for each in examples if isinstance(each, torch.Tensor))
         self._module, self._inductor, self._name = module, inductor, name
         self._refusal = None if plain else "an input is a subclass of Tensor"
-        self._versions: dict[tuple[bool, ...], tuple[Callable[..., Any], Rewritten]] = {}
+        self._versions: dict[Hashable, tuple[Callable[..., Any], Rewritten]] = {}
+        self._has_floats = any(
+            facts.facts(node).dtype is torch.float32 for node in filter(facts.known, module.graph.nodes)
+        )
         self.traced = set(_torch.traced_code() or ())
         self.works, self.why = False, ""  # whether the latest call differed from eager PyTorch's, and if not, why
 
-    def __call__(self, *inputs: Any) -> Any:
-        if _torch.transformed():
-            return self._module.forward(*inputs)
+    def run(self, *inputs: Any) -> Any:
         # Dynamo has no guard on these, and they decide which layers we expect to win.
-        modes = (allows_tf32(2), allows_tf32(0), policy.takes_everything())
+        modes = self._has_floats and (allows_tf32(2), allows_tf32(0)), policy.takes_everything()
         if modes not in self._versions:
             rewritten = rewrite(self._module, _out_of_sight if self._inductor else _as_function, self._refusal)
             forward = torch.compile(rewritten.module) if self._inductor else rewritten.module.forward

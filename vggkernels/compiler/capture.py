@@ -72,10 +72,15 @@ class Capture:
 
     def call(self, target: Any, inputs: Any, keywords: Any) -> Any:
         checkpointed = _torch.saved_tensors_hooks(True) is not None
+        idle = self._idle and not checkpointed and _signature(target, inputs, keywords) in self._idle
+        if idle and not _must_capture():
+            before, this_thread.plain = this_thread.plain, True
+            try:
+                return in_python(target, inputs, keywords)
+            finally:
+                this_thread.plain = before
         if self._stands_aside(checkpointed):
             return in_python(target, inputs, keywords)
-        if self._idle and not (checkpointed or _must_capture()) and _signature(target, inputs, keywords) in self._idle:
-            return _plainly(target, inputs, keywords)
         if self.acceleration.settled:
             return self._run(target, inputs, keywords, checkpointed)
         self.acceleration.depth += 1
@@ -168,7 +173,7 @@ class Capture:
             self.acceleration.settled = True
             return
         self.acceleration.why = graph.why or self.acceleration.why
-        if not self._idle:
+        if not self._idle or self._in_a_row:
             self.rest(target)
         if len(self._idle) >= MOST_SIGNATURES:
             self._idle.clear()
@@ -215,14 +220,6 @@ def in_python(target: Any, inputs: Any, keywords: Any) -> Any:
     )
 
 
-def _plainly(target: Any, inputs: Any, keywords: Any) -> Any:
-    before, this_thread.plain = this_thread.plain, True
-    try:
-        return in_python(target, inputs, keywords)
-    finally:
-        this_thread.plain = before
-
-
 def _new_entry(name: str, inductor: bool, checkpointed: bool) -> tuple[Any, Any]:
     """A function for Dynamo to keep its captures on, and that function compiled."""
 
@@ -231,7 +228,7 @@ def _new_entry(name: str, inductor: bool, checkpointed: bool) -> tuple[Any, Any]
 
     def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
         lowered = Lowered(module, examples, inductor, name)
-        guarded = recovery.guarded(module.graph, lowered, checkpointed)
+        guarded = recovery.guarded(module.graph, lowered.run, checkpointed)
 
         def run(*inputs: Any) -> Any:
             this_thread.graph = lowered
@@ -255,8 +252,11 @@ def _modes(target: Any) -> Hashable:
 
 def _signature(target: Any, inputs: Any, keywords: Any) -> Hashable:
     """It may miss a difference between two calls, since running the model's Python is always right."""
-    tensors = [(each.shape, each.dtype, each.device) for each in (*inputs, *keywords.values()) if type(each) is Tensor]
-    return _modes(target), _torch.any_autocast(), *tensors
+    signature = [getattr(target, "training", None), torch.is_grad_enabled(), _torch.any_autocast()]
+    for each in (*inputs, *keywords.values()):
+        if type(each) is Tensor:
+            signature += each.shape, each.dtype, each.device
+    return tuple(signature)
 
 
 def _device(target: Any, inputs: Any, keywords: Any) -> torch.device:

@@ -12,7 +12,6 @@ from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.layer_patterns import LAYERS
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.compiler.layouts import writes_channels_last
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import MASKED
 from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense
@@ -34,7 +33,7 @@ THIN_CHANNELS, TILE_CHANNELS = 16, 64
 THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
-OUR_NODE_NS, FOLD_NS = 30_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
+OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
 
 
 class Race(NamedTuple):
@@ -45,16 +44,16 @@ class Race(NamedTuple):
     transposes: float  # of its input and its output
 
 
-def race(match: Match, changed: Collection[Node], machine: Machine) -> Race:
-    """`changed` are the tensors that become channels_last."""
+def race(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
+    """`changed` are the tensors that become channels_last, and `channels_last` is the layout of the output."""
     step, x, result = match.step, facts(match.reads[0]), facts(match.nodes[0])
     assert isinstance(step, LayerStep)
-    problems = list(_problems(match, step, changed))
+    problems = list(_problems(match, step, changed, channels_last))
     passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or step.layer.rank]  # cuBLAS adds its own
     transposes = _streaming(2 * x.bytes, machine) + _streaming(2 * result.bytes, machine)
     theirs = sum(_vendors(problem, machine) for problem in problems)
     theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
-    if _vendor_transposes(problems[0]) and result.is_dense(False):
+    if _vendor_transposes(problems[0]) and result.is_dense(False) and not facts(match.reads[1]).is_dense(True):
         theirs += transposes * len(problems)
     ours = sum(_ours(problem, machine) for problem in problems)
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
@@ -98,7 +97,7 @@ def pytorchs(node: Node, machine: Machine) -> float:
     return max(_streaming(traffic, machine), flop(node) / machine.mma_tflops / 1e3)
 
 
-def _problems(match: Match, step: LayerStep, changed: Collection[Node]) -> Iterator[Problem]:
+def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels_last: bool) -> Iterator[Problem]:
     """The layer with its epilogue, and the gradients that it will be asked for, in the layouts that they will have."""
     x, weight, result, layer = facts(match.reads[0]), facts(match.reads[1]), facts(match.nodes[0]), step.layer
 
@@ -108,7 +107,7 @@ def _problems(match: Match, step: LayerStep, changed: Collection[Node]) -> Itera
 
     dtype, input, filters = DTYPES[result.dtype], operand(match.reads[0]), operand(match.reads[1])
     epilogue = (step.recipe if result.requires_grad else step).epilogue
-    epilogue = epilogue._replace(channels_last=writes_channels_last(match, changed))
+    epilogue = epilogue._replace(channels_last=channels_last)
     vector = dense(result.shape[1:2], 0, False)._replace(wide=bool(match.norm) and dtype.bytes == 2)
     bias, scale, slopes = (
         vector if each else None for each in (match.reads[2] or match.norm, match.norm, match.reads[5])

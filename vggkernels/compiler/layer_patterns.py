@@ -34,8 +34,8 @@ _ACTIVATION_OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match | str:
-    """The match, or why there is none. `taken` are the nodes of other matches."""
+def match_layer(node: Node, effects: Effects, taken: Collection[Node], adds: bool) -> Match | str:
+    """The match, or why there is none. `taken` are the nodes of other matches, and `adds` allows a residual."""
     name = operation(node)
     rank, options = LAYERS[name]
     given = arguments(node, "input", "weight", bias=None, **options)
@@ -56,7 +56,7 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node]) -> Match 
     if not (result.is_dense(False) or result.is_dense(True)):
         return "PyTorch gives its output unusual strides"
     layer = Layer(rank, "transpose" in name, **given, tf32=allows_tf32(rank))
-    return _Growing(node, layer, x, weight, bias, effects, taken).match()
+    return _Growing(node, layer, x, weight, bias, effects, taken).match(adds)
 
 
 class _Growing:
@@ -76,8 +76,8 @@ class _Growing:
         self.kept: Node | None = None
         self.operands = node.all_input_nodes
 
-    def match(self) -> Match:
-        for absorb in (self._batch_norm, self._factor, self._residual):
+    def match(self, adds: bool) -> Match:
+        for absorb in (self._batch_norm, self._factor, *[self._residual] * adds):
             if user := sole_user(self.value):
                 absorb(user)
         any(self._activation(user) for user in list(self.value.users))

@@ -69,10 +69,10 @@ def changed_families(graph: Graph, matches: Sequence[Match]) -> dict[Node, set[N
     return {node: family for family in whole for node in family}
 
 
-def writes_channels_last(match: Match, changed: Collection[Node]) -> bool:
-    return any(node in changed for node in match.results) or not (
-        facts(match.writes[0]).is_dense(False) or _flattened(match)
-    )
+def writes_channels_last(match: Match, changed: Collection[Node], fused: Collection[Node]) -> bool:
+    if any(node in changed for node in match.results):
+        return True
+    return not (facts(match.writes[0]).is_dense(False) or _flattened(match) or _group_normed(match, fused))
 
 
 def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
@@ -81,7 +81,7 @@ def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
     sources = {node for node in graph.nodes if node not in fused and _follows(node)}
     for match in matches:
         if isinstance(match.step, LayerStep):
-            epilogue = match.step.epilogue._replace(channels_last=writes_channels_last(match, changed))
+            epilogue = match.step.epilogue._replace(channels_last=writes_channels_last(match, changed, fused))
             match.step = replace(match.step, epilogue=epilogue)
             sources.add(match.writes[0])
     for node in [node for node in graph.nodes if node in sources and not _has_layout(node)]:
@@ -107,6 +107,17 @@ def _flattened(match: Match) -> bool:
     """Whether only `flatten` reads the layer, and would have to copy it from channels_last."""
     output, *kept = match.results
     return not kept and not facts(output).requires_grad and _has_layout(output) and _flattens_images(sole_user(output))
+
+
+def _group_normed(match: Match, fused: Collection[Node]) -> bool:
+    """Whether CUDA's GroupNorm reads the layer, and nothing that could notice. It would copy it from channels_last."""
+    pending, readers = list(match.results), set[Node]()
+    while pending:
+        users = {user for user in pending.pop().users if user not in fused and user not in readers}
+        readers |= users
+        pending += [user for user in users if _follows(user) and _has_layout(user)]
+    others = [user for user in readers if not (_asks_size(user) or (_follows(user) and _has_layout(user)))]
+    return facts(match.writes[0]).device.type == "cuda" and {operation(user) for user in others} == {"group_norm"}
 
 
 def _flattens_images(node: Any) -> bool:

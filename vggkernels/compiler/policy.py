@@ -15,9 +15,11 @@ from vggkernels import runtime
 from vggkernels.compiler import costs
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.compiler.layouts import changed_families
+from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
 from vggkernels.planner.machine import Machine
+
+LARGE_ELEMENTS = 2**20
 
 _taking_everything = os.environ.get("VGGKERNELS_TAKE_ALL") == "1"
 
@@ -55,6 +57,14 @@ def unfit(device: torch.device) -> str | None:
     return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
 
 
+def better_without_residual(graph: Graph, matches: Sequence[Match]) -> set[Node]:
+    """The layers that write a large NCHW output. Our store would add a residual to it more slowly than PyTorch does."""
+    changed, fused = changed_families(graph, matches), {node for match in matches for node in match.nodes}
+    adding = (match for match in matches if "residual" in match.step.parts and facts(match.nodes[0]).has_layout)
+    large = (match for match in adding if math.prod(facts(match.nodes[0]).shape) >= LARGE_ELEMENTS)
+    return {match.nodes[0] for match in large if not writes_channels_last(match, changed, fused)}
+
+
 def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
     """The matches that stay with PyTorch, and why. Leaving one may change the layouts around it, so this repeats."""
     if _taking_everything:
@@ -63,17 +73,18 @@ def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
     while True:
         kept = [match for match in matches if match not in found]
         changed = changed_families(graph, kept)
-        races = {match: _race(match, changed) for match in kept if isinstance(match.step, LayerStep)}
+        fused = {node for match in kept for node in match.nodes}
+        races = {match: _race(match, changed, fused) for match in kept if isinstance(match.step, LayerStep)}
         losers = {match: why for match, race in races.items() if (why := _lost_alone(match, race, changed))}
         if not losers:
             return found | _lost_together(kept, races, changed)
         found |= losers
 
 
-def _race(match: Match, changed: Mapping[Node, set[Node]]) -> costs.Race:
+def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
     machine = hopper(facts(match.nodes[0]).device)
     assert machine
-    return costs.race(match, changed, machine)
+    return costs.race(match, changed, writes_channels_last(match, changed, fused), machine)
 
 
 def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]]) -> str | None:

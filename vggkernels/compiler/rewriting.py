@@ -35,6 +35,8 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewr
     why = refusal or obstacle(graph)
     effects = Effects(graph)
     matches, reasons = ([], dict.fromkeys(_layers(graph), why)) if why else _match(graph, effects)
+    if bare := policy.better_without_residual(graph, matches):
+        matches, reasons = _match(graph, effects, bare)
     objections = policy.objections(graph, matches)
     reasons |= {match.nodes[0]: why for match, why in objections.items()}
     matches = [match for match in matches if match not in objections]
@@ -65,8 +67,8 @@ def _other_work(graph: Graph, fused: Collection[Node]) -> dict[str, float]:
     return dict(+work)
 
 
-def _match(graph: Graph, effects: Effects) -> tuple[list[Match], dict[Node, str]]:
-    """The matches, and why each other layer has none."""
+def _match(graph: Graph, effects: Effects, bare: Collection[Node] = ()) -> tuple[list[Match], dict[Node, str]]:
+    """The matches, and why each other layer has none. The `bare` layers take no residual."""
     matches: list[Match] = []
     taken: set[Node] = set()
     reasons: dict[Node, str] = {}
@@ -77,7 +79,7 @@ def _match(graph: Graph, effects: Effects) -> tuple[list[Match], dict[Node, str]
 
     # From the end, so that the later of two layers gets the addition that joins them.
     for node in reversed(_layers(graph)):
-        found = match_distance(node, effects, taken) or match_layer(node, effects, taken)
+        found = match_distance(node, effects, taken) or match_layer(node, effects, taken, node not in bare)
         if isinstance(found, str):
             reasons[node] = found
         else:

@@ -18,6 +18,7 @@ SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overla
 # In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
 PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
+SCATTERED_RESIDUAL = 2.5  # times as long, if it comes element by element and nothing prefetches it
 
 
 def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
@@ -60,6 +61,8 @@ def _batches(work: Work, by_vectors: bool) -> float:
     pieces, each = STORE_BATCH, 1 + (corners - 1) * CORNER_BATCHES
     if plan.store is Store.general:
         each = GENERAL_BATCHES * (WINDOW if work.problem.extras.mask is Mask.unpool else corners)
+        residual = work.problem.extras.residual
+        each *= SCATTERED_RESIDUAL if residual and not residual.has_vectors(work.problem.output_dtype) else 1
     elif plan.ranks > 1 and corners > 1:
         pieces, each = 1, WINDOW_BATCHES
     pixels = plan.tiling.part.volume // corners
