@@ -93,6 +93,7 @@ calling_frame = sys._getframe  # `Module.__call__` does not say which module it 
 # Dynamo takes a second to import, and has no public way to register a backend or to change its settings.
 register_backend = _on_use("torch._dynamo:register_backend")
 _patch_settings = _on_use("torch._dynamo:config.patch")
+_TRACE_CLASSES = "enable_trace_load_build_class"
 _patch_shapes = _on_use("torch.fx.experimental._config:patch")
 skip_code = _on_use("torch._dynamo.eval_frame:skip_code")
 traced_code = _on_use("torch._guards:TracingContext.get_traced_code")
@@ -142,9 +143,16 @@ def run_captured(function: Callable[..., Any], *arguments: Any) -> Any:
 _capturing = threading.RLock()  # the settings are global, so threads must put them back in order
 
 
+def traces_classes() -> bool:
+    """Whether Dynamo can follow a `class` statement inside a function. That of PyTorch 2.11 cannot."""
+    return hasattr(pkgutil.resolve_name("torch._dynamo:config"), _TRACE_CLASSES)
+
+
 @contextmanager
 def capture_settings(**settings: Any) -> Iterator[None]:
     """These settings of Dynamo, and sizes with as few guards as can be."""
+    if traces_classes():
+        settings[_TRACE_CLASSES] = True
     shapes = pkgutil.resolve_name("torch._meta_registrations")
     with _capturing, _patch_settings(**settings), _patch_shapes(use_duck_shape=False):
         # PyTorch 2.11 sizes a pool's output with a guard on each side's parity. Both divisions give the same values.

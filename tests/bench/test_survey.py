@@ -35,7 +35,7 @@ def race(tmp_path, monkeypatch, device):
 def test_every_listed_layer_is_a_convolution():
     layers = LAYER_LIST.read(PERF / "layers.json").layers
     assert len({layer.name for layer in layers}) == len(layers)
-    assert {len(layer.size) for layer in layers} == {1, 2, 3}
+    assert {len(layer.size) for layer in layers} == {2, 3}
 
 
 def test_each_layer_races_in_each_mode(race, tmp_path, capsys):

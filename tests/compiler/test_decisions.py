@@ -1,9 +1,11 @@
 """What is taken on an H100, decided from its machine file. No graph is run."""
 
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
-from models import conv, package
+from models import Written, conv, package
 from torch import nn
 
 import vggkernels as vk
@@ -74,14 +76,15 @@ def test_float64_is_left():
     assert "direct kernel" in left.why
 
 
-def test_a_layer_is_judged_in_the_layout_that_it_will_have():
-    """Its weight gradient is fast only if its input is channels_last, which GroupNorm's output is not."""
+def test_a_large_nchw_output_is_left_without_its_residual():
+    """Our store adds a residual at full speed only in channels_last."""
 
-    def trained(middle):
-        return decided(nn.Sequential(conv(3, 256), middle, conv(256, 256)), 16, 3, 64, 64, training=True)
+    def additions(layout):
+        model = Written(lambda m, x: m.convs[0](x) + x, 128)
+        nodes = decided(model, 8, 128, 128, 128, layout=layout).module.graph.nodes
+        return sum(node.target is operator.add for node in nodes)
 
-    assert [layer.name for layer in trained(nn.GroupNorm(8, 256)).left][-1:] == ["2"]
-    assert not trained(nn.ELU()).left
+    assert (additions(torch.contiguous_format), additions(torch.channels_last)) == (1, 0)
 
 
 def test_a_model_of_which_nothing_is_taken_runs_as_plain_python(monkeypatch):

@@ -5,6 +5,8 @@ import math
 import random
 import shutil
 from dataclasses import replace
+from functools import partial
+from operator import attrgetter
 
 import pytest
 import simulator
@@ -94,7 +96,7 @@ def test_any_geometry_on_every_block_shape(device, precision, dtype, shape):
 
 @pytest.mark.parametrize("shape", [(1, 1032), (5, 37), (70, 520)], ids=str)
 def test_linear_turns_the_pipeline_of_patches(device, dtype, shape):
-    for pick in (min, max):
+    for pick in (partial(extreme, key=attrgetter("shape")) for extreme in (min, max)):
         check(*layer(shape, 24, dtype, device), pick=pick, activation="relu")
 
 

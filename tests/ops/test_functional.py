@@ -190,7 +190,7 @@ BAD_CONVOLUTIONS = [
     ({"padding": "same", "stride": 2}, ValueError, "needs stride 1"),
     ({"dilation": 2**31}, ValueError, "dilation must be between"),
     ({"groups": 4}, ValueError, "groups=4 does not divide"),
-    ({"activation": "gelu"}, ValueError, "activation must be None or 'relu'"),
+    ({"activation": "softmax"}, ValueError, "activation must be None or 'relu'"),
     ({"activation": "prelu"}, ValueError, "slope must be a tensor for activation='prelu'"),
     ({"activation": "prelu", "slope": torch.ones(5)}, ValueError, r"slope must have shape \(6,\)"),
     ({"activation": "relu", "slope": 0.1}, ValueError, "slope is a number for activation='leaky_relu'"),

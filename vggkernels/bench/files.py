@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -110,7 +110,7 @@ class Format(Generic[Record]):
                     f"{path} has format version {version}, and this release reads up to {self.version}: upgrade it"
                 )
             record = msgspec.convert(self.prepare(document), self.schema, strict=False)  # so 40e6 is a whole number
-            _check(msgspec.to_builtins(record), document, "$")
+            _check(record, document, "$")
         except (msgspec.ValidationError, ValueError) as error:
             raise StudyError(f"{path} is not a valid {self.noun} file: {error}") from error
         return record
@@ -131,6 +131,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Members:
 
 def _check(value: Any, written: Any, where: str) -> None:
     """No format holds a negative number. Unknown members are ignored, unless one misspells a field that is left out."""
+    if is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in fields(value)}
+    elif isinstance(value, msgspec.Struct):
+        value = msgspec.to_builtins(value)
     if isinstance(value, int | float) and not 0 <= value <= sys.float_info.max:
         raise ValueError(f"Expected a finite number >= 0 - at `{where}`")
     if isinstance(value, list | tuple):

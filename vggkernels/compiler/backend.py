@@ -55,8 +55,9 @@ class Lowered:
         forward, rewritten = self._versions[modes]
         self.works = self._inductor or rewritten.module is not self._module
         if notify := observer.current():
-            for event in (observer.Graph(self._name, rewritten.taken_flop, rewritten.other_work), *rewritten.left):
-                notify(event)
+            notify(observer.Graph(self._name, rewritten.taken_flop, rewritten.other_work))
+            for left in rewritten.left:
+                notify(left)
         return forward(*inputs)
 
 

@@ -138,9 +138,11 @@ class _Growing:
         if not name or given["input"] is not before or not is_number(slope := given.get("negative_slope", 0)):
             return False
         shared = len(before.users) > 1
-        if (shared and self.effects.watched(before)) or not self._absorb(
-            node, ACTIVATIONS[name].words, given.get("weight")
+        if shared and (
+            self.effects.watched(before) or (ACTIVATIONS[name].spares_input and facts(before).requires_grad)
         ):
+            return False
+        if not self._absorb(node, ACTIVATIONS[name].words, given.get("weight")):
             return False
         self.reads["slopes"], self.kept = given.get("weight"), before if shared else None
         self.epilogue = Epilogue(name, keep="before" if shared else None)

@@ -97,4 +97,4 @@ class Pooled(torch.autograd.Function):
 
 def pooled_from(unpooled: Tensor, pooled: Tensor, mask: Tensor | None) -> Tensor:
     """There is no mask if nothing needed a gradient."""
-    return pooled if mask is None else Pooled.apply(unpooled, pooled, mask)  # type: ignore[no-untyped-call]
+    return pooled if mask is None else Pooled.apply(unpooled, pooled, mask)

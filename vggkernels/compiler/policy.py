@@ -100,7 +100,7 @@ def _lost_together(
 ) -> dict[Match, str]:
     """Layers that hand each other tensors must win as a whole, with the host's time counted."""
     made = {node for match in matches for node in match.results}
-    norms, lost = sum(bool(match.norm) for match in matches), {}
+    norms, lost = sum(bool(match.norm) for match in matches), dict[Match, str]()
     for cluster in _clusters(matches, changed):
         layers = [match for match in cluster if match in races]
         ours, theirs = (sum(getattr(races[match], side) for match in layers) for side in ("ours", "theirs"))

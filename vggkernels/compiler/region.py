@@ -77,7 +77,7 @@ class Region:
 
     def call(self, *inputs: Tensor) -> Sequence[Any]:
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            results: Sequence[Any] = _Differentiated.apply(self, *inputs)  # type: ignore[no-untyped-call]
+            results: Sequence[Any] = _Differentiated.apply(self, *inputs)
             if not _torch.saved_tensors_hooks(True):
                 self._loosen(results, inputs)
             return results

@@ -19,6 +19,7 @@ class Row(NamedTuple):
     forward: Callable[[Tensor, Any], Tensor]  # of x and slope
     backward: Callable[[Tensor, Tensor, Any], Tensor]  # of the gradient, x and slope; it can be differentiated again
     calls: Mapping[str, Mapping[str, Any]]  # PyTorch's functions that compute it, with the arguments that they need
+    spares_input: bool = False  # PyTorch saves the result in its place, so the user may overwrite the input
 
 
 def per_channel(vector: Tensor, like: Tensor) -> Tensor:
@@ -66,9 +67,13 @@ ACTIVATIONS = {
         {"relu6": {}, "hardtanh": {"min_val": 0, "max_val": 6}},
     ),
     "sigmoid": Row(
-        "sigmoid", lambda x, _: x.sigmoid(), lambda g, x, _: _aten.sigmoid_backward(g, x.sigmoid()), {"sigmoid": {}}
+        "sigmoid",
+        lambda x, _: x.sigmoid(),
+        lambda g, x, _: _aten.sigmoid_backward(g, x.sigmoid()),
+        {"sigmoid": {}},
+        True,
     ),
-    "tanh": Row("tanh", lambda x, _: x.tanh(), lambda g, x, _: _aten.tanh_backward(g, x.tanh()), {"tanh": {}}),
+    "tanh": Row("tanh", lambda x, _: x.tanh(), lambda g, x, _: _aten.tanh_backward(g, x.tanh()), {"tanh": {}}, True),
 }
 
 # A mask is all that the gradient of these needs. That of any other needs the value before the activation.

@@ -166,6 +166,7 @@ class _FusedLayer(torch.autograd.Function):
                 return of_input, *[None] * 7
         shares = () if gradient is None else (gradient,), () if kept_gradient is None else (kept_gradient,)
         of_input, *others = recipe.backward(shares, saved, note, needs, route)
+        assert not isinstance(of_input, Tensor)
         return of_input and convolution.input_gradient(*of_input, route), *others, None, None
 
 

@@ -85,7 +85,7 @@ class Prepared:
     def __init__(self, description: Description, device: torch.device) -> None:
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
         launches, index = _launches(description, device), index_of(device)
-        results = [(description.output, dtype), (description.kept, dtype)]
+        results: list[Any] = [(description.output, dtype), (description.kept, dtype)]
         if description.channel_sums:
             results[1] = _flat(problem.output.size.c), torch.float32 if problem.extras.float_channels else dtype
         results.append((description.mask and dense(description.mask, 0, False), torch.uint8))

@@ -40,7 +40,9 @@ class Segment:
         made = {
             slot: each for call in calls for slot, each in zip(call.writes, call.prepared.allocations, strict=False)
         }
-        self._outputs = [(slot, allocation) for slot, allocation in made.items() if slot in lasting]
+        self._outputs = [
+            (slot, allocation) for slot, allocation in made.items() if slot is not None and slot in lasting
+        ]
         inputs = dict.fromkeys(slot for call in calls for slot in call.reads if slot not in made)
         self._slots = [*inputs, *(slot for slot, _ in self._outputs)]
         self._launches = [launch for call in calls for launch, _ in call.prepared.launches]

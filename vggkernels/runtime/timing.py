@@ -40,8 +40,9 @@ class Timing:
     samples: int
 
     def __post_init__(self) -> None:
-        if not (self.median_us > 0 and self.samples > 0):
-            raise ValueError("median_us and samples must be positive")
+        for name in ("median_us", "samples"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be positive")
 
 
 def sets_for_cold_cache(traffic_bytes: int, l2_bytes: int) -> int:

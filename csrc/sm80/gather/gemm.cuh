@@ -88,8 +88,8 @@ class Gemm {
     const int steps = lesser(ceil_div(Role::length(a_, tables().phase) - first, kDepth), a_.split_steps);
     locate_tile();
     locate_summands(first, 0, steps);
-    if (!Role::kHasEpilogue) fetch_channels();  // which reads nothing
     await_previous_kernel_alone();
+    if (!Role::kHasEpilogue) fetch_channels();
     accumulate(first, steps);
     __syncthreads();  // the stage takes the place of the pipeline
     stage();

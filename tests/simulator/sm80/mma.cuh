@@ -1,7 +1,7 @@
 // The twin of csrc/sm80/mma.cuh, with the PTX manual's layout of fragments.
 #pragma once
 
-#include "common/elements.cuh"
+#include "common/elements.h"
 #include "threads.h"
 
 namespace vk {
