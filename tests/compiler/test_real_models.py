@@ -80,7 +80,7 @@ def test_torchmetrics_lpips(monkeypatch):
     metric = module.LearnedPerceptualImagePatchSimilarity(net_type="vgg").set_dtype(torch.float64)
     fast, inputs = accelerated(metric), (images(1, 3, 16, 16, grad=True), images(1, 3, 16, 16))
     steps = check(metric, *inputs, fast=fast)
-    # Its forward pass defines a class. Where Dynamo cannot follow that, each slice of the network is a graph of its own.
+    # Its forward pass defines a class. Where Dynamo cannot follow that, each slice of VGG is a graph of its own.
     across_slices = (8, 4) if _torch.traces_classes() else (0, 0)
     assert (count(steps, "ReLU"), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (26, *across_slices)
     assert_same(fast.compute(), metric.compute())

@@ -121,11 +121,11 @@ def _group_normed(match: Match, fused: Collection[Node]) -> bool:
 
 
 def _flattens_images(node: Any) -> bool:
-    return operation(node) == "flatten" and bool(facts(node).shape[:-1] == facts(node.all_input_nodes[0]).shape[:1])
+    return operation(node) == "flatten" and facts(node).shape[:-1] == facts(node.all_input_nodes[0]).shape[:1]
 
 
 def _asks_size(node: Node) -> bool:
-    return operation(node) == "size" or (operation(node) == "getattr" and node.args[1] == "shape")
+    return operation(node) == "size" or (operation(node) == "getattr" and bool(node.args[1] == "shape"))
 
 
 def restrided(tensor: Tensor) -> Tensor:

@@ -166,8 +166,9 @@ class _FusedLayer(torch.autograd.Function):
                 return of_input, *[None] * 7
         shares = () if gradient is None else (gradient,), () if kept_gradient is None else (kept_gradient,)
         of_input, *others = recipe.backward(shares, saved, note, needs, route)
-        assert not isinstance(of_input, Tensor)
-        return of_input and convolution.input_gradient(*of_input, route), *others, None, None
+        if isinstance(of_input, InputGradient):
+            of_input = convolution.input_gradient(*of_input, route)
+        return of_input, *others, None, None
 
 
 # Function.apply first does some microseconds of work for torch.func, which never gets here.
