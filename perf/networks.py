@@ -21,6 +21,7 @@ RUNS = (
     "vgg16 --batch 16 --precision fp16 --layout NHWC",
     "vgg16 --batch 32 --precision bf16 --layout NHWC --backward",
     "lpips --batch 8 --size 256 --backward",
+    "autoencoder_kl --size 1024 --precision bf16",
     *(f"{name} --batch 32 --precision fp16 --layout NHWC --no-compile" for name in OTHERS),
 )
 

@@ -28,6 +28,10 @@ inline void read(py::handle from, DepthwisePlan& to) {
   VK_READ(parts);
 }
 
+inline void read(py::handle from, NormPlan& to) {
+  VK_READ(epsilon), VK_READ(columns), VK_READ(lanes), VK_READ(slabs), VK_READ(chunks);
+}
+
 inline void bind(py::module_& module) {
   bind_distance(module);
   module.def("direct", [](py::handle, py::handle problem, int device) {
@@ -35,6 +39,7 @@ inline void bind(py::module_& module) {
   });
   module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
   module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);
+  module.def("norm", planned_launcher<NormPlan, run_norm>);
   module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
   module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
 }

@@ -1,4 +1,4 @@
-// The plans of the kernels that work on tiles. vggkernels/planner/simt/{thread_group,pointwise,depthwise}.py make them.
+// The plans of the kernels that use no tensor cores. vggkernels/planner/simt makes them.
 #pragma once
 
 #include "common/problem.h"
@@ -50,9 +50,17 @@ struct DepthwisePlan {
   int parts;         // of the filter in one block of a weight gradient; threads.columns is a multiple of it
 };
 
+// A block has `columns` × `lanes` threads, and a column is a vector of channels. An image has `slabs` × `chunks`
+// blocks: the slabs divide its channels, and the chunks its pixels.
+struct NormPlan {
+  double epsilon;
+  int columns, lanes, slabs, chunks;
+};
+
 void run_direct(const Problem& problem, const Call& call);
 void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call);
 void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call);
+void run_norm(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 

@@ -71,6 +71,14 @@ def test_a_lone_small_layer_is_not_worth_its_host_time():
     assert "so small" in left.why
 
 
+def test_an_autoencoders_blocks_are_one_region():
+    def block():
+        return nn.GroupNorm(32, 128), nn.SiLU(), conv(128, 128)
+
+    rewritten = decided(nn.Sequential(conv(3, 128), *block(), *block()), 1, 3, 256, 256)
+    assert (rewritten.left, calls(rewritten, "<lambda>"), calls(rewritten, "group_norm")) == ([], 1, 0)
+
+
 def test_float64_is_left():
     [left] = decided(nn.Sequential(conv(64, 64)), 8, 64, 56, 56, dtype=torch.float64).left
     assert "direct kernel" in left.why

@@ -86,6 +86,20 @@ def test_torchmetrics_lpips(monkeypatch):
     assert_same(fast.compute(), metric.compute())
 
 
+def test_diffusers_autoencoder_and_unet(device):
+    diffusers = pytest.importorskip("diffusers")
+    small = {"block_out_channels": (8, 16), "norm_num_groups": 4, "layers_per_block": 1}
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    vae = diffusers.AutoencoderKL(**small, **blocks)
+    blocks = {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")}
+    x, times = images(2, 3, 8, 8, device=device), torch.tensor([3, 500], device=device)
+    for model, inputs in ((vae, [x]), (diffusers.UNet2DModel(**small, **blocks), [x, times])):
+        if device == "cpu":  # its GroupNorm keeps the channels_last that attention leaves, but a fake tensor's does not
+            model.register_forward_hook(lambda _, __, output: output.sample.contiguous())
+        steps = check(model.to(device).double().eval().requires_grad_(False), *inputs)
+        assert count(steps, "GroupNorm") == sum(isinstance(each, torch.nn.GroupNorm) for each in model.modules())
+
+
 def test_a_pretrained_network_names_the_same_five_classes(device):
     package("torchvision")
     timm = pytest.importorskip("timm")

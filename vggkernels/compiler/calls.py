@@ -71,10 +71,9 @@ def name_nodes(graph: Graph, prefix: str) -> None:
     """Note each node's module, such as features.3. `prefix` is the name of the graph's own module."""
     for node in graph.nodes:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        inner = paths[-1].partition("]")[2].replace(".__self__", "") if paths else ""
-        node.meta[_NAME] = (
-            ".".join(filter(None, (prefix, *re.findall(r"\w+", inner.replace("_modules", ""))))) or node.name
-        )
+        words = re.findall(r"\w+", paths[-1].partition("]")[2]) if paths else []
+        own = (word for word in words if word not in ("__self__", "__dict__", "_modules"))
+        node.meta[_NAME] = ".".join(filter(None, (prefix, *own))) or node.name
 
 
 def module_name(node: Node) -> str:

@@ -14,6 +14,7 @@ from vggkernels.compiler.layer_patterns import LAYERS
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import MASKED
+from vggkernels.ops.norm import NormStep
 from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense
 from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
 from vggkernels.planner.estimate import operand_bytes
@@ -31,6 +32,7 @@ FEW_CHANNELS = 8  # cuDNN transposes no image
 THIN_CHANNELS, TILE_CHANNELS = 16, 64
 # cuDNN takes at least this much longer than its roofline, on the layers of reports/layers.md: in 16 bits, and in 32.
 THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
+THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
 OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
@@ -59,6 +61,17 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
     return Race(ours, theirs, transposes)
+
+
+def race_of_norm(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
+    """Our passes work in channels_last. PyTorch's work in NCHW, and a single block sums each group."""
+    step, x = match.step, facts(match.reads[0])
+    assert isinstance(step, NormStep)
+    read, copy = _streaming(x.bytes, machine), _streaming(2 * x.bytes, machine)
+    transposes = (match.reads[0] not in changed and not x.is_dense(True)) + (not channels_last)
+    statistics = max(read, math.prod(x.shape[1:]) / step.groups / THEIR_BLOCK_VALUES_PER_NS)
+    theirs = statistics + LAUNCH_NS + copy * (len(step.parts) + (not x.is_dense(False)))
+    return Race(math.inf if x.dtype.itemsize > 4 else read + LAUNCH_NS + copy * (1 + transposes), theirs, 2 * copy)
 
 
 def our_host_ns(match: Match, opens_region: bool, norms: int) -> float:

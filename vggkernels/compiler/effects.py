@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import Any
 
+import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from vggkernels import _torch
@@ -56,14 +58,14 @@ class Effects:
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._impure: set[Node] = set()
         for node in list(graph.nodes):
-            if _is_idle_dropout(node):
+            if _is_idle_dropout(node) or _is_idle_contiguous(node):
                 _bypass(node)
             elif node.op.startswith("call"):
                 self._note(node)
         watchers = [node for node in graph.nodes if node.op == "output" or operation(node) in _WATCH_GRADIENT]
         self._seen = {facts(seen).storage for node in watchers for seen in node.all_input_nodes if known(seen)}
         for node in list(graph.nodes):
-            if self._is_idle_pool(node):
+            if self._is_idle_copy(node):
                 _bypass(node)
         self._outputs = _outputs_reached(graph)
 
@@ -108,13 +110,18 @@ class Effects:
             revise(node, facts(node)._replace(storage=-now))
         return True
 
-    def _is_idle_pool(self, node: Node) -> bool:
-        if operation(node) != "adaptive_avg_pool2d" or not (known(node) and node.args and known(node.args[0])):
+    def _is_idle_copy(self, node: Node) -> bool:
+        """A pool to the size that its input has, or a scaling by 1, where no one can tell the copy from its source."""
+        pools = operation(node) == "adaptive_avg_pool2d"
+        scales = operation(node) in ("mul", "div") and node.args[1:] == (1,) and not node.kwargs
+        if not (pools or scales) or not (known(node) and node.args and known(node.args[0])):
             return False
         before, after = (facts(each) for each in (node.all_input_nodes[0], node))
         same = (before.shape, before.strides, before.dtype) == (after.shape, after.strides, after.dtype)
         unshared = not (self._writers[before.storage] or self._writers[after.storage] or after.storage in self._seen)
-        return same and before.fixed_sides and after.fixed_sides and unshared
+        hidden = before.storage != INPUTS and before.storage not in self._seen
+        alike = before.requires_grad == after.requires_grad
+        return same and unshared and alike and (before.fixed_sides and after.fixed_sides if pools else hidden)
 
 
 def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
@@ -129,7 +136,7 @@ def _changed_by(node: Node) -> list[Node]:
     name = operation(node)
     if not name or "out" in node.kwargs or name.startswith("foreach"):
         return node.all_input_nodes
-    if name == "instance_norm" or (name == "batch_norm" and batch_norm_arguments(node) is None):
+    if name in ("instance_norm", "batch_norm") and not (instance_norm_arguments(node) or batch_norm_arguments(node)):
         return node.all_input_nodes[1:]
     return node.all_input_nodes[:1] if in_place(node) else []
 
@@ -139,6 +146,22 @@ def batch_norm_arguments(node: Node) -> dict[str, Node | float | None] | None:
     required = ("input", "running_mean", "running_var")
     given = arguments(node, *required, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5)
     return given if operation(node) == "batch_norm" and given and given["training"] is False else None
+
+
+def instance_norm_arguments(node: Node) -> dict[str, Any] | None:
+    """Those of an InstanceNorm that has no running statistics."""
+    vectors = dict.fromkeys(("running_mean", "running_var", "weight", "bias"))
+    given = arguments(node, "input", **vectors, use_input_stats=True, momentum=0.1, eps=1e-5)
+    own = given and given["use_input_stats"] is True and given["running_mean"] is given["running_var"] is None
+    return given if own and node.target is F.instance_norm else None
+
+
+def _is_idle_contiguous(node: Node) -> bool:
+    """One that copies nothing, before operations that take any layout."""
+    if operation(node) != "contiguous" or not (known(node) and known(node.args[0])):
+        return False
+    takers = all(operation(user).startswith(("conv", "interpolate")) for user in node.users)
+    return takers and facts(node) == facts(node.all_input_nodes[0])
 
 
 def _is_idle_dropout(node: Node) -> bool:

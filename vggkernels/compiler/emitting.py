@@ -10,12 +10,13 @@ import torch
 from torch.fx import Graph, Node
 
 from vggkernels.compiler.effects import Effects
-from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.compiler.folding import fold_norms
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.region import ABSENT, Region, Wired
 from vggkernels.ops.distance import real_of
+from vggkernels.ops.norm import NormStep
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -24,6 +25,8 @@ def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wra
     """`wrap` is applied to the functions that launch our kernels."""
     fused = {node for region in regions for match in region for node in match.nodes}
     replacements: dict[Node, Node] = {}
+    for norm in (match for region in regions for match in region if isinstance(match.step, NormStep)):
+        revise(norm.writes[0], facts(norm.writes[0])._replace(dtype=facts(norm.reads[0]).dtype))  # under autocast
     folded = fold_norms(graph, regions, effects, fused)
     for region in regions:
         # A region saves all its inputs for the backward pass, even those that PyTorch would not.
@@ -79,6 +82,11 @@ class _Emitter:
 
     def _operands(self, match: Match, folded: tuple[Node, Node] | None) -> list[Any]:
         """In the dtypes that the kernel takes. These are the casts that autocast would make."""
+        if isinstance(match.step, NormStep):
+            x, *affine = match.reads
+            dtype = facts(x).dtype
+            common = dtype if all(facts(each).dtype == dtype for each in affine if each) else real_of(dtype)
+            return [x, *(self._cast(each, common) for each in affine)]
         if not isinstance(match.step, LayerStep):
             first, second, weights = match.reads
             return [first, second, self._cast(weights, real_of(facts(first).dtype))]

@@ -25,7 +25,8 @@ class Facts(NamedTuple):
     requires_grad: bool
     storage: int
     fixed_sides: bool  # the last two never change
-    fixed: bool  # nor do the other sizes and the strides
+    fixed_channels: bool
+    fixed: bool  # no size and no stride ever changes
     sure_dtype: bool  # otherwise it may turn out to be float32
 
     @property
@@ -60,6 +61,7 @@ def record(graph: Graph) -> None:
             value.requires_grad,
             INPUTS if storage in inputs else storage,
             _fixed(*value.shape[-2:]),
+            _fixed(*value.shape[1:2]),
             _fixed(*value.shape, *value.stride()),
             node not in unsure or value.dtype.itemsize > 2,
         )

@@ -134,7 +134,7 @@ class _Growing:
             self.reads["residual"] = other
 
     def _activation(self, node: Node) -> bool:
-        before, (name, given) = self.value, _activation_of(node)
+        before, (name, given) = self.value, activation_of(node)
         if not name or given["input"] is not before or not is_number(slope := given.get("negative_slope", 0)):
             return False
         shared = len(before.users) > 1
@@ -164,7 +164,7 @@ class _Growing:
         return True
 
 
-def _activation_of(node: Node) -> tuple[str | None, dict[str, Any]]:
+def activation_of(node: Node) -> tuple[str | None, dict[str, Any]]:
     """The name of the activation that the node computes, if it is one, and the node's arguments."""
     called = operation(node)
     given = arguments(node, "input", **_ACTIVATION_OPTIONS.get(called, {}), inplace=False)

@@ -14,11 +14,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from vggkernels.compiler.calls import in_place, operation, sole_user
+from vggkernels.compiler.calls import arguments, in_place, operation, sole_user
 from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import ACTIVATIONS
+from vggkernels.ops.norm import NormStep
 
 # These give the same values in either layout, and are no slower in channels_last.
 _ELEMENTWISE = {
@@ -42,7 +43,7 @@ _MOST_ELEMENTS = 2**31 - 1
 
 def changed_families(graph: Graph, matches: Sequence[Match]) -> dict[Node, set[Node]]:
     """Each tensor that becomes channels_last, with its family."""
-    layers = [match for match in matches if isinstance(match.step, LayerStep)]
+    layers = [match for match in matches if match.writes_activations]
     fused = {node for match in matches for node in match.nodes}
     families: dict[Node, set[Node]] = {}
 
@@ -53,7 +54,7 @@ def changed_families(graph: Graph, matches: Sequence[Match]) -> dict[Node, set[N
             families.update(dict.fromkeys(smaller, found[-1]))
 
     for match in matches:
-        join(match.results if isinstance(match.step, LayerStep) else match.reads[:2])
+        join(match.results if match.writes_activations else match.reads[:2])
     followers = {node for node in graph.nodes if node not in fused and _follows(node)}
     for node in followers:
         join([node, *node.all_input_nodes])
@@ -84,6 +85,8 @@ def choose_layouts(graph: Graph, matches: Sequence[Match]) -> None:
             epilogue = match.step.epilogue._replace(channels_last=writes_channels_last(match, changed, fused))
             match.step = replace(match.step, epilogue=epilogue)
             sources.add(match.writes[0])
+        elif isinstance(match.step, NormStep):
+            match.step = replace(match.step, channels_last=writes_channels_last(match, changed, fused))
     for node in [node for node in graph.nodes if node in sources and not _has_layout(node)]:
         if len(facts(node).shape) > 1 and not changed.isdisjoint(node.all_input_nodes):
             _restride_after(node, matches)
@@ -98,9 +101,14 @@ def _follows(node: Node) -> bool:
         return False
     shapes = [facts(each).shape for each in (node, *node.all_input_nodes) if known(each)]
     spatial = max(map(len, shapes)) > 3 and max(map(math.prod, shapes)) < _MOST_ELEMENTS
-    if operation(node) not in _ELEMENTWISE and not (spatial and operation(node) in _SPATIAL):
+    if operation(node) not in _ELEMENTWISE and not (spatial and (operation(node) in _SPATIAL or _pads_constant(node))):
         return False
     return facts(node).has_layout or (facts(node).is_dense(False) and not in_place(node))
+
+
+def _pads_constant(node: Node) -> bool:
+    given = arguments(node, "input", "pad", mode="constant", value=None)
+    return operation(node) == "pad" and given is not None and given["mode"] == "constant"
 
 
 def _flattened(match: Match) -> bool:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.region import Step
+from vggkernels.ops.distance import DistanceStep
 
 
 @dataclass(eq=False)
@@ -30,6 +31,11 @@ class Match:
     @property
     def results(self) -> list[Node]:
         return [node for node in self.writes if node is not None]
+
+    @property
+    def writes_activations(self) -> bool:
+        """Whether its results are tensors whose layout we choose."""
+        return not isinstance(self.step, DistanceStep)
 
     def outputs(self, effects: Effects) -> frozenset[Node] | None:
         """The graph's outputs whose backward pass runs this step; None if it has no gradient."""

@@ -14,9 +14,9 @@ from torch.fx import Graph, Node
 from vggkernels import runtime
 from vggkernels.compiler import costs
 from vggkernels.compiler.facts import facts
-from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
+from vggkernels.ops.norm import NormStep
 from vggkernels.planner.machine import Machine
 
 LARGE_ELEMENTS = 2**20
@@ -74,7 +74,7 @@ def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
         kept = [match for match in matches if match not in found]
         changed = changed_families(graph, kept)
         fused = {node for match in kept for node in match.nodes}
-        races = {match: _race(match, changed, fused) for match in kept if isinstance(match.step, LayerStep)}
+        races = {match: _race(match, changed, fused) for match in kept if match.writes_activations}
         losers = {match: why for match, race in races.items() if (why := _lost_alone(match, race, changed))}
         if not losers:
             return found | _lost_together(kept, races, changed)
@@ -84,7 +84,8 @@ def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
 def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
     machine = hopper(facts(match.nodes[0]).device)
     assert machine
-    return costs.race(match, changed, writes_channels_last(match, changed, fused), machine)
+    race = costs.race_of_norm if isinstance(match.step, NormStep) else costs.race
+    return race(match, changed, writes_channels_last(match, changed, fused), machine)
 
 
 def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]]) -> str | None:

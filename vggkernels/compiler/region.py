@@ -18,11 +18,12 @@ from vggkernels.compiler import observer
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.ops.dispatch import DIRECT, route_for
 from vggkernels.ops.distance import DistanceStep
+from vggkernels.ops.norm import NormStep
 from vggkernels.ops.pointwise import channels_innermost, relaid
 from vggkernels.ops.shares import Share, total
 from vggkernels.runtime.replay import Outcome, Replayed
 
-Step: TypeAlias = LayerStep | DistanceStep
+Step: TypeAlias = LayerStep | NormStep | DistanceStep
 RESIDUAL = 4  # its place among a layer's operands
 ABSENT = -1  # the slot that always holds None
 MOST_SIGNATURES = 256
@@ -126,7 +127,7 @@ class Region:
 
         def launch(index: int, operands: Sequence[Any]) -> Sequence[Any]:
             step, wanted = self.steps[index].step, needs.operands[index]
-            if wanted is None:
+            if wanted is None or isinstance(step, NormStep):
                 return step.run(operands)
             results, tensors, note = step.record(operands, wanted)
             records.steps.append((index, len(saved), note))
@@ -205,7 +206,7 @@ def _step_back(
     wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: Sequence[bool] | None
 ) -> None:
     arriving = [shares.pop(slot, ()) for slot in wired.writes]
-    if needs and any(arriving):
+    if needs and any(arriving) and not isinstance(wired.step, NormStep):
         for slot, need, share in zip(
             wired.reads, needs, wired.step.backward(arriving, saved, note, needs), strict=True
         ):

@@ -17,6 +17,7 @@ from vggkernels.compiler.grouping import group
 from vggkernels.compiler.layer_patterns import LAYERS, match_layer
 from vggkernels.compiler.layouts import choose_layouts
 from vggkernels.compiler.matches import Match
+from vggkernels.compiler.norm_patterns import match_norm
 from vggkernels.compiler.observer import Left
 from vggkernels.planner.machine import H100
 
@@ -84,6 +85,8 @@ def _match(graph: Graph, effects: Effects, bare: Collection[Node] = ()) -> tuple
             reasons[node] = found
         else:
             take(found)
+    for norm in filter(None, (match_norm(node, effects, taken) for node in graph.nodes)):
+        take(norm)
     features = {node for match in matches for node in match.results}
     for node in graph.nodes:
         distance = None if operation(node) in LAYERS else match_distance(node, effects, taken)

@@ -34,6 +34,7 @@ class Description(NamedTuple):
     direction: str = "forward"
     elementwise: bool = False  # the input already holds the sums
     channel_sums: bool = False
+    norm_epsilon: float | None = None  # it is a GroupNorm, and no layer
 
 
 def describe_forward(
@@ -133,6 +134,26 @@ def describe_pointwise_gradient(
         linear=not rank,
     )
     return Description(problem, output if values else None, elementwise=True, channel_sums=channel_sums)
+
+
+def describe_norm(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, groups: int, epsilon: float, activation: str | None
+) -> Description:
+    """The input is dense, aligned and channels_last, and its channels fill whole vectors."""
+    rank = len(operands.input.shape) - 2
+    output = dense(operands.input.shape, rank, True)
+    float_channels = any(vector and vector.wide for vector in (operands.bias, extra.scale))
+    problem = Problem(
+        operands.dtype,
+        _layout(operands.input, rank),
+        Layout.of((output.shape[1], 1), (0, 0)),
+        _layout(output, rank),
+        groups=groups,
+        bias_stride=_step(operands.bias),
+        activation=Activation[activation or "none"],
+        extras=Extras(float_channels=float_channels, scale_stride=_step(extra.scale)),
+    )
+    return Description(problem, output, norm_epsilon=epsilon)
 
 
 def describe_conv2d(

@@ -19,6 +19,7 @@ from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Keep, Problem
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.distance import DistanceProblem
+from vggkernels.planner.simt.norm import norm_plan
 from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.runtime.extension import _C, HOST, index_of, machine_of
 from vggkernels.runtime.switches import settings, this_thread
@@ -123,6 +124,8 @@ def _launches(description: Description, device: torch.device) -> list[Launch]:
     if this_thread.notify:
         this_thread.notify(description, machine)
         return []
+    if description.norm_epsilon is not None:
+        return [Launch(norm_plan(problem, machine, description.norm_epsilon), problem, device)]
     if description.elementwise:
         plan = pointwise_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
         return [Launch(plan, problem, device)]

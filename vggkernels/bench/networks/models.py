@@ -13,14 +13,20 @@ from vggkernels._torch import tree_leaves
 from vggkernels.bench.errors import StudyError
 
 LPIPS = "lpips"  # the perceptual loss on VGG16, from the package of that name
+AUTOENCODER = "autoencoder_kl"  # Stable Diffusion's, from diffusers: it encodes an image and decodes it again
+AUTOENCODER_WIDTHS = (128, 256, 512, 512)
 
 
 def names() -> list[str]:
     models = _imported("torchvision.models", "a torchvision that matches this PyTorch")
-    return [*models.list_models(models), LPIPS]
+    return [*models.list_models(models), LPIPS, AUTOENCODER]
 
 
 def build(name: str) -> Any:
+    if name == AUTOENCODER:
+        down, up = ((block,) * len(AUTOENCODER_WIDTHS) for block in ("DownEncoderBlock2D", "UpDecoderBlock2D"))
+        diffusers = _imported("diffusers", "the diffusers package")
+        return diffusers.AutoencoderKL(3, 3, down, up, AUTOENCODER_WIDTHS, layers_per_block=2).eval()
     if name != LPIPS:
         return importlib.import_module("torchvision.models").get_model(name).eval()
     with warnings.catch_warnings():

@@ -88,7 +88,8 @@ NETWORKS = Format("vggkernels-networks", 1, "networks", Networks)
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(layers=None)
-    parser.add_argument("name", help="a classification model of torchvision, such as vgg16 or resnet50; or lpips")
+    explanation = "a classification model of torchvision, such as vgg16 or resnet50; lpips; or autoencoder_kl"
+    parser.add_argument("name", help=explanation)
     parser.add_argument("-b", "--batch", type=options.whole_number, default=1, metavar="N", help="(default: 1)")
     parser.add_argument(
         "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
