@@ -193,6 +193,16 @@ def test_lpips_distance_in_every_precision(channels, layout, dtype, device):
         assert (ours.double() - exact).norm() <= max(2 * torch.finfo(dtype).eps, 3e-6) * exact.norm()
 
 
+@pytest.mark.parametrize("activation", [torch.tanh, torch.sigmoid])
+def test_the_input_of_an_activation_that_saves_its_result_may_be_overwritten(activation, device):
+    def body(m, x):
+        after = activation(before := m.a(x))
+        before.detach().mul_(2)
+        return m.b(after)
+
+    assert check(Written(body).to(device), images(2, WIDTH, 6, 5, device=device, grad=True))
+
+
 def test_a_perceptual_loss_needs_no_elementwise_pass_and_saves_no_activation(device):
     model = accelerated(Perceptual(small_vgg(32), (4, 7)).to(device, torch.float64))
     image, target = images(4, 3, 16, 16, device=device, grad=True), images(4, 3, 16, 16, device=device)

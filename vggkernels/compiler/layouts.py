@@ -58,12 +58,17 @@ def changed_families(graph: Graph, matches: Sequence[Match]) -> dict[Node, set[N
     followers = {node for node in graph.nodes if node not in fused and _follows(node)}
     for node in followers:
         join([node, *node.all_input_nodes])
+    slices = {node: source for node in graph.nodes if (source := _sliced_from(node))}
+    for pair in slices.items():
+        join(pair)
+    splits = {node for node in graph.nodes if _splits(node) and slices.keys() >= node.users.keys()}
+    agreeing = fused | followers | slices.keys() | splits
     changeable = {node for match in layers for node in match.results}
     changeable |= {node for node in followers if any(map(_has_layout, node.all_input_nodes))}
 
     def unnoticed(node: Node) -> bool:
-        readers_agree = all(user in fused or user in followers or _asks_size(user) for user in node.users)
-        return node in changeable and facts(node).is_dense(False) and readers_agree
+        readers_agree = all(user in agreeing or _asks_size(user) for user in node.users)
+        return readers_agree and (node in slices or (node in changeable and facts(node).is_dense(False)))
 
     free = {node for node in families if unnoticed(node)}
     whole = [family for family in {id(each): each for each in families.values()}.values() if family <= free]
@@ -104,6 +109,21 @@ def _follows(node: Node) -> bool:
     if operation(node) not in _ELEMENTWISE and not (spatial and (operation(node) in _SPATIAL or _pads_constant(node))):
         return False
     return facts(node).has_layout or (facts(node).is_dense(False) and not in_place(node))
+
+
+def _splits(node: Any) -> bool:
+    return operation(node) in ("chunk", "split") and _has_layout(node.all_input_nodes[0])
+
+
+def _sliced_from(node: Node) -> Node | None:
+    """The tensor of which this one views some channels."""
+    if operation(node) != "getitem" or not _has_layout(node):
+        return None
+    source: Any = node.args[0]
+    index = node.args[1]
+    ranges = isinstance(index, tuple) and all(isinstance(each, slice) and each.step is None for each in index)
+    whole = source.all_input_nodes[0] if _splits(source) else source if ranges and _has_layout(source) else None
+    return whole if whole and facts(whole).shape[2:] == facts(node).shape[2:] else None
 
 
 def _pads_constant(node: Node) -> bool:
