@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from vggkernels.compiler import upsampling
 from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.layer_patterns import LAYERS
@@ -27,7 +28,7 @@ from vggkernels.runtime.operands import DTYPES
 # PyTorch's kernels on an H100: their share of DRAM's bandwidth, and the least that one takes.
 BANDWIDTH, LAUNCH_NS = 0.85, 4000
 # How often PyTorch's separate kernels read or write a tensor of the output's size. Any other part takes two passes.
-PASSES = {"residual": 3.0, "2×2 max-pool": 1.25}
+PASSES = {"residual": 3.0, "2×2 max-pool": 1.25, upsampling.PART: 5.0}
 FEW_CHANNELS = 8  # cuDNN transposes no image
 THIN_CHANNELS, TILE_CHANNELS = 16, 64
 # cuDNN takes at least this much longer than its roofline, on the layers of reports/layers.md: in 16 bits, and in 32.
@@ -35,6 +36,7 @@ THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
 THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
+SPREAD_NS = 20_000  # to sum a filter's taps, where it absorbs an upsampling
 OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
 
 
@@ -79,6 +81,7 @@ def our_host_ns(match: Match, opens_region: bool, norms: int) -> float:
     trains = facts(match.nodes[0]).requires_grad
     own = (
         OUR_LAYER_NS
+        + SPREAD_NS * (upsampling.PART in match.step.parts)
         + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
         + (FOLD_NS / norms if match.norm else 0)
     )
@@ -119,6 +122,7 @@ def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels
         return dense(own.shape, layer.rank, True) if node in changed else Operand(own.shape, own.strides)
 
     dtype, input, filters = DTYPES[result.dtype], operand(match.reads[0]), operand(match.reads[1])
+    filters = upsampling.spread_operand(match.reads[1]) if upsampling.PART in step.parts else filters
     epilogue = (step.recipe if result.requires_grad else step).epilogue
     epilogue = epilogue._replace(channels_last=channels_last)
     vector = dense(result.shape[1:2], 0, False)._replace(wide=bool(match.norm) and dtype.bytes == 2)

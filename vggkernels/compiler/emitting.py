@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from vggkernels.compiler import upsampling
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.compiler.folding import fold_norms
@@ -91,6 +92,8 @@ class _Emitter:
             first, second, weights = match.reads
             return [first, second, self._cast(weights, real_of(facts(first).dtype))]
         x, weight, bias, _, residual, slopes = match.reads
+        if upsampling.PART in match.step.parts:
+            weight = self._spread(weight, facts(x).dtype)
         dtype, alpha = facts(match.nodes[0]).dtype, match.step.alpha
         narrow = not folded and alpha == 1 and all(facts(each).dtype == dtype for each in (bias, slopes) if each)
         vectors = dtype if narrow else real_of(dtype)
@@ -98,6 +101,9 @@ class _Emitter:
         if bias and alpha != 1:
             bias = self.graph.call_function(operator.mul, (bias, alpha))
         return [self._cast(x, dtype), self._cast(weight, dtype), bias, scale, residual, self._cast(slopes, vectors)]
+
+    def _spread(self, weight: Node, dtype: torch.dtype) -> Node:
+        return self.graph.call_method("to", (self.graph.call_function(upsampling.spread, (weight,)), dtype))
 
     def _cast(self, node: Any, dtype: torch.dtype) -> Any:
         if not known(node) or (facts(node).dtype == dtype and facts(node).sure_dtype):

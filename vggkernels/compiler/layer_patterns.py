@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from vggkernels.compiler import upsampling
 from vggkernels.compiler.calls import arguments, in_place, is_number, module_name, operation, other_operand, sole_user
 from vggkernels.compiler.effects import Effects, batch_norm_arguments
 from vggkernels.compiler.facts import facts, known
@@ -77,6 +78,7 @@ class _Growing:
         self.operands = node.all_input_nodes
 
     def match(self, adds: bool) -> Match:
+        before = self._upsampling()
         for absorb in (self._batch_norm, self._factor, *[self._residual] * adds):
             if user := sole_user(self.value):
                 absorb(user)
@@ -84,7 +86,7 @@ class _Growing:
         any(self._pool(user) for user in list(self.value.users))
         step = LayerStep(module_name(self.nodes[0]), tuple(self.parts), self.layer, self.epilogue, **self.options)
         writes = [self.value, self.kept, None]
-        return Match(step, self.nodes, self.anchor, list(self.reads.values()), writes, self.norm)
+        return Match(step, [*self.nodes, *before], self.anchor, list(self.reads.values()), writes, self.norm)
 
     @property
     def value(self) -> Node:
@@ -108,6 +110,17 @@ class _Growing:
         self.operands += tensors
         self.anchor = anchor
         return True
+
+    def _upsampling(self) -> list[Node]:
+        """The nodes before the layer that it absorbs."""
+        large = self.reads["x"]
+        small = upsampling.small_image(self.value, self.layer, large, self.reads["weight"], self.effects)
+        if not small:
+            return []
+        self.layer, self.reads["x"] = upsampling.transposed(self.layer), small
+        self.operands = [small, *self.operands]
+        self.parts.insert(0, upsampling.PART)
+        return [large]
 
     def _batch_norm(self, node: Node) -> None:
         given = batch_norm_arguments(node)
