@@ -55,8 +55,13 @@ def test_the_architecture_list_is_honoured(units):
     assert all(
         f"code={target}" in units("")["sm80_mma_kernel"][1] for target in ("sm_75", "sm_80", "sm_90", "compute_90")
     )
-    assert units("8.6")["study"][1] == "-gencode=arch=compute_86,code=sm_86"
-    assert ["tiled" in units(wanted) for wanted in ("", "8.6 8.9+PTX", "Hopper", "9.0a")] == [True, False, True, True]
+    assert units("8.6")["study_layers"][1] == "-gencode=arch=compute_86,code=sm_86"
+    assert ["sm90_tiled" in units(wanted) for wanted in ("", "8.6 8.9+PTX", "Hopper", "9.0a")] == [
+        True,
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(("wanted", "cause"), [("6.1", "need sm_70"), ("eight", "Unknown CUDA arch")])

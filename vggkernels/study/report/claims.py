@@ -79,7 +79,7 @@ def _gap(evidence: Evidence) -> Verdict:
         f"the ladder gains {_span(closed)}."
     )
     unexplained = all(gain**2 < gap for gain, gap in zip(closed, gaps, strict=True))
-    return _judged(min(gaps) > 100, unexplained), reason
+    return _judged(min(gaps) * NOISE > 100, unexplained), reason
 
 
 def _intensity(evidence: Evidence) -> Verdict:
