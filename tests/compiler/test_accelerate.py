@@ -256,12 +256,12 @@ def test_on_the_cpu_every_layer_stays_with_pytorch():
 
 
 def test_explain_lists_what_was_fused_and_what_was_left(everything):
-    model = nn.Sequential(small_vgg(), nn.GroupNorm(2, 8), nn.Linear(4, 2)).eval()
+    model = nn.Sequential(small_vgg(), nn.Softmax(1), nn.Linear(4, 2)).eval()
     text = vk.explain(vk.accelerate(model), torch.rand(1, 3, 8, 8))
     assert text.startswith(
         "Our kernels ran 4 of 5 captured layers, with 100% of their arithmetic.\nGraphs (1): the whole"
     )
-    assert "group_norm 4 µs" in text
+    assert "softmax 4 µs" in text
     assert "2. 0.2 + bias + ReLU + 2×2 max-pool: conv2d, TF32, 1×8×8×8 → 1×8×4×4" in text
     assert "Left with PyTorch: its input has no batch, or is a linear layer's and no matrix\n   2" in text
     assert "backward" not in text
