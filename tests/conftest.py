@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from oracle import PRECISIONS, following
@@ -6,6 +8,7 @@ from vggkernels import runtime
 
 HAS_GPU = runtime.HAS_CUDA and torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+MOST_CACHED_BYTES = 2 << 30
 
 
 def pytest_runtest_setup(item):
@@ -18,6 +21,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def memory_returned():
+    """Parallel workers share one GPU, and each would keep what its largest test needed."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > MOST_CACHED_BYTES:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

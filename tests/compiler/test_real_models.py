@@ -147,6 +147,7 @@ def pytorchs_feature_error(model, inputs, precision):
 @pytest.mark.hopper
 @pytest.mark.parametrize(("precision", "layout"), FORMATS, indirect=["precision"])
 @pytest.mark.parametrize("name", NETWORKS)
+@policy.taking_everything()  # at this size, some are not worth taking
 def test_on_hopper_the_error_is_near_pytorchs(name, precision, layout, dtype):
     build, operands = NETWORKS[name]
     model = build().to("cuda", dtype, memory_format=LAYOUTS[layout])

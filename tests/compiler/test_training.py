@@ -77,7 +77,7 @@ def test_training_on_hopper(autocast):
     model = UNet(32).cuda()
     batches = [images(8, 3, 64, 64, device="cuda", dtype=torch.float32) for _ in range(4)]
     curves = []
-    with heard() as (steps, _):
+    with policy.taking_everything(), heard() as (steps, _):  # it is too small to be worth taking
         for module in (accelerated(model), model):
             module.forward = torch.autocast("cuda", torch.bfloat16, enabled=autocast)(module.forward)
             module.register_forward_hook(lambda _, inputs, output: output.float())
