@@ -59,7 +59,9 @@ def test_a_tiled_video_decode(diffusers):
     check_persists(vae, lambda model: model.decode(latent).sample, 16 * (layers(vae.decoder) - 1), calls=3)
     with observer.observing(lambda event: isinstance(event, observer.Graph) and graphs.add(event.name)):
         vae.decode(latent)
-    assert graphs == {"post_quant_conv", "decoder"}
+    assert graphs >= {"post_quant_conv", "decoder"}
+    if torch.__version__ >= "2.14":  # Dynamo 2.11 cannot follow its comparison of a cached frame with a string
+        assert len(graphs) == 2
 
 
 def test_a_pipeline_that_offloads(diffusers, device):
