@@ -4,6 +4,7 @@ from vggkernels.choices import plans
 from vggkernels.compiler.accelerate import _accelerated_copy, accelerate, disabled, restore  # noqa: F401
 from vggkernels.explain import explain
 from vggkernels.functional import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d, linear
+from vggkernels.norms import group_norm, layer_norm, rms_norm
 from vggkernels.planner.constraints import Plan
 
 __version__ = "0.1.0"
@@ -18,7 +19,10 @@ __all__ = [
     "conv_transpose3d",
     "disabled",
     "explain",
+    "group_norm",
+    "layer_norm",
     "linear",
     "plans",
     "restore",
+    "rms_norm",
 ]

@@ -53,6 +53,9 @@ current_stream = _private("torch._C:_cuda_getCurrentRawStream")  # torch.cuda.cu
 empty_on_host: Callable[..., torch.Tensor] = _private("torch._C:_dynamo.guards._empty_strided_cpu")
 empty_on_current_gpu: Callable[..., torch.Tensor] = _private("torch._C:_dynamo.guards._empty_strided_cuda")
 
+# `as_strided` gives a view that autograd tracks, and that a user could then not change in place.
+alias: Callable[..., torch.Tensor] = _private("torch._C:_dynamo.guards._reinterpret_tensor")
+
 # Nothing public says whether a dispatch mode, torch.func or forward-mode differentiation is at work.
 dispatch_modes = _private("torch._C:_len_torch_dispatch_stack")
 functorch_active = _private("torch._C:_are_functorch_transforms_active")
@@ -104,6 +107,7 @@ _divide = _private("torch._meta_registrations:div_rtn")
 
 # A captured graph calls these, and names them in no other way.
 ENTER_AUTOCAST = _attribute("torch.amp.autocast_mode:_enter_autocast")
+LOG_USAGE = _attribute("torch._C:_log_api_usage_once")
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch")
 NAMES += TRANSFORM_MODULES
 

@@ -47,7 +47,7 @@ def plans(
 
     def note(description: Description, machine: Machine | None) -> None:
         problem, direction = description.problem, description.direction
-        if not description.elementwise and direction not in found:
+        if not description.planner and direction not in found:
             offered = constraints.listed(problem, sums_of(problem), machine, direction)
             kernels = {each.public.kernel for each in offered}
             refused = {name: why for name, why in refusals(problem, machine).items() if name not in kernels}

@@ -18,14 +18,15 @@ from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.observer import Event, Graph, InPython, Left, Running, observing
 from vggkernels.compiler.snapshot import restored
 from vggkernels.ops.activations import ACTIVATIONS
-from vggkernels.ops.norm import NormStep
+from vggkernels.ops.passes import Pass
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Dims, Extras, Form, Problem
 from vggkernels.planner.registry import why_direct
-from vggkernels.planner.simt.norm import NormPlan
+from vggkernels.planner.simt.norm import ChannelNormPlan, NormPlan
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
+from vggkernels.planner.simt.resample import ResamplePlan
 
 RUNNERS_UP, COSTLIEST = 2, 5
 INDENT, WIDTH = "   ", 110
@@ -73,7 +74,7 @@ class _Account:
         if self._label == _BACKWARD:  # a checkpoint's recomputation
             return
         self.events.append(event)
-        if isinstance(event, Running) and isinstance(step := event.step, LayerStep | NormStep):
+        if isinstance(event, Running) and isinstance(step := event.step, LayerStep | Pass):
             self._label = " + ".join((step.name, *step.parts))
         elif isinstance(event, Running):
             call = f"{event.step.name}: {event.step.parts[0]}, {_sides(event.operands[0].shape)}"
@@ -137,12 +138,13 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     fused = ["scale"] * extras.scaled + ["residual"] * bool(extras.residual)
     fused += [ACTIVATIONS[problem.activation.name].words] if problem.activation.value else []
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
+    fused += ["the next norm's moments"] * extras.moments
     lines = [_call(problem), f"kernel: {plan}" + f", with {' and '.join(fused)} fused" * bool(fused)]
-    if isinstance(plan, NormPlan):
-        return [f"{problem.groups} groups, {problem.dtype.name}, {_sides(problem.output.size)}", lines[1]]
+    if isinstance(plan, NormPlan | ChannelNormPlan | ResamplePlan):
+        return [f"{problem.dtype.name}, {_sides(problem.output.size)}", lines[1]]
     modelled = machine and plan.estimate(problem, machine)
     if isinstance(plan, DirectPointwisePlan) and problem.weight.stride == Dims(0, 0, 0, 0, 0):
-        what = "a change of layout" if extras == Extras() and not plan.channel_sums else "a pass over a gradient"
+        what = "a copy" if extras == Extras() and not plan.channel_sums else "a pass over a gradient"
         return [f"{what}, {_sides(problem.output.size)}", f"kernel: {plan}"]
     if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]

@@ -16,6 +16,7 @@ from vggkernels.ops import call, composite
 from vggkernels.ops.dispatch import DIRECT, PLAIN_TYPES
 from vggkernels.ops.layer import Recipe, fused_layer
 from vggkernels.ops.options import fused, holds_data, plain
+from vggkernels.ops.out import check_out, deliver
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, ExtraOperands, Layer, Operands
 from vggkernels.planner.constraints import Plan, encode
 from vggkernels.planner.describe import Description, describe_forward
@@ -38,6 +39,7 @@ class Keywords(TypedDict, total=False):
     keep: str | None
     flip: bool
     out_dtype: torch.dtype | None
+    out: Tensor | None
     plan: Plan | Sequence[Plan] | None
 
 
@@ -86,6 +88,7 @@ def conv2d(
     - `keep`: "before" or "after" the activation. The call returns those unpooled values, then the result.
     - `flip`: mirror the filter, for a true convolution.
     - `out_dtype`: torch.float32, for 16-bit operands.
+    - `out`: a tensor for the result, which may be a slice of a larger one. The call then has no gradient.
     - `plan`: a `Plan` to force, or one for each direction.
 
     float32 on a GPU is computed in TF32 where PyTorch's settings allow its own convolutions that.
@@ -181,8 +184,22 @@ def linear(
     return _call((0, False, 1, 0, 1, 1, 0, activation, None), input, weight, bias, keywords)
 
 
-def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None, keywords: Any) -> Any:
-    """`options` are a Layer's fields up to its output padding, then the activation and the pool."""
+def _call(
+    options: tuple[Any, ...],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    keywords: Any,
+    into: Tensor | None = None,
+) -> Any:
+    """`options` are a Layer's fields up to its output padding, then the activation and the pool.
+
+    The result may have been written `into` the caller's tensor.
+    """
+    if keywords and (out := keywords.pop("out", None)) is not None:
+        check_out(out, (input, weight, bias, *keywords.values()))
+        result = _call(options, input, weight, bias, keywords, out)
+        return (result[0], deliver(result[1], out)) if isinstance(result, tuple) else deliver(result, out)
     compiling = is_dynamo_compiling()
     if compiling and holds_data(options, keywords):
         return _call_outside_the_graph(options, input, weight, bias, keywords)
@@ -197,6 +214,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
     if not (
         keywords
         or plan
+        or into is not None
         or dispatch_modes()
         or functorch_active()
         or dual_level() >= 0
@@ -220,7 +238,7 @@ def _call(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor 
         if output is not None:
             return output if rows is input else output.view(input.shape[:-1] + output.shape[1:])
     layer = Layer._make((*options[:7], tf32_of_call(options[0], input.dtype), plan))
-    return call.run(layer, input, weight, bias, fused(*options[7:], **keywords))
+    return call.run(layer, input, weight, bias, fused(*options[7:], **keywords), into)
 
 
 _call_outside_the_graph = without_dynamo(_call)

@@ -57,6 +57,8 @@ struct Layout {
   VK_PORTABLE int64_t offset(int64_t n, int64_t c, int64_t z, int64_t y, int64_t x) const {
     return offset(n, c, y, x) + z * stride.z;
   }
+  // From one pixel to the next, where they lie at equal steps. An axis of size 1 has a stride of 0.
+  int64_t pitch() const { return stride.x ? stride.x : stride.y ? stride.y : stride.z ? stride.z : stride.n; }
 };
 
 // Along each axis, a tap joins a coarse pixel p and the fine pixel p * stride - padding + tap * dilation.
@@ -85,6 +87,10 @@ enum class Mask {
 
 constexpr int kQuad = 4;  // adjacent channels that share a byte of a mask, and that a thread takes together
 
+// A layer's moments, from which a norm gets its statistics, have a row of floats for each share of the pixels. A row
+// holds each channel's mean and its sum of squared deviations, and then the number of pixels.
+VK_PORTABLE constexpr int64_t moments_pitch(int64_t channels) { return 2 * channels + kQuad; }
+
 // value = alpha * scale[c] * sum + bias[c] + beta * residual, then the activation, then the pool.
 // A kernel rounds once, when it stores. Pooling and masks compare values as they would be stored.
 struct Extras {
@@ -92,6 +98,7 @@ struct Extras {
   bool has_residual;
   bool wide;            // 16-bit operands give float outputs, and the residual is float too
   bool float_channels;  // bias, scale and slopes are floats although the operands have 16 bits
+  bool moments;         // they take the place of the mask. Only the tiled kernel's packed store writes them
   Keep keep;
   Mask mask;
   Layout residual, kept;  // before pooling; with Mask::kUnpool the residual has the output's size

@@ -34,7 +34,7 @@ inline void read(py::handle from, Layout& to) { VK_READ(size), VK_READ(stride); 
 
 inline void read(py::handle from, Extras& to) {
   VK_READ(scaled), VK_READ(wide), VK_READ(float_channels), VK_READ(keep), VK_READ(mask);
-  VK_READ(scale_stride), VK_READ(slope_stride);
+  VK_READ(moments), VK_READ(scale_stride), VK_READ(slope_stride);
   to.has_residual = !from.attr("residual").is_none();
   if (to.has_residual) VK_READ(residual);
   if (to.keep != Keep::kNothing) VK_READ(kept);

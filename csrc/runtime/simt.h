@@ -28,9 +28,20 @@ inline void read(py::handle from, DepthwisePlan& to) {
   VK_READ(parts);
 }
 
-inline void read(py::handle from, NormPlan& to) {
-  VK_READ(epsilon), VK_READ(columns), VK_READ(lanes), VK_READ(slabs), VK_READ(chunks);
+inline void read(py::handle from, RowGrid& to) {
+  VK_READ(vectors), VK_READ(columns), VK_READ(lanes), VK_READ(slabs), VK_READ(chunks);
 }
+
+inline void read(py::handle from, NormPlan& to) {
+  VK_READ(grid), VK_READ(normalises), VK_READ(float_shift), VK_READ(epsilon), VK_READ(given_moments);
+  VK_READ(scale_image_stride), VK_READ(bias_image_stride);
+}
+
+inline void read(py::handle from, ChannelNormPlan& to) {
+  VK_READ(vectors), VK_READ(centres), VK_READ(share), VK_READ(epsilon), VK_READ(floor), VK_READ(lanes), VK_READ(blocks);
+}
+
+inline void read(py::handle from, ResamplePlan& to) { VK_READ(method), VK_READ(grid), VK_READ(value); }
 
 inline void bind(py::module_& module) {
   bind_distance(module);
@@ -40,6 +51,8 @@ inline void bind(py::module_& module) {
   module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
   module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);
   module.def("norm", planned_launcher<NormPlan, run_norm>);
+  module.def("channel_norm", planned_launcher<ChannelNormPlan, run_channel_norm>);
+  module.def("resample", planned_launcher<ResamplePlan, run_resample>);
   module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
   module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
 }

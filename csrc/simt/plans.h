@@ -50,17 +50,61 @@ struct DepthwisePlan {
   int parts;         // of the filter in one block of a weight gradient; threads.columns is a multiple of it
 };
 
-// A block has `columns` × `lanes` threads, and a column is a vector of channels. An image has `slabs` × `chunks`
-// blocks: the slabs divide its channels, and the chunks its pixels.
-struct NormPlan {
-  double epsilon;
+// A block has `columns` × `lanes` threads, and a column is a vector of channels, or one channel. An image has
+// `slabs` × `chunks` blocks: the slabs divide its channels, and the chunks its pixels.
+struct RowGrid {
+  bool vectors;
   int columns, lanes, slabs, chunks;
+};
+
+// Scale, bias, residual and activation, after GroupNorm or on their own. Before all that, beta times a shift is added.
+// The shift has a value for each image and channel, the layout of the problem's weight, and the slopes' address.
+struct NormPlan {
+  RowGrid grid;
+  bool normalises, float_shift;
+  double epsilon;
+  int given_moments;                              // rows for each image, from the layer that wrote the input; or 0
+  int64_t scale_image_stride, bias_image_stride;  // 0 where all images share them
+};
+
+// Divides each pixel by max(sqrt(share * sum of squares + epsilon), floor), after centring it or not.
+struct ChannelNormPlan {
+  bool vectors, centres;
+  double share, epsilon, floor;
+  int lanes, blocks;  // this many lanes of a warp take a pixel
+};
+
+enum class Resampling {
+  kConstant,  // these four pad
+  kReflect,
+  kReplicate,
+  kCircular,
+  kNearest,  // these four interpolate
+  kNearestExact,
+  kLinear,
+  kLinearAligned,
+  kMax,  // these five pool
+  kMean,
+  kMeanInside,  // the padding does not count
+  kAdaptiveMax,
+  kAdaptiveMean,
+  kShuffle,  // these two move pixels out of the channels, and into them
+  kUnshuffle,
+};
+
+// The problem's filter, stride, padding and dilation are those of a pool. A shuffle's factor is the stride.
+struct ResamplePlan {
+  Resampling method;
+  RowGrid grid;  // of a mean over whole images; otherwise it has no chunks, and only says whether there are vectors
+  double value;  // of constant padding
 };
 
 void run_direct(const Problem& problem, const Call& call);
 void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call);
 void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call);
 void run_norm(const NormPlan& plan, const Problem& problem, const Call& call);
+void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
+void run_resample(const ResamplePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 

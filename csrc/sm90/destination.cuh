@@ -9,7 +9,7 @@ namespace vk::sm90 {
 template <typename Index>
 struct Target {
   void* data;  // null where the call has no such tensor
-  Index stride_n, stride_c, stride_z, stride_y, stride_x;
+  Index stride_n, stride_c, stride_z, stride_y, stride_x, pitch;
   bool vectors;  // channels are adjacent, and come in whole aligned vectors
 
   static Target of(void* data, const Layout& layout, int element_bytes) {
@@ -17,7 +17,14 @@ struct Target {
     const int64_t lengths = size.c | stride.n | stride.z | stride.y | stride.x;
     const bool vectors =
         stride.c == 1 && (lengths * element_bytes | reinterpret_cast<int64_t>(data)) % kVectorBytes == 0;
-    return {data, Index(stride.n), Index(stride.c), Index(stride.z), Index(stride.y), Index(stride.x), vectors};
+    return {data,
+            Index(stride.n),
+            Index(stride.c),
+            Index(stride.z),
+            Index(stride.y),
+            Index(stride.x),
+            Index(layout.pitch()),
+            vectors};
   }
 
   __device__ __forceinline__ Index offset(Voxel at) const {
@@ -31,6 +38,7 @@ struct GeneralTargets {
   Voxel computed;  // the unpooled pixels that have a value
   Keep keep;
   Mask masking;
+  float* moments;  // may be null
 };
 
 struct Destination {

@@ -73,6 +73,12 @@ struct TileScheduler {
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
   }
 
+  // Numbers the warpgroups' parts of the pixels, tile by tile.
+  __device__ __forceinline__ int part_number(int index, int group) const {
+    const int tile = a.channel_blocks.quotient(cluster + index * a.clusters.value);
+    return a.plan.schedule == Schedule::kCooperativePixels ? tile * kGroups + group : tile;
+  }
+
   __device__ __forceinline__ Voxel voxel(Pixels at) const {
     return {a.depth.quotient(at.n), a.depth.remainder(at.n), at.y, at.x};
   }

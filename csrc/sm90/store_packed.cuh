@@ -1,11 +1,11 @@
-// The epilogues of training and of residual networks, where all tensors are dense and channels-last: a pool,
-// a second output, a residual and the masks. store_general.cuh gives the same results, several times more slowly.
+// The epilogues of training and of residual networks, where all tensors are channels-last with evenly spaced pixels:
+// a pool, a second output, a residual, the masks and the moments. store_general.cuh is several times slower.
 //
 // Each lane finds one pixel or window, and the warp then visits those in turn. Values stay packed in their words,
 // and a comparison's result is a mask of the element's bits.
 #pragma once
 
-#include "sm90/stage.cuh"
+#include "sm90/moments.cuh"
 
 namespace vk::sm90 {
 
@@ -47,10 +47,18 @@ class PackedStore {
         vector_(group_lane() % kVectors),
         channel_(part.channel + vector_ * kWidth) {}
 
-  __device__ __forceinline__ void run() const {
-    if (out_.pool) return walk<Step::kPool>();
-    if (to_.masking == Mask::kUnpool) return walk<Step::kUnpool>();
-    walk<Step::kPixels>();
+  __device__ __forceinline__ void run(int part_number) const {
+    const auto nothing = [](const auto&...) {};
+    if (out_.pool) return walk<Step::kPool>(nothing);
+    if (to_.masking == Mask::kUnpool) return walk<Step::kUnpool>(nothing);
+    if constexpr (!std::is_same_v<List, Floors>) return walk<Step::kPixels>(nothing);  // it has no registers to spare
+    WarpMoments<T> moments;
+    walk<Step::kPixels>([&](const auto& values, const auto& pixels) {
+      if (to_.moments != nullptr) moments.add(values, pixels);
+    });
+    if (to_.moments == nullptr) return;
+    const int row = part_number * kGroupWarps + group_thread() / kWarp;
+    moments.store(to_.moments + row * moments_pitch(out_.channels), channel_, out_.channels);
   }
 
  private:
@@ -65,8 +73,9 @@ class PackedStore {
     int column[kCorners];
   };
 
-  template <Step kStep>
-  __device__ __forceinline__ void walk() const {
+  // `stored` is told each batch's values and pixels.
+  template <Step kStep, typename Stored>
+  __device__ __forceinline__ void walk(const Stored& stored) const {
     constexpr int kSide = kStep == Step::kPixels ? 1 : 2, kBatches = kBundle / kAcross / (kSide == 1 ? kCorners : 1);
     const Voxel size = to_.computed;
     Place found[1];
@@ -81,7 +90,9 @@ class PackedStore {
 #pragma unroll 1
       for (int i = 0, source = group_lane() / kVectors; i < kBatches; ++i, source += kBundle / kBatches) {
         const Batch batch = fetch<kStep>(pixel, found[0].column, source);
-        store_batch<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0);
+        uint4 values[kCorners];
+        store_batch<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0, values);
+        stored(values, batch.pixel);
       }
     }
   }
@@ -92,7 +103,7 @@ class PackedStore {
 #pragma unroll
     for (int i = 0; i < int(sizeof(T)); ++i) {
       const int channel = first_channel_ + i / 2 * kGroupChannels / 2;
-      const T* line = static_cast<T*>(to_.residual.data) + (uint32_t(pixel + i % 2) * out_.channels + channel);
+      const T* line = static_cast<T*>(to_.residual.data) + (uint32_t(pixel + i % 2) * to_.residual.pitch + channel);
       if (channel < out_.channels) prefetch_line(line);
     }
   }
@@ -114,10 +125,9 @@ class PackedStore {
   }
 
   template <Step kStep>
-  __device__ __forceinline__ void store_batch(const Batch& batch, int window) const {
+  __device__ __forceinline__ void store_batch(const Batch& batch, int window, uint4 (&values)[kCorners]) const {
     const bool masked = kStep == Step::kUnpool || (kStep == Step::kPixels && to_.masking == Mask::kApply);
     uint32_t masks[kCorners];
-    uint4 values[kCorners];
 #pragma unroll
     for (int i = 0; i < kCorners; ++i) masks[i] = masked && batch.pixel[i] >= 0 ? *mask_of(batch.pixel[i]) : 0;
     if (kStep != Step::kPool && (to_.residual.data != nullptr || needs_floats<List>(out_))) {
@@ -196,14 +206,12 @@ class PackedStore {
     return staged_.read_own(staged_.offset<S>(batch.pixel[i] >= 0, batch.column[i], vector));
   }
 
-  __device__ __forceinline__ uint32_t element(int pixel) const { return uint32_t(pixel) * out_.channels + channel_; }
-
   __device__ __forceinline__ uint4* vector_of(const Target<uint32_t>& tensor, int pixel) const {
-    return reinterpret_cast<uint4*>(static_cast<T*>(tensor.data) + element(pixel));
+    return reinterpret_cast<uint4*>(static_cast<T*>(tensor.data) + (uint32_t(pixel) * tensor.pitch + channel_));
   }
 
   __device__ __forceinline__ auto* mask_of(int pixel) const {
-    return static_cast<typename Bits::Stored*>(to_.mask.data) + element(pixel) / kWidth;
+    return static_cast<typename Bits::Stored*>(to_.mask.data) + (uint32_t(pixel) * out_.channels + channel_) / kWidth;
   }
 
   __device__ __forceinline__ void store(const Target<uint32_t>& tensor, int pixel, uint4 value) const {

@@ -126,7 +126,8 @@ GeneralTargets general_targets(const TiledPlan& plan, const Problem& p, const Ca
           target(extras.mask != Mask::kNone, call.extras.mask, {size, {size.z * plane, 1, plane, row, pixel}}),
           pixels_of(size),
           extras.keep,
-          extras.mask};
+          extras.mask,
+          static_cast<float*>(extras.moments ? call.extras.mask : nullptr)};
 }
 
 // The accumulators take the activation unless something must come before it. A floor waits for the store if it can,

@@ -109,7 +109,7 @@ struct Group {
     }
     if (plan.copies()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
-    store(part);
+    store(job, part);
   }
 
   template <int kCount>
@@ -122,14 +122,14 @@ struct Group {
     stage<T>(sums, columns, plan.copies(), buffer);
   }
 
-  __device__ __forceinline__ void store(const Job& part) const {
+  __device__ __forceinline__ void store(int job, const Job& part) const {
     if (plan.copies()) {
       if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
       if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.store == Store::kGeneral) {
       GeneralStore<T, List>(s.anew(), part, buffer).run();
     } else if (plan.store == Store::kPacked) {
-      PackedStore<T, List>(s.anew(), part, buffer).run();
+      PackedStore<T, List>(s.anew(), part, buffer).run(s.anew().part_number(job, group));
     } else if (floats()) {
       PlainStore<float, T, List>(s, part, buffer).run();
     } else {

@@ -60,10 +60,10 @@ def test_a_resnet_is_taken_whole():
     assert not decided(classifier("resnet18"), 16, 3, 224, 224, layout=torch.channels_last).left
 
 
-def test_the_batch_norms_of_many_regions_are_folded_at_once():
+def test_a_dense_block_is_one_region_with_a_fold_for_each_kind_of_batch_norm():
     block = package("torchvision").models.densenet._DenseBlock(6, 64, 4, 32, 0)
     rewritten = decided(block, 32, 64, 56, 56, layout=torch.channels_last)
-    assert (calls(rewritten, "<lambda>"), calls(rewritten, fold.__name__)) == (6, 1)
+    assert (calls(rewritten, "<lambda>"), calls(rewritten, fold.__name__)) == (1, 2)
 
 
 def test_a_lone_small_layer_is_not_worth_its_host_time():

@@ -1,4 +1,4 @@
-"""GroupNorm and InstanceNorm under `vk.accelerate`, and the idle operations around them."""
+"""Norms under `vk.accelerate`, and the idle operations around them."""
 
 import pytest
 import torch
@@ -8,11 +8,11 @@ from torch import nn
 
 import vggkernels as vk
 from vggkernels.compiler import policy
-from vggkernels.ops.norm import NormStep
+from vggkernels.ops.passes import NormPass
 
 
 def norms(steps):
-    return [(*step.parts, step.channels_last) for step in steps if isinstance(step, NormStep)]
+    return [step.parts for step in steps if isinstance(step, NormPass) and step.norm]
 
 
 def written(body, device):
@@ -39,18 +39,56 @@ def edited_input(m, x):
     return normal.tanh() + y
 
 
-FUSED = ("GroupNorm", "SiLU", True)
+def over_last(function, x, *arguments):
+    return function(x.permute(0, 2, 3, 1), *arguments).movedim(-1, 1)
+
+
+def gain(m):
+    return m.group.weight[:, None, None]
+
+
+def rms_of_rows(x, weight):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3) * weight
+
+
+def centred_twice(x):
+    mean = x.mean(1, keepdim=True)
+    return (x - mean) / torch.sqrt((x - mean).pow(2).mean(1, keepdim=True) + 1e-3)
+
+
+def by_var_mean(x):
+    variance, mean = torch.var_mean(x, dim=1, unbiased=False, keepdim=True)
+    return (x - mean) * torch.rsqrt(variance + 1e-3)
+
+
+FUSED, GROUP, LAYER, RMS = ("GroupNorm", "SiLU"), ("GroupNorm",), ("LayerNorm",), ("RMS norm",)
 CASES = {
     "blocks": (lambda m, x: m.d(block(m, block(m, m.a(x)))), [FUSED, FUSED]),
     "first": (lambda m, x: m.a(F.silu(m.group(x), inplace=True)), [FUSED]),
-    "last": (lambda m, x: m.group(m.a(x)), [("GroupNorm", False)]),
+    "last": (lambda m, x: m.group(m.a(x)), [GROUP]),
     "padded": (lambda m, x: m.b(F.pad(F.silu(m.group(m.a(x))), (0, 1, 0, 1))), [FUSED]),
-    "viewed": (lambda m, x: m.group(m.a(x).flatten(2)).view(-1), [("GroupNorm", False)]),
-    "instance": (lambda m, x: m.b(F.leaky_relu_(m.instance(m.a(x)), 0.3)), [("InstanceNorm", "leaky ReLU", True)]),
-    "bare": (lambda m, x: m.b(F.instance_norm(m.a(x), eps=0.1)), [("InstanceNorm", True)]),
-    "prelu": (lambda m, x: m.prelu(m.group(x)), [("GroupNorm", False)]),
-    "reread": (reread, [("GroupNorm", True)]),
-    "edited input": (edited_input, [("GroupNorm", "tanh", False)]),
+    "viewed": (lambda m, x: m.group(m.a(x).flatten(2)).view(-1), [GROUP]),
+    "instance": (lambda m, x: m.b(F.leaky_relu_(m.instance(m.a(x)), 0.3)), [("InstanceNorm", "leaky ReLU")]),
+    "bare": (lambda m, x: m.b(F.instance_norm(m.a(x), eps=0.1)), [("InstanceNorm",)]),
+    "prelu": (lambda m, x: m.prelu(m.group(x)), [GROUP]),
+    "reread": (reread, [GROUP]),
+    "edited input": (edited_input, [("GroupNorm", "tanh")]),
+    "residual": (lambda m, x: (m.group(m.a(x)) + x).relu(), [("GroupNorm", "residual", "ReLU")]),
+    "time": (lambda m, x: F.silu(m.group(m.a(x) + x[:, :, :1, :1].exp())), [("shift", *FUSED)]),
+    "modulated": (lambda m, x: F.silu(m.group(m.a(x)) * (1 + x[:, :, :1, :1]) + x[:, :, 1:2, :1]), [GROUP]),
+    "permuted": (lambda m, x: m.b(over_last(F.layer_norm, m.a(x), [WIDTH], *m.group.parameters())), [LAYER]),
+    "rms_norm": (lambda m, x: m.b(F.gelu(over_last(F.rms_norm, m.a(x), [WIDTH]))), [(*RMS, "GELU")]),
+    "two dimensions": (lambda m, x: F.layer_norm(m.a(x), [6, 5]), []),
+    "normalize": (lambda m, x: F.normalize(m.a(x)) * 2.0 * gain(m) + 0.0, [(*RMS, "×2", "scale")]),
+    "normalize rows": (lambda m, x: F.normalize(m.a(x), dim=2), []),
+    "pixel norm": (lambda m, x: (y := m.a(x)) / torch.sqrt(torch.mean(y**2, dim=1, keepdim=True) + 1e-3), [RMS]),
+    "rsqrt": (lambda m, x: (1e-3 + ((y := m.a(x)) * y).sum(-3, keepdim=True)).rsqrt() * y, [RMS]),
+    "rsqrt, last": (lambda m, x: over_last(rms_of_rows, m.a(x), m.group.weight), [(*RMS, "scale")]),
+    "centred twice": (lambda m, x: gain(m) * centred_twice(m.a(x)) + gain(m), [(*LAYER, "scale", "shift")]),
+    "var": (lambda m, x: (x - x.mean(1, keepdim=True)) / (x.var(1, keepdim=True) + 1e-3).sqrt(), [LAYER]),
+    "var_mean": (lambda m, x: by_var_mean(m.a(x)), [LAYER]),
+    "var about another mean": (lambda m, x: x / (x.var(1, keepdim=True) + 1e-3).sqrt(), []),
+    "statistics returned": (lambda m, x: (x * (r := x.square().mean(1, keepdim=True).rsqrt()), r), []),
 }
 
 
@@ -108,6 +146,24 @@ def test_under_autocast(device, norm, last):
     assert (got.dtype, got.stride()) == (eager.dtype, eager.stride())
     assert (got - model(x)).norm() <= 1.2 * (eager - model(x)).norm()
     assert bool(norms(steps)) == (eager.dtype is torch.bfloat16)
+
+
+ROUND_TRIPS = {
+    "nothing": (lambda m, x: m.b(m.a(x).float().type_as(x)), [("bias",), ()]),
+    "norm": (lambda m, x: F.silu(F.normalize(x.float()).to(x.dtype) * gain(m)), [(*RMS, "scale", "SiLU")]),
+    "rows": (lambda m, x: over_last(lambda y: rms_of_rows(y.float(), 2).half(), x), [(*RMS, "×2")]),
+    "upsampling": (lambda m, x: m.b(F.interpolate(x.float(), scale_factor=2).type_as(x)), [("nearest ×2",)]),
+}
+
+
+@pytest.mark.parametrize("name", ROUND_TRIPS)
+def test_a_round_trip_through_float32_costs_nothing(device, name):
+    body, expected = ROUND_TRIPS[name]
+    model, x = written(body, device).half(), images(2, WIDTH, 6, 5, device=device, dtype=torch.float16)
+    with policy.taking_everything(), heard() as (steps, _):
+        got, want = accelerated(model)(x), model(x)
+    assert [step.parts for step in steps] == expected
+    torch.testing.assert_close(got, want, rtol=2e-3, atol=2e-3, check_stride=True)
 
 
 def test_explain_names_the_norm(device):

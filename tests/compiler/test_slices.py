@@ -24,7 +24,7 @@ CASES = {
     "returned": (lambda m, x: m.a(x).chunk(2, 1), False),
     "viewed": (lambda m, x: m.a(x)[:, :HALF].view(len(x), -1).sum(), False),
     "one channel": (lambda m, x: m.b(torch.cat(m.a(x).split([1, WIDTH - 1], 1)[::-1], 1)), False),
-    "edited": (edited, False),
+    "edited": (edited, True),
 }
 
 

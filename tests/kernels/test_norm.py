@@ -1,11 +1,13 @@
-"""The GroupNorm kernels against float64, on the host and on a GPU."""
+"""The norms' kernels against float64, on the host and on a GPU."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import vggkernels as vk
 from vggkernels.ops.activations import ACTIVATIONS, activated
-from vggkernels.ops.norm import NormStep
+from vggkernels.ops.passes import NormPass
+from vggkernels.planner.simt.norm import OverChannels, OverGroups
 
 EPSILON, SLOPE = 1e-6, 0.2
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -16,6 +18,7 @@ SHAPES = [
     ((2, 24, 3, 9, 11), 1),
     ((1, 2568, 2, 3), 3),  # more channels than a block has threads for
     ((700, 16, 1, 2), 2),
+    ((2, 15, 6, 7), 5),  # no whole vectors
 ]
 
 
@@ -24,7 +27,9 @@ def innermost(x):
 
 
 def ours(x, groups, scale=None, bias=None, activation=None, channels_last=True):
-    return NormStep("", (), groups, EPSILON, activation, SLOPE, channels_last).run((x, scale, bias))[0]
+    out = innermost(torch.empty_like(x)) if channels_last else x.new_empty(x.shape)
+    slope = SLOPE if activation == "leaky_relu" else None
+    return vk.group_norm(x, groups, scale, bias, EPSILON, activation=activation, slope=slope, out=out)
 
 
 def check(x, groups, scale=None, bias=None, activation=None, channels_last=True):
@@ -91,6 +96,51 @@ def test_a_bad_value_stays_in_its_image_and_group(device, value, pixel):
     spoilt = torch.zeros_like(x, dtype=torch.bool)
     spoilt[1, 6:9] = True
     assert torch.equal(ours(x, 8, activation="relu").isnan(), spoilt)
+
+
+def check_pass(step, *operands):
+    """Against the pass's own definition in float64, to one rounding of the largest result or a few of float32."""
+    [got], dtype = step.run([*operands, None]), operands[0].dtype
+    [want] = step.reference([*(None if each is None else each.double() for each in operands), None])
+    assert (got - want).abs().max() <= max(
+        torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 4), 1e-11
+    ) * want.abs().max()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("norm", [None, OverGroups(4, EPSILON)], ids=["no norm", "groups"])
+@pytest.mark.parametrize("channels", [12, 40])
+def test_vectors_for_each_image_and_a_residual(device, dtype, norm, channels):
+    x, residual = (
+        innermost(torch.randn(3, 2 * channels, 9, 7, device=device).to(dtype))[:, :channels] for _ in range(2)
+    )
+    shift, scale, bias = torch.randn(3, 3, channels, 1, 1, device=device).to(dtype)
+    step = NormPass("", (), norm, "silu", (0.7, -1.0, 0.0))
+    check_pass(step, x, shift, scale, bias, residual)
+    check_pass(step, x, shift[0], scale[:1], bias[0, :, 0, 0], residual.contiguous())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("channels", [2, 8, 24, 96, 101, 128, 768, 776, 4096])
+@pytest.mark.parametrize("kind", ["layer", "rms", "unit"])
+def test_over_channels(device, dtype, channels, kind):
+    norm = OverChannels(False, 1, 0.0, 1e-12) if kind == "unit" else OverChannels(kind == "layer", channels, 0.01)
+    x, residual = (innermost(torch.randn(3, channels, 5, 7, device=device).to(dtype)) for _ in range(2))
+    x[0, :, 0, 0] = 0
+    scale, bias = torch.randn(2, channels, device=device).to(dtype)
+    check_pass(NormPass("", (), norm, "gelu", (1.5, 1.0, 0.0)), x, None, scale, bias, residual)
+    check_pass(NormPass("", (), norm), x[:, :, 1:], None, None, None, None)
+
+
+def test_a_layer_norm_with_a_mean_of_a_thousand_deviations(device):
+    x = innermost(torch.randn(2, 96, 33, 40, device=device) + 1000)
+    check_pass(NormPass("", (), OverChannels(True, 96, EPSILON)), x, None, None, None, None)
+
+
+def test_a_bad_value_stays_in_its_pixel(device):
+    x = torch.randn(50, 96, device=device).half()
+    x[17, 5] = torch.nan
+    assert torch.equal(vk.layer_norm(x, [96]).isnan(), (torch.arange(50, device=device) == 17)[:, None].expand_as(x))
 
 
 @pytest.mark.gpu

@@ -84,7 +84,7 @@ def test_a_freed_weight_is_refused():
         replayed([images(1, 4, 5, 5), weight], ())
 
 
-@pytest.mark.parametrize("segment_bytes", [1, 6000, replay.SEGMENT_BYTES])
+@pytest.mark.parametrize("segment_bytes", [1, 6200, replay.SEGMENT_BYTES])
 def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatch, segment_bytes):
     monkeypatch.setattr(replay, "SEGMENT_BYTES", segment_bytes)
     model = nn.Sequential(*(conv(4, 4) for _ in range(8))).to(device, torch.float64).requires_grad_(False)
@@ -92,4 +92,4 @@ def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatc
     fast(x)
     monkeypatch.setattr(segment, "empty", lambda *given: sizes.append((made := launch.empty(*given)).nbytes) or made)
     assert_same(fast(x), model(x))
-    assert {1: [1] * 8, 6000: [1, 2, 1, 2, 1, 1]}.get(segment_bytes, [1, 2]) == [size // x.nbytes for size in sizes]
+    assert {1: [1] * 8, 6200: [1, 2, 1, 2, 1, 1]}.get(segment_bytes, [1, 2]) == [size // x.nbytes for size in sizes]

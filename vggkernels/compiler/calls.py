@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from vggkernels.compiler.facts import known
+from vggkernels.compiler.facts import facts, known
 
 _NAME = "vggkernels_name"
 _LIBRARIES = {
     *("torch", "torch.functional", "torch.nn.functional", "_operator", "builtins", "math"),
+    "vggkernels.compiler.over_channels",
     *(each.__module__ for each in (torch.nn.functional.linear, torch.linalg.norm, torch.fft.fft, torch.special.erf)),
 }
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
 _AUGMENTED = {getattr(operator, f"i{name}"): name for name in (*_ARITHMETIC, "lshift", "rshift")}
 
@@ -60,6 +62,15 @@ def other_operand(node: Node, name: str, operand: Any) -> Any:
     if operation(node) != name or len(node.args) != 2 or node.kwargs or operand not in node.args:
         return None
     return node.args[node.args[0] is operand]
+
+
+def cast_source(node: Any) -> Node | None:
+    """The tensor whose dtype the node changes, or leaves, if it does nothing else."""
+    if operation(node) not in _CASTS or "memory_format" in node.kwargs or not (known(node) and known(node.args[0])):
+        return None
+    source: Node = node.args[0]
+    floating = facts(source).dtype.is_floating_point and facts(node).dtype.is_floating_point
+    return source if floating and facts(source).device == facts(node).device else None
 
 
 def sole_user(node: Node) -> Node | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
@@ -11,18 +12,21 @@ from torch.fx import Node
 from vggkernels.compiler import upsampling
 from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.folding import has_bias, has_scale
 from vggkernels.compiler.layer_patterns import LAYERS
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import MASKED
-from vggkernels.ops.norm import NormStep
-from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense
+from vggkernels.ops.passes import JoinPass, NormPass, Pass, ResamplePass
+from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, Shape, dense
 from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
 from vggkernels.planner.estimate import operand_bytes
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import round_up
-from vggkernels.planner.problem import Dtype, Form, Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Dtype, Form, Problem
 from vggkernels.planner.selection import solution
+from vggkernels.planner.simt.norm import OverGroups
+from vggkernels.planner.simt.resample import Method
 from vggkernels.runtime.operands import DTYPES
 
 # PyTorch's kernels on an H100: their share of DRAM's bandwidth, and the least that one takes.
@@ -33,11 +37,15 @@ FEW_CHANNELS = 8  # cuDNN transposes no image
 THIN_CHANNELS, TILE_CHANNELS = 16, 64
 # cuDNN takes at least this much longer than its roofline, on the layers of reports/layers.md: in 16 bits, and in 32.
 THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
+DEPTHWISE_SHARE = 0.25  # of the fp32 rate: it has no use for the tensor cores
+TAP_NS, IMAGE_MEAN_LANES = 100, 128
+SINGLE_CHANNELS = 4  # times as long as a pass over whole vectors
 THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
+OUR_PASS_NS = 3_000
 SPREAD_NS = 20_000  # to sum a filter's taps, where it absorbs an upsampling
-OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's BatchNorms
+OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's terms
 
 
 class Race(NamedTuple):
@@ -53,7 +61,8 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     step, x, result = match.step, facts(match.reads[0]), facts(match.nodes[0])
     assert isinstance(step, LayerStep)
     problems = list(_problems(match, step, changed, channels_last))
-    passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or step.layer.rank]  # cuBLAS adds its own
+    own_bias = "linear" in operation(match.nodes[0])  # cuBLAS adds it
+    passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or not own_bias]
     transposes = _streaming(2 * x.bytes, machine) + _streaming(2 * result.bytes, machine)
     theirs = sum(_vendors(problem, machine) for problem in problems)
     theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
@@ -65,31 +74,52 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     return Race(ours, theirs, transposes)
 
 
-def race_of_norm(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
-    """Our passes work in channels_last. PyTorch's work in NCHW, and a single block sums each group."""
-    step, x = match.step, facts(match.reads[0])
-    assert isinstance(step, NormStep)
-    read, copy = _streaming(x.bytes, machine), _streaming(2 * x.bytes, machine)
-    transposes = (match.reads[0] not in changed and not x.is_dense(True)) + (not channels_last)
-    statistics = max(read, math.prod(x.shape[1:]) / step.groups / THEIR_BLOCK_VALUES_PER_NS)
-    theirs = statistics + LAUNCH_NS + copy * (len(step.parts) + (not x.is_dense(False)))
-    return Race(math.inf if x.dtype.itemsize > 4 else read + LAUNCH_NS + copy * (1 + transposes), theirs, 2 * copy)
+def race_of_pass(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
+    """Our kernels work in channels_last, and any other layout takes a copy. PyTorch takes a pass for each node."""
+    step, x, result = match.step, facts(match.reads[0]), facts(match.writes[0])
+    images = [each for each in match.reads if each and facts(each).has_layout]
+    ours = _streaming(result.bytes + sum(facts(each).bytes for each in images), machine)
+    theirs = max(ours, sum(pytorchs(node, machine) for node in match.nodes))
+    copies = [_streaming(2 * each.bytes, machine) for each in (*map(facts, images), result)]
+    if isinstance(step, JoinPass):
+        return Race(math.inf if x.dtype.itemsize > 4 else ours, theirs, 0)
+    if isinstance(step, NormPass) and isinstance(step.norm, OverGroups):
+        # PyTorch's GroupNorm works in NCHW, and a single block sums each group.
+        read = _streaming(x.bytes, machine)
+        theirs += max(read, math.prod(x.shape[1:]) / step.norm.groups / THEIR_BLOCK_VALUES_PER_NS) + LAUNCH_NS
+        ours, theirs = ours + read + LAUNCH_NS, theirs + copies[0] * (not x.is_dense(False))
+    if isinstance(step, ResamplePass):
+        ours = max(ours, _longest_thread(step, x.shape, result.shape))
+    if any(each.shape[1] * each.dtype.itemsize % VECTOR_BYTES for each in (x, result)):
+        ours *= SINGLE_CHANNELS
+    planar = [each not in changed and facts(each).strides[1] != 1 for each in images] + [not channels_last]
+    ours += sum(itertools.compress(copies, planar))
+    return Race(math.inf if x.dtype.itemsize > 4 else ours, theirs, copies[0] + copies[-1])
 
 
-def our_host_ns(match: Match, opens_region: bool, norms: int) -> float:
-    """`norms` share the cost of one fold."""
+def _longest_thread(step: ResamplePass, before: Shape, after: Shape) -> float:
+    """A thread walks a whole window, or its share of an image whose mean is taken."""
+    taps = math.prod(step.how.taps) if step.how.taps else math.prod(before[2:]) / math.prod(after[2:])
+    shared = step.how.method is Method.adaptive_mean and math.prod(after[2:]) == 1
+    return taps * TAP_NS / (IMAGE_MEAN_LANES if shared else 1)
+
+
+def our_host_ns(match: Match, opens_region: bool, folds: int) -> float:
+    """`folds` matches share the cost of one fold."""
     trains = facts(match.nodes[0]).requires_grad
     own = (
-        OUR_LAYER_NS
-        + SPREAD_NS * (upsampling.PART in match.step.parts)
+        (OUR_PASS_NS if isinstance(match.step, Pass) else OUR_LAYER_NS)
+        + SPREAD_NS * (isinstance(match.step, LayerStep) and match.step.upsamples)
         + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
-        + (FOLD_NS / norms if match.norm else 0)
+        + (FOLD_NS / folds if match.terms else 0)
     )
     return own * (3 if trains else 1)
 
 
 def their_host_ns(match: Match) -> float:
-    parts = len(match.step.parts) + bool(match.norm)
+    if isinstance(match.step, Pass):
+        return THEIR_PART_NS * (len(match.nodes) + sum(part.endswith("Norm") for part in match.step.parts))
+    parts = len(match.step.parts) + ("BatchNorm" in match.step.parts)
     return (THEIR_LAYER_NS + parts * THEIR_PART_NS) * (3 if facts(match.nodes[0]).requires_grad else 1)
 
 
@@ -122,13 +152,12 @@ def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels
         return dense(own.shape, layer.rank, True) if node in changed else Operand(own.shape, own.strides)
 
     dtype, input, filters = DTYPES[result.dtype], operand(match.reads[0]), operand(match.reads[1])
-    filters = upsampling.spread_operand(match.reads[1]) if upsampling.PART in step.parts else filters
+    filters = upsampling.spread_operand(match.reads[1]) if step.upsamples else filters
     epilogue = (step.recipe if result.requires_grad else step).epilogue
     epilogue = epilogue._replace(channels_last=channels_last)
-    vector = dense(result.shape[1:2], 0, False)._replace(wide=bool(match.norm) and dtype.bytes == 2)
-    bias, scale, slopes = (
-        vector if each else None for each in (match.reads[2] or match.norm, match.norm, match.reads[5])
-    )
+    vector = dense(result.shape[1:2], 0, False)._replace(wide=bool(match.terms) and dtype.bytes == 2)
+    present = match.reads[2] or has_bias(match.terms), has_scale(match.terms), match.reads[5]
+    bias, scale, slopes = (vector if each else None for each in present)
     extra = ExtraOperands(scale, match.reads[4] and operand(match.reads[4]), slopes)
     yield describe_forward(Operands(dtype, input, filters, bias), extra, True, layer, epilogue, step.alpha != 1).problem
     gradient, nothing = dense(result.shape, layer.rank, True), ExtraOperands()
@@ -154,6 +183,7 @@ def _vendors(problem: Problem, machine: Machine) -> float:
     outputs, slowdown = problem.output.size.c, 1.0
     if problem.groups > 1:
         slowdown = GROUPED[problem.dtype.bytes > 2]
+        tflops = DEPTHWISE_SHARE * machine.fp32_tflops if problem.weight.size.c == 1 else tflops
     elif min(problem.input.size.c, outputs) < THIN_CHANNELS and not problem.linear:
         slowdown = THIN[problem.dtype.bytes > 2]
     elif problem.form is Form.transposed and problem.stride.volume > 1:

@@ -7,15 +7,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from vggkernels import _torch
-from vggkernels.compiler.calls import arguments, in_place, operation
+from vggkernels.compiler.calls import arguments, cast_source, in_place, operation, sole_user
 from vggkernels.compiler.facts import INPUTS, facts, known, revise
 from vggkernels.ops.activations import ACTIVATIONS
 
-_FUSABLE_IN_PLACE = {"add", "mul", *(call for row in ACTIVATIONS.values() for call in row.calls)}
+_FUSABLE_IN_PLACE = {"add", "sub", "mul", "div", *(call for row in ACTIVATIONS.values() for call in row.calls)}
+_RESAMPLES_IN_FLOATS = {"interpolate", "pad", "max_pool2d", "avg_pool2d", "pixel_shuffle"}
 _WATCH_GRADIENT = {"register_hook", "retain_grad"}
 # After these, the facts of earlier nodes describe what the tensor became.
 _RESHAPE_IN_PLACE = {"unsqueeze", "squeeze", "transpose", "swapaxes", "swapdims", "t", "resize", "resize_as", "set"}
@@ -37,13 +39,17 @@ def obstacle(graph: Graph) -> str | None:
     return None
 
 
+def is_random(node: Node) -> bool:
+    return bool(_RANDOM.search(operation(node)))
+
+
 def repeatable(graph: Graph) -> bool:
     """Whether running it changes none of its inputs and draws no random number."""
     for node in (node for node in graph.nodes if node.op.startswith("call")):
         if _SETS_MODE.fullmatch(getattr(node.target, "__name__", "")) or _is_idle_dropout(node):
             continue
         changes_input = any(facts(each).storage == INPUTS for each in _changed_by(node) if known(each))
-        if changes_input or _RANDOM.search(operation(node)):
+        if changes_input or is_random(node):
             return False
     return True
 
@@ -58,8 +64,10 @@ class Effects:
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._impure: set[Node] = set()
         for node in list(graph.nodes):
-            if _is_idle_dropout(node) or _is_idle_contiguous(node):
+            if _is_idle_dropout(node) or _returns_its_input(node):
                 _bypass(node)
+            elif getattr(node.target, "__name__", "") == _torch.LOG_USAGE:
+                graph.erase_node(node)
             elif node.op.startswith("call"):
                 self._note(node)
         watchers = [node for node in graph.nodes if node.op == "output" or operation(node) in _WATCH_GRADIENT]
@@ -67,6 +75,8 @@ class Effects:
         for node in list(graph.nodes):
             if self._is_idle_copy(node):
                 _bypass(node)
+            elif cast_source(node):
+                self._drop_round_trip(node)
         self._outputs = _outputs_reached(graph)
 
     def outputs(self, node: Node) -> frozenset[Node] | None:
@@ -84,6 +94,10 @@ class Effects:
         """Whether a tensor that the graph makes is changed in place later on."""
         writers = () if facts(node).storage == INPUTS else self._writers[facts(node).storage]
         return any(writer not in ignored and self.position[writer] > self.position[after] for writer in writers)
+
+    def unwritten(self, node: Node) -> bool:
+        """Whether nothing in the graph changes this tensor in place, once it is made."""
+        return not self._writers[facts(node).storage]
 
     def quiet(self, start: int, end: int, tensors: Iterable[Node], ignored: Collection[Node]) -> bool:
         """Whether PyTorch's modes and these tensors stay as they are between two positions."""
@@ -121,7 +135,29 @@ class Effects:
         unshared = not (self._writers[before.storage] or self._writers[after.storage] or after.storage in self._seen)
         hidden = before.storage != INPUTS and before.storage not in self._seen
         alike = before.requires_grad == after.requires_grad
-        return same and unshared and alike and (before.fixed_sides and after.fixed_sides if pools else hidden)
+        return (
+            same and unshared and alike and (all(before.fixed_sizes[-2:] + after.fixed_sizes[-2:]) if pools else hidden)
+        )
+
+    def _drop_round_trip(self, back: Node) -> None:
+        """Through float32, with nothing in between or with an operation that computes in float32 anyway."""
+        inner = back.all_input_nodes[0]
+        resamples = operation(inner) in _RESAMPLES_IN_FLOATS and sole_user(inner) is back
+        wide: Any = inner.args[0] if resamples and inner.args else inner
+        source, result = cast_source(wide), facts(back)
+        if not source or facts(wide).dtype is not torch.float32 or facts(source).dtype != result.dtype:
+            return
+        unchanged = all(map(self.unwritten, (source, wide, inner))) and result.strides == facts(inner).strides
+        if facts(source).requires_grad or not (result.sure_dtype and facts(source).sure_dtype and unchanged):
+            return
+        if resamples:
+            inner.replace_input_with(wide, source)
+            revise(inner, result)
+            _bypass(back)
+        elif self.unwritten(back) and result.storage not in self._seen and facts(source).strides == result.strides:
+            _bypass(back, source)
+        if not wide.users:
+            wide.graph.erase_node(wide)
 
 
 def _outputs_reached(graph: Graph) -> dict[Node, frozenset[Node]]:
@@ -156,11 +192,13 @@ def instance_norm_arguments(node: Node) -> dict[str, Any] | None:
     return given if own and node.target is F.instance_norm else None
 
 
-def _is_idle_contiguous(node: Node) -> bool:
-    """One that copies nothing, before operations that take any layout."""
+def _returns_its_input(node: Node) -> bool:
+    """A cast that changes nothing, or a `contiguous` that copies nothing before operations that take any layout."""
+    if source := cast_source(node):
+        return facts(node) == facts(source) and facts(node).sure_dtype
     if operation(node) != "contiguous" or not (known(node) and known(node.args[0])):
         return False
-    takers = all(operation(user).startswith(("conv", "interpolate")) for user in node.users)
+    takers = all(operation(user).startswith(("conv", "interpolate", "group_norm")) for user in node.users)
     return takers and facts(node) == facts(node.all_input_nodes[0])
 
 
@@ -171,6 +209,6 @@ def _is_idle_dropout(node: Node) -> bool:
     return bool(given and known(given["input"]) and (given["training"] is False or given["p"] == 0))
 
 
-def _bypass(node: Node) -> None:
-    node.replace_all_uses_with(node.all_input_nodes[0])
+def _bypass(node: Node, source: Node | None = None) -> None:
+    node.replace_all_uses_with(source or node.all_input_nodes[0])
     node.graph.erase_node(node)

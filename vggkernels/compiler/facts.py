@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from vggkernels import _torch
-from vggkernels.planner.arguments import Shape, dense
+from vggkernels.planner.arguments import Shape, dense, dense_strides, order_of
 
 INPUTS = 0  # the storage of all the graph's inputs, since no guard keeps them apart
 _KEY = "vggkernels"
@@ -24,8 +24,7 @@ class Facts(NamedTuple):
     device: torch.device
     requires_grad: bool
     storage: int
-    fixed_sides: bool  # the last two never change
-    fixed_channels: bool
+    fixed_sizes: tuple[bool, ...]  # which of its sizes never change
     fixed: bool  # no size and no stride ever changes
     sure_dtype: bool  # otherwise it may turn out to be float32
 
@@ -40,6 +39,20 @@ class Facts(NamedTuple):
 
     def is_dense(self, channels_last: bool) -> bool:
         return self.strides == dense(self.shape, len(self.shape) - 2, channels_last).strides
+
+    @property
+    def order(self) -> Shape | None:
+        """The dimensions, innermost first, if it has no gaps."""
+        dims = len(self.shape)
+        by_stride = tuple(sorted(range(dims), key=lambda dim: (self.strides[dim], self.shape[dim] != 1)))
+        orders = (order_of(dims, dims - 2, False), order_of(dims, max(dims - 2, 0), True), by_stride)
+        return next((order for order in orders if dense_strides(self.shape, order) == self.strides), None)
+
+    def permuted(self, dims: Shape) -> Facts:
+        shape, strides, fixed = (
+            tuple(each[dim] for dim in dims) for each in (self.shape, self.strides, self.fixed_sizes)
+        )
+        return self._replace(shape=shape, strides=strides, fixed_sizes=tuple(map(bool, fixed)))
 
 
 def record(graph: Graph) -> None:
@@ -60,8 +73,7 @@ def record(graph: Graph) -> None:
             value.device,
             value.requires_grad,
             INPUTS if storage in inputs else storage,
-            _fixed(*value.shape[-2:]),
-            _fixed(*value.shape[1:2]),
+            tuple(map(_fixed, value.shape)),
             _fixed(*value.shape, *value.stride()),
             node not in unsure or value.dtype.itemsize > 2,
         )

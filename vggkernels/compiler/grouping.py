@@ -34,7 +34,7 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
             maker = makers.get(operand)
             if maker in region:
                 lent = isinstance(maker.step, LayerStep) and maker.step.lends_pool
-                if lent or effects.watched(operand):
+                if lent or effects.watched(operand) or operand in match.folded:
                     return False
             elif (place(regions[maker][0]) if maker else effects.position[operand]) >= start:
                 return False

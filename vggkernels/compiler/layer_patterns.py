@@ -1,4 +1,4 @@
-"""Find a layer, and as much of BatchNorm, scale, residual, activation and pool as follows it in that order."""
+"""Find a layer, the padding or upsampling before it, and the terms, residual, activation and pool after it."""
 
 from __future__ import annotations
 
@@ -8,158 +8,131 @@ from typing import Any
 from torch.fx import Node
 
 from vggkernels.compiler import upsampling
-from vggkernels.compiler.calls import arguments, in_place, is_number, module_name, operation, other_operand, sole_user
-from vggkernels.compiler.effects import Effects, batch_norm_arguments
+from vggkernels.compiler.calls import arguments, in_place, module_name, operation, sole_user
+from vggkernels.compiler.chains import Chain, activation_of, are_direct, differs_by_image
+from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.joins import JOINS
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.compiler.matches import Match
+from vggkernels.compiler.matches import Match, Term
+from vggkernels.compiler.resample_patterns import resampling_of
 from vggkernels.ops.activations import ACTIVATIONS, MASKED
-from vggkernels.planner.arguments import DEFAULT_SLOPE, Epilogue, Layer
+from vggkernels.planner.arguments import Epilogue, Layer, Margin, steps_of
+from vggkernels.planner.simt.resample import Method, Resampling
 from vggkernels.runtime.operands import DTYPES
 from vggkernels.runtime.precision import allows_tf32
 
 _FORWARD = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
-# Each layer's rank, and its arguments after the bias.
-LAYERS: dict[str, tuple[int, dict[str, Any]]] = {
-    "linear": (0, {}),
-    **{f"conv{rank}d": (rank, _FORWARD) for rank in (1, 2, 3)},
-    **{f"conv_transpose{rank}d": (rank, _TRANSPOSED) for rank in (1, 2, 3)},
-}
-# The arguments after the input of those of PyTorch's activations that take more than `inplace`.
-_ACTIVATION_OPTIONS: dict[str, dict[str, Any]] = {
-    "leaky_relu": {"negative_slope": DEFAULT_SLOPE},
-    "prelu": {"weight": None},
-    "gelu": {"approximate": "none"},
-    "hardtanh": {"min_val": -1, "max_val": 1},
+# Each layer's arguments after the bias.
+LAYERS: dict[str, dict[str, Any]] = {
+    "linear": {},
+    "linear_over_channels": {},
+    **{f"conv{rank}d": _FORWARD for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": _TRANSPOSED for rank in (1, 2, 3)},
 }
 
 
 def match_layer(node: Node, effects: Effects, taken: Collection[Node], adds: bool) -> Match | str:
     """The match, or why there is none. `taken` are the nodes of other matches, and `adds` allows a residual."""
     name = operation(node)
-    rank, options = LAYERS[name]
-    given = arguments(node, "input", "weight", bias=None, **options)
+    given = arguments(node, "input", "weight", bias=None, **LAYERS[name])
     if not given or not known(node) or not all(map(known, node.all_input_nodes)):
         return "an operand is not a plain tensor, or an option is computed at run time"
     x, weight, bias = (given.pop(operand) for operand in ("input", "weight", "bias"))
     if not {x, weight, bias}.issuperset(node.all_input_nodes):
         return "an option is a NumPy value or a tensor, which the capture takes for data"
-    result = facts(node)
-    if {len(facts(each).shape) for each in (x, weight)} != {rank + 2} or (
-        bias and facts(bias).shape != result.shape[1:2]
-    ):
-        return "its input has no batch, or is a linear layer's and no matrix"
+    result, rank = facts(node), len(facts(weight).shape) - 2
+    if rank < 0 or len(facts(x).shape) != rank + 2 or (bias and facts(bias).shape != result.shape[1:2]):
+        return "its input has no batch, or is a linear layer's that is no matrix and needs a gradient"
     if result.dtype not in DTYPES or result.device.type not in ("cpu", "cuda"):
         return f"no kernel takes {result.dtype} on {result.device}"
     if 0 in (*result.shape, *facts(x).shape):
         return "it is empty, or its size depends on data"
     if not (result.is_dense(False) or result.is_dense(True)):
         return "PyTorch gives its output unusual strides"
-    layer = Layer(rank, "transpose" in name, **given, tf32=allows_tf32(rank))
+    layer = Layer(rank, "transpose" in name, **given, tf32=allows_tf32(0 if "linear" in name else rank))
     return _Growing(node, layer, x, weight, bias, effects, taken).match(adds)
 
 
-class _Growing:
-    """A layer that absorbs the nodes after it, one by one."""
-
+class _Growing(Chain):
     def __init__(
         self, node: Node, layer: Layer, x: Node, weight: Node, bias: Any, effects: Effects, taken: Collection[Node]
     ) -> None:
-        self.layer, self.effects, self.taken = layer, effects, taken
-        self.nodes, self.anchor = [node], node
-        self.reads: dict[str, Any] = {"x": x, "weight": weight, "bias": bias, "scale": None, "residual": None}
-        self.reads["slopes"] = None
-        self.parts = ["bias"] * (bias is not None)
-        self.norm: dict[str, Any] = {}
-        self.options: dict[str, Any] = {}
-        self.epilogue = Epilogue()
+        super().__init__(node, [node], effects, taken)
+        self.layer, self.x, self.weight, self.bias = layer, x, weight, bias
+        self.slopes: Node | None = None
         self.kept: Node | None = None
-        self.operands = node.all_input_nodes
+        self.epilogue, self.options = Epilogue(), dict[str, Any]()
+        if bias:
+            self.parts, self.terms = ("bias",), (Term("add", bias),)
 
     def match(self, adds: bool) -> Match:
-        before = self._upsampling()
-        for absorb in (self._batch_norm, self._factor, *[self._residual] * adds):
-            if user := sole_user(self.value):
-                absorb(user)
+        before = self._resampling()
+        while (user := sole_user(self.value)) and (self.batch_norm(user) or self.term(user)):
+            pass
+        if user and adds:
+            self.add_residual(user)
         any(self._activation(user) for user in list(self.value.users))
         any(self._pool(user) for user in list(self.value.users))
-        step = LayerStep(module_name(self.nodes[0]), tuple(self.parts), self.layer, self.epilogue, **self.options)
+        step = LayerStep(module_name(self.nodes[0]), self.parts, self.layer, self.epilogue, self.alpha, **self.options)
+        direct = are_direct(self.terms) and all(
+            term.operand is self.bias or not known(term.operand) for term in self.terms
+        )
+        reads = [self.x, self.weight, self.bias if direct else None, None, self.residual, self.slopes]
         writes = [self.value, self.kept, None]
-        return Match(step, [*self.nodes, *before], self.anchor, list(self.reads.values()), writes, self.norm)
+        return Match(step, [*self.nodes, *before], self.anchor, reads, writes, () if direct else self.terms)
 
-    @property
-    def value(self) -> Node:
-        return self.nodes[-1]
+    def fits(self, node: Node) -> bool:
+        result = facts(node)
+        alike = result.dtype == facts(self.nodes[0]).dtype and result.sure_dtype
+        return alike and (result.is_dense(False) or result.is_dense(True))
 
-    def _absorb(self, node: Node, part: str, *operands: Any, anchor: Node | None = None) -> bool:
-        """Takes `node` if the layer may compute it at its anchor."""
-        effects, anchor = self.effects, anchor or self.anchor
-        tensors = [operand for operand in operands if operand is not None]
-        if node in self.taken or not known(node) or not effects.pure(node) or not all(map(known, tensors)):
-            return False
-        first, result = facts(self.nodes[0]), facts(node)
-        alike = result.dtype == first.dtype and result.sure_dtype
-        alike &= result.is_dense(False) or result.is_dense(True)
-        ready = all(effects.position[operand] < effects.position[anchor] for operand in tensors)
-        span = effects.position[self.nodes[0]], effects.position[node]
-        if not (alike and ready and effects.quiet(*span, [*self.operands, *tensors, self.value], self.nodes)):
-            return False
-        self.nodes.append(node)
-        self.parts.append(part)
-        self.operands += tensors
-        self.anchor = anchor
-        return True
+    def takes(self, node: Node, terms: tuple[Term, ...]) -> bool:
+        """A learnt scale's gradient would take a second convolution. That is worth it only for a whole BatchNorm."""
+        lone_vector = len(terms) == 1 and known(terms[0].operand)
+        return not (lone_vector and facts(node).requires_grad) and not any(
+            differs_by_image(each, node) for each in terms
+        )
 
-    def _upsampling(self) -> list[Node]:
-        """The nodes before the layer that it absorbs."""
-        large = self.reads["x"]
-        small = upsampling.small_image(self.value, self.layer, large, self.reads["weight"], self.effects)
-        if not small:
+    def _resampling(self) -> list[Node]:
+        """The node before the layer that it absorbs."""
+        node, inner, effects = self.value, self.x, self.effects
+        found = None if facts(node).requires_grad or self.layer.transposed else resampling_of(inner)
+        if not found or sole_user(inner) is not node or inner in self.taken:
             return []
-        self.layer, self.reads["x"] = upsampling.transposed(self.layer), small
-        self.operands = [small, *self.operands]
-        self.parts.insert(0, upsampling.PART)
-        return [large]
+        source, how = found
+        if not effects.quiet(effects.position[inner], effects.position[node], [source, inner], []):
+            return []
+        if how.method is Method.constant and how.value == 0:
+            self.layer, part = self._padded(how), "zero padding"
+        elif upsampling.applies(node, self.layer, source, how, self.weight):
+            self.layer, part, self.options["upsamples"] = upsampling.transposed(self.layer), upsampling.PART, True
+        else:
+            return []
+        self.x, self.operands, self.parts = source, (source, *self.operands), (part, *self.parts)
+        return [inner]
 
-    def _batch_norm(self, node: Node) -> None:
-        given = batch_norm_arguments(node)
-        if not given or given["input"] is not self.value or not is_number(given["eps"]):
-            return
-        vectors = (given[name] for name in ("running_mean", "running_var", "weight", "bias"))
-        if self._absorb(node, "BatchNorm", *vectors):
-            self.norm = given
-
-    def _factor(self, node: Node) -> None:
-        factor = other_operand(node, "mul", self.value)
-        if is_number(factor) and self._absorb(node, f"×{factor:g}"):
-            self.options["alpha"] = float(factor)
-
-    def _residual(self, node: Node) -> None:
-        other, own = other_operand(node, "add", self.value), facts(self.value)
-        if (
-            not known(other)
-            or other is self.value
-            or (facts(other).shape, facts(other).dtype) != (own.shape, own.dtype)
-        ):
-            return
-        if self._absorb(node, "residual", other, anchor=node):
-            self.reads["residual"] = other
+    def _padded(self, how: Resampling) -> Layer:
+        own = steps_of(self.layer, facts(self.weight).shape)
+        sides = zip(how.margins, own.padding, own.growth, strict=True)
+        margins = (Margin(more.before + before, more.after + growth - before) for more, before, growth in sides)
+        return self.layer._replace(padding=tuple(margins))
 
     def _activation(self, node: Node) -> bool:
         before, (name, given) = self.value, activation_of(node)
-        if not name or given["input"] is not before or not is_number(slope := given.get("negative_slope", 0)):
+        if not name or given["input"] is not before:
             return False
         shared = len(before.users) > 1
         if shared and (
             self.effects.watched(before) or (ACTIVATIONS[name].spares_input and facts(before).requires_grad)
         ):
             return False
-        if not self._absorb(node, ACTIVATIONS[name].words, given.get("weight")):
+        if not self.absorb(node, ACTIVATIONS[name].words, given.get("weight")):
             return False
-        self.reads["slopes"], self.kept = given.get("weight"), before if shared else None
+        self.slopes, self.kept = given.get("weight"), before if shared else None
         self.epilogue = Epilogue(name, keep="before" if shared else None)
-        self.options |= {"slope": float(slope), "activates_in_place": in_place(node)}
+        self.options |= {"slope": float(given.get("negative_slope", 0)), "activates_in_place": in_place(node)}
         return True
 
     def _pool(self, node: Node) -> bool:
@@ -168,23 +141,15 @@ class _Growing:
         masks_suffice = self.epilogue.activation in MASKED or not facts(unpooled).requires_grad
         if not (self.layer.rank == 2 and _is_pool_of_two(node) and masks_suffice) or (shared and self.kept):
             return False
-        if not self._absorb(node, "2×2 max-pool"):
+        # A U-Net's skip is better written straight into its concatenation, and only a first output can be.
+        skips = not facts(unpooled).requires_grad and any(operation(user) in JOINS for user in unpooled.users)
+        if skips or not self.absorb(node, "2×2 max-pool"):
             return False
         self.epilogue = self.epilogue._replace(pool=2)
         if shared:
             self.kept, self.epilogue = unpooled, self.epilogue._replace(keep="after")
             self.options["lends_pool"] = self.effects.watched(unpooled)
         return True
-
-
-def activation_of(node: Node) -> tuple[str | None, dict[str, Any]]:
-    """The name of the activation that the node computes, if it is one, and the node's arguments."""
-    called = operation(node)
-    given = arguments(node, "input", **_ACTIVATION_OPTIONS.get(called, {}), inplace=False)
-    for name, row in ACTIVATIONS.items():
-        if given and called in row.calls and row.calls[called].items() <= given.items():
-            return name, given
-    return None, {}
 
 
 def _is_pool_of_two(node: Node) -> bool:

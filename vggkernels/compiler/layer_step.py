@@ -16,7 +16,8 @@ from vggkernels.ops.activations import activated
 from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT, route_for
 from vggkernels.ops.layer import Note, Recipe
 from vggkernels.ops.shares import Share
-from vggkernels.planner.arguments import DEFAULT_BETA, Epilogue, Layer
+from vggkernels.planner.arguments import DEFAULT_BETA, Epilogue, Layer, Margin, Shape, outputs_of
+from vggkernels.runtime.operands import read
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,19 @@ class LayerStep:
     alpha: float = 1.0
     slope: float = 0.0
     activates_in_place: bool = False  # so that PyTorch too would save the output, and not what came before
+    upsamples: bool = False  # its weight is a 3×3 filter that `upsampling` has spread
+    leaves_moments: bool = False  # in place of the mask, for a norm
     lends_pool: bool = False  # `Pooled` differentiates the pool, outside the region
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return convolution.forward(self.layer, self.epilogue, operands, self.recipe.numbers)
+        return self.write(operands, None)
+
+    def write(self, operands: Sequence[Any], out: Tensor | None) -> Sequence[Any]:
+        numbers = self.recipe.numbers
+        return convolution.forward(self.layer, self.epilogue, operands, numbers, DIRECT, out, self.leaves_moments)
+
+    def shape(self, operands: Sequence[Any]) -> Shape:
+        return outputs_of(*read(operands), operands[0].is_cuda, self.layer, self.epilogue).output.shape
 
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return any(needs) and not self.lends_pool, any(needs), False
@@ -71,6 +81,8 @@ class LayerStep:
 def _layer_in_pytorch(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if not layer.rank:
         return F.linear(x, weight, bias)
+    if isinstance(layer.padding, tuple) and isinstance(layer.padding[0], Margin):
+        x, layer = F.pad(x, [each for margin in layer.padding[::-1] for each in margin]), layer._replace(padding=0)
     if layer.transposed:
         steps = (layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation)
         return getattr(F, f"conv_transpose{layer.rank}d")(x, weight, bias, *steps)

@@ -1,65 +1,146 @@
-"""Find a GroupNorm or an InstanceNorm that needs no gradient, and the activation that follows it."""
+"""Find one pass over images that need no gradient: a norm or none, then terms, a residual and an activation."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+import copy
+from collections.abc import Collection, Iterator
 
+import torch
 from torch.fx import Node
 
-from vggkernels.compiler.calls import arguments, is_number, module_name, operation, sole_user
-from vggkernels.compiler.effects import Effects, instance_norm_arguments
+from vggkernels.compiler.calls import cast_source, module_name, operation, other_operand, sole_user
+from vggkernels.compiler.chains import (
+    Chain,
+    activation_of,
+    are_direct,
+    differs_by_image,
+    is_plain,
+    is_vector,
+    may_replace,
+)
+from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
-from vggkernels.compiler.layer_patterns import LAYERS, activation_of
-from vggkernels.compiler.matches import Match
+from vggkernels.compiler.matches import Match, Term
+from vggkernels.compiler.norm_spellings import norm_ending_at
 from vggkernels.ops.activations import ACTIVATIONS
-from vggkernels.ops.norm import NormStep
-from vggkernels.planner.problem import VECTOR_BYTES
-from vggkernels.runtime.operands import DTYPES
-
-_WORDS = {"group_norm": "GroupNorm", "instance_norm": "InstanceNorm"}
+from vggkernels.ops.distance import real_of
+from vggkernels.ops.passes import NormPass
+from vggkernels.planner.simt.norm import Norm, OverChannels, OverGroups
 
 
 def match_norm(node: Node, effects: Effects, taken: Collection[Node]) -> Match | None:
-    given = _norm_arguments(node)
-    if not given or not _kernel_takes(node, given):
+    """`node` is the norm's own last one."""
+    found = norm_ending_at(node, effects, taken)
+    if not found or not is_plain(found.input):
         return None
-    groups = given.get("num_groups", facts(node).shape[1])
-    step = NormStep(module_name(node), (_WORDS[operation(node)],), groups, float(given["eps"]))
-    match = Match(step, [node], node, [given["input"], given["weight"], given["bias"]], [node])
-    if (user := sole_user(node)) and user not in taken and effects.pure(user):
-        name, options = activation_of(user)
-        slope, span = options.get("negative_slope", 0), (effects.position[node], effects.position[user])
-        alike = (facts(user).dtype, facts(user).strides) == (facts(node).dtype, facts(node).strides)
-        if name and name != "prelu" and is_number(slope) and alike and effects.quiet(*span, [node], [user]):
-            parts = (*step.parts, ACTIVATIONS[name].words)
-            match.step = replace(step, parts=parts, activation=name, slope=float(slope))
-            match.nodes, match.writes = [node, user], [user]
-    return match if _may_keep_dtype(match) else None
+    chain = _Pass(found.input, found.norm, node, found.nodes, effects, taken)
+    chain.parts = (found.words,)
+    chain.terms = tuple(Term(name, each) for name, each in (("mul", found.weight), ("add", found.bias)) if each)
+    if isinstance(found.norm, OverGroups):
+        chain.absorb_shift()
+    return chain.longest(sole_user(node))
 
 
-def _norm_arguments(node: Node) -> dict[str, Any] | None:
-    if operation(node) == "group_norm":
-        return arguments(node, "input", "num_groups", weight=None, bias=None, eps=1e-5, cudnn_enabled=True)
-    return instance_norm_arguments(node)
+def match_pointwise(node: Node, effects: Effects, taken: Collection[Node]) -> Match | None:
+    """`node` is the first of the pass."""
+    images = (each for each in node.all_input_nodes if is_plain(each) and facts(each).shape == facts(node).shape)
+    x = next(images, None) if known(node) and facts(node).has_layout else None
+    match = x and _Pass(x, None, x, [], effects, taken).longest(node)
+    return match if match and match.step.parts else None
 
 
-def _kernel_takes(node: Node, given: dict[str, Any]) -> bool:
-    if not (known(node) and all(map(known, node.all_input_nodes)) and is_number(given["eps"])):
-        return False
-    x, result = facts(given["input"]), facts(node)
-    vectors_fit = all(facts(each).shape == x.shape[1:2] for each in (given["weight"], given["bias"]) if each)
-    plain = x.dtype in DTYPES and x.sure_dtype and x.device.type in ("cpu", "cuda") and not result.requires_grad
-    shaped = x.has_layout and all(x.shape) and x.fixed_channels and x.shape[1] * x.dtype.itemsize % VECTOR_BYTES == 0
-    dense = result.is_dense(False) or result.is_dense(True)
-    return plain and shaped and dense and vectors_fit and isinstance(given.get("num_groups", 1), int)
+class _Pass(Chain):
+    def __init__(
+        self, x: Node, norm: Norm, value: Node, nodes: Collection[Node], effects: Effects, taken: Collection[Node]
+    ) -> None:
+        super().__init__(value, nodes, effects, taken)
+        self.x, self.norm = x, norm
+        self.operands += (x,)
+        self.shift: Term | None = None
+        self.activation: str | None = None
+        self.slope = 0.0
 
+    def longest(self, user: Node | None) -> Match | None:
+        """A chain may go through wider dtypes, so it ends at the last node whose result the kernel can write."""
+        states = [state for state in self._states(user) if state.nodes and may_replace(state.value, self.x)]
+        return states[-1].match() if states else None
 
-def _may_keep_dtype(match: Match) -> bool:
-    """The kernel writes its input's dtype. That may replace autocast's float32 if layers would cast it back."""
-    dtype, result = facts(match.reads[0]).dtype, match.writes[0]
-    layers = [user for user in result.users if operation(user) in LAYERS]
-    if any(not known(layer) or facts(layer).dtype != dtype for layer in layers):
-        return False
-    return facts(result).dtype == dtype or len(layers) == len(result.users)
+    def _states(self, user: Node | None) -> Iterator[_Pass]:
+        yield copy.copy(self)
+        while user and self._grow(user):
+            yield copy.copy(self)
+            user = sole_user(self.value)
+
+    def _grow(self, node: Node) -> bool:
+        if cast_source(node) is self.value:
+            return self.absorb(node, None)
+        if self.activation:
+            return False
+        return self._activate(node) or (
+            not self.residual and (self.batch_norm(node) or self.term(node) or self.add_residual(node))
+        )
+
+    def fits(self, node: Node) -> bool:
+        dtype = facts(self.x).dtype
+        return facts(node).dtype in (dtype, real_of(dtype)) and facts(node).shape == facts(self.x).shape
+
+    def holds(self, residual: Node) -> bool:
+        return is_plain(residual) and facts(residual).dtype == facts(self.x).dtype
+
+    def takes(self, node: Node, terms: tuple[Term, ...]) -> bool:
+        """What differs by image cannot be folded, so the kernel must read it as it is."""
+        terms = self.terms + terms
+        if not any(differs_by_image(term, self.x) for term in terms):
+            return True
+        return not isinstance(self.norm, OverChannels) and self._reads_directly(self._split(terms)[1])
+
+    def absorb_shift(self) -> None:
+        """A vector that is added just before a GroupNorm, as a time embedding is."""
+        add, effects = self.x, self.effects
+        if sole_user(add) not in self.nodes or operation(add) != "add" or add in self.taken or not effects.pure(add):
+            return
+        for x in (each for each in add.all_input_nodes if is_plain(each) and facts(each).shape == facts(add).shape):
+            shift, span = other_operand(add, "add", x), (effects.position[add], effects.position[self.value])
+            alike = facts(x).dtype == facts(add).dtype and is_vector(shift, x) and self._is_readable(shift, x)
+            if alike and effects.quiet(*span, [x, shift], [add]):
+                self.x, self.shift, self.parts = x, Term("add", shift), ("shift", *self.parts)
+                self.nodes, self.operands = (*self.nodes, add), (*self.operands, x, shift)
+                return
+
+    def _activate(self, node: Node) -> bool:
+        name, given = activation_of(node)
+        if not name or name == "prelu" or not self.absorb(node, ACTIVATIONS[name].words):
+            return False
+        self.activation, self.slope = name, float(given.get("negative_slope", 0))
+        return True
+
+    @staticmethod
+    def _is_readable(vector: Node, x: Node) -> bool:
+        own = facts(vector)
+        return own.sure_dtype and own.dtype in (facts(x).dtype, real_of(facts(x).dtype))
+
+    def _reads_directly(self, terms: tuple[Term, ...]) -> bool:
+        vectors = [term.operand for term in terms if isinstance(term.operand, Node)]
+        dtypes: set[torch.dtype] = {facts(each).dtype for each in vectors}
+        return are_direct(terms) and len(dtypes) < 2 and all(self._is_readable(each, self.x) for each in vectors)
+
+    def _split(self, terms: tuple[Term, ...]) -> tuple[Term | None, tuple[Term, ...]]:
+        """The shift and the others. A mean is subtracted before anything is scaled, or a large one would cancel."""
+        first = terms[0] if terms and not self.norm else None
+        if (
+            first
+            and first.name in ("add", "sub")
+            and isinstance(first.operand, Node)
+            and self._is_readable(first.operand, self.x)
+        ):
+            return first, terms[1:]
+        return self.shift, terms
+
+    def match(self) -> Match:
+        shift, terms = self._split(self.terms)
+        direct = self._reads_directly(terms)
+        vectors = {term.name: term.operand for term in terms if direct and isinstance(term.operand, Node)}
+        numbers = self.alpha, -1.0 if shift and shift.name == "sub" else 1.0, self.slope
+        step = NormPass(module_name(self.nodes[0]), self.parts, self.norm, self.activation, numbers)
+        reads = [self.x, shift and shift.operand, vectors.get("mul"), vectors.get("add"), self.residual, None]
+        return Match(step, list(self.nodes), self.anchor, reads, [self.value], () if direct else terms)

@@ -13,10 +13,11 @@ from torch.fx import Graph, Node
 
 from vggkernels import runtime
 from vggkernels.compiler import costs
+from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
-from vggkernels.ops.norm import NormStep
+from vggkernels.ops.passes import Pass
 from vggkernels.planner.machine import Machine
 
 LARGE_ELEMENTS = 2**20
@@ -57,22 +58,26 @@ def unfit(device: torch.device) -> str | None:
     return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
 
 
-def better_without_residual(graph: Graph, matches: Sequence[Match]) -> set[Node]:
+def better_without_residual(graph: Graph, matches: Sequence[Match], effects: Effects) -> set[Node]:
     """The layers that write a large NCHW output. Our store would add a residual to it more slowly than PyTorch does."""
-    changed, fused = changed_families(graph, matches), {node for match in matches for node in match.nodes}
-    adding = (match for match in matches if "residual" in match.step.parts and facts(match.nodes[0]).has_layout)
+    changed, fused = changed_families(graph, matches, effects), {node for match in matches for node in match.nodes}
+    layers = (match for match in matches if not isinstance(match.step, Pass))
+    adding = (match for match in layers if "residual" in match.step.parts and facts(match.nodes[0]).has_layout)
     large = (match for match in adding if math.prod(facts(match.nodes[0]).shape) >= LARGE_ELEMENTS)
     return {match.nodes[0] for match in large if not writes_channels_last(match, changed, fused)}
 
 
-def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
+def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Match, str]:
     """The matches that stay with PyTorch, and why. Leaving one may change the layouts around it, so this repeats."""
-    if _taking_everything:
-        return {}
-    found = {match: why for match in matches if (why := unfit(facts(match.nodes[0]).device))}
+    found = {match: why for match in matches if not _taking_everything and (why := unfit(facts(match.nodes[0]).device))}
     while True:
         kept = [match for match in matches if match not in found]
-        changed = changed_families(graph, kept)
+        changed = changed_families(graph, kept, effects)
+        if odd := [match for match in kept if _has_odd_strides(match, changed)]:
+            found |= dict.fromkeys(odd, "PyTorch gives its output unusual strides")
+            continue
+        if _taking_everything:
+            return found
         fused = {node for match in kept for node in match.nodes}
         races = {match: _race(match, changed, fused) for match in kept if match.writes_activations}
         losers = {match: why for match, race in races.items() if (why := _lost_alone(match, race, changed))}
@@ -81,10 +86,14 @@ def objections(graph: Graph, matches: Sequence[Match]) -> dict[Match, str]:
         found |= losers
 
 
+def _has_odd_strides(match: Match, changed: Mapping[Node, set[Node]]) -> bool:
+    return isinstance(match.step, Pass) and match.writes[0] not in changed and not facts(match.writes[0]).order
+
+
 def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
     machine = hopper(facts(match.nodes[0]).device)
     assert machine
-    race = costs.race_of_norm if isinstance(match.step, NormStep) else costs.race
+    race = costs.race_of_pass if isinstance(match.step, Pass) else costs.race
     return race(match, changed, writes_channels_last(match, changed, fused), machine)
 
 
@@ -101,13 +110,13 @@ def _lost_together(
 ) -> dict[Match, str]:
     """Layers that hand each other tensors must win as a whole, with the host's time counted."""
     made = {node for match in matches for node in match.results}
-    norms, lost = sum(bool(match.norm) for match in matches), dict[Match, str]()
+    folds, lost = sum(bool(match.terms) for match in matches), dict[Match, str]()
     for cluster in _clusters(matches, changed):
         layers = [match for match in cluster if match in races]
         ours, theirs = (sum(getattr(races[match], side) for match in layers) for side in ("ours", "theirs"))
-        our_host = sum(costs.our_host_ns(match, made.isdisjoint(match.operands), norms) for match in layers)
+        our_host = sum(costs.our_host_ns(match, made.isdisjoint(match.operands), folds) for match in layers)
         their_host = sum(map(costs.their_host_ns, layers))
-        if ours > theirs:
+        if ours >= theirs:
             lost |= dict.fromkeys(layers, _modelled("its region", ours, theirs))
         elif our_host > max(theirs, their_host):
             lost |= dict.fromkeys(layers, "it is so small that launching it from here would take longer")

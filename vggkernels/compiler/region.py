@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -15,15 +14,16 @@ from torch import Tensor
 
 from vggkernels import _torch
 from vggkernels.compiler import observer
+from vggkernels.compiler.homes import Home
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.ops.dispatch import DIRECT, route_for
 from vggkernels.ops.distance import DistanceStep
-from vggkernels.ops.norm import NormStep
+from vggkernels.ops.passes import Pass
 from vggkernels.ops.pointwise import channels_innermost, relaid
 from vggkernels.ops.shares import Share, total
 from vggkernels.runtime.replay import Outcome, Replayed
 
-Step: TypeAlias = LayerStep | NormStep | DistanceStep
+Step: TypeAlias = LayerStep | Pass | DistanceStep
 RESIDUAL = 4  # its place among a layer's operands
 ABSENT = -1  # the slot that always holds None
 MOST_SIGNATURES = 256
@@ -32,15 +32,16 @@ MOST_SIGNATURES = 256
 class Wired(NamedTuple):
     """A step and its slots. The region's inputs fill the first slots, and each step's results follow in order."""
 
-    step: Step
+    step: Any  # a Step. Only one without a home has gradients
     reads: tuple[int, ...]
     writes: range
+    home: Home | None = None
 
 
 class Needs(NamedTuple):
     """What needs a gradient, given the inputs that do."""
 
-    operands: list[Sequence[bool] | None]  # of each step; None if none of its results does
+    operands: Sequence[Sequence[bool] | None]  # of each step; None if none of its results does
     outputs: list[bool]
     loose: list[int]  # the inputs that PyTorch would not have saved
 
@@ -63,11 +64,11 @@ class Region:
         self._program = [
             (
                 step,
-                operator.itemgetter(*reads),
+                functools.partial(_fetched, reads),
                 slice(writes.start, writes.stop),
                 [slot for slot in {*reads, *writes} if last_use[slot] == index and slot not in outputs],
             )
-            for index, (step, reads, writes) in enumerate(steps)
+            for index, (step, reads, writes, _) in enumerate(steps)
         ]
         self._infer, self.forward, self.backward = (
             Replayed(self._inference, observer.current),
@@ -93,21 +94,25 @@ class Region:
                 saved[slot].register_hooks(_with_version, _unless_changed)
 
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
-        """`launch(index, operands)` stands in for each step's own `run`."""
+        """`launch(index, operands)` stands in for each step's own `run`. A step with a home has no gradient."""
         values: list[Any] = [*inputs, *self._blanks]
         notify = observer.current()
         for index, (step, fetch, results, spent) in enumerate(self._program):
+            home = self.steps[index].home
             if notify:
-                notify(observer.Running(step, fetch(values)))
-            values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
+                notify(observer.Running(step, home.own(fetch(values)) if home else fetch(values)))
+            if home:
+                values[results] = home.fill(step, fetch(values))
+            else:
+                values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
             for slot in spent:
                 values[slot] = None
         return [values[slot] for slot in self.outputs]
 
     def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
         slots: list[Any] = [*of_inputs, *self._blanks]
-        for step, fetch, results, _ in self._program:
-            slots[results] = step.differentiable(fetch(slots))
+        for wired, (step, fetch, results, _) in zip(self.steps, self._program, strict=True):
+            slots[results] = [False] * len(wired.writes) if wired.home else step.differentiable(fetch(slots))
         steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
         layers = (
             wired for wired, needs in zip(self.steps, steps, strict=True) if needs and isinstance(wired.step, LayerStep)
@@ -125,9 +130,9 @@ class Region:
         """The outputs, then the tensors to save."""
         needs, saved, records = self.needs(required), list[Any](), Records([], list(map(_layout_of, inputs)))
 
-        def launch(index: int, operands: Sequence[Any]) -> Sequence[Any]:
+        def launch(index: int, operands: Sequence[Any]) -> Any:
             step, wanted = self.steps[index].step, needs.operands[index]
-            if wanted is None or isinstance(step, NormStep):
+            if wanted is None:
                 return step.run(operands)
             results, tensors, note = step.record(operands, wanted)
             records.steps.append((index, len(saved), note))
@@ -175,6 +180,10 @@ class _Differentiated(torch.autograd.Function):
         return None, *region.backward(tensors, tuple(layouts), wanted, ctx.records)[0]
 
 
+def _fetched(slots: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    return [values[slot] for slot in slots]
+
+
 def _with_version(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.detach(), _torch.version_of(tensor)
 
@@ -206,7 +215,7 @@ def _step_back(
     wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: Sequence[bool] | None
 ) -> None:
     arriving = [shares.pop(slot, ()) for slot in wired.writes]
-    if needs and any(arriving) and not isinstance(wired.step, NormStep):
+    if needs and any(arriving):
         for slot, need, share in zip(
             wired.reads, needs, wired.step.backward(arriving, saved, note, needs), strict=True
         ):
@@ -237,10 +246,15 @@ def _differentiable_gradients(
     region: Region, inputs: Sequence[Tensor], wanted: Sequence[bool], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """For a double backward pass, PyTorch computes the region again."""
-    twice = torch.is_grad_enabled()
+    twice, needs = torch.is_grad_enabled(), region.needs(tuple(each.requires_grad for each in inputs)).operands
+
+    def recompute(index: int, operands: Sequence[Any]) -> Any:
+        step = region.steps[index].step
+        return step.reference(operands) if needs[index] else step.run(operands)
+
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
-        outputs = region.run(inputs, lambda index, operands: region.steps[index].step.reference(operands))
+        outputs = region.run(inputs, recompute)
     live = [gradient is not None and output.requires_grad for output, gradient in zip(outputs, gradients, strict=True)]
     if not any(live) or not any(wanted):
         return [None] * len(inputs)

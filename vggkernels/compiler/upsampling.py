@@ -11,28 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from vggkernels.compiler.calls import arguments, operation, sole_user
-from vggkernels.compiler.effects import Effects
-from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.calls import operation
+from vggkernels.compiler.facts import facts
 from vggkernels.planner.arguments import Layer, Operand
+from vggkernels.planner.simt.resample import Method, Resampling
 
 PART = "nearest ×2"
 SIDE = 4  # of the spread filter
 
 
-def small_image(node: Node, layer: Layer, x: Node, weight: Node, effects: Effects) -> Node | None:
-    """What `x` is upsampled from, if the layer `node` may read that in its place."""
-    unused = dict.fromkeys(("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias"))
-    given = arguments(x, "input", **unused | {"mode": "nearest"}) if operation(x) == "interpolate" else None
-    if not given or not known(small := given["input"]) or sole_user(x) is not node:
-        return None
-    doubles = _both(given["scale_factor"], 2) and given["mode"] in ("nearest", "nearest-exact")
+def applies(node: Node, layer: Layer, small: Node, how: Resampling, weight: Node) -> bool:
+    """Whether the layer `node` may read `small` in place of what `how` makes of it."""
+    doubles = how.method in (Method.nearest, Method.nearest_exact) and how.stride == (2, 2)
     steps = _both(layer.stride, 1) and _both(layer.dilation, 1) and (layer.padding == "same" or _both(layer.padding, 1))
     plain = operation(node) == "conv2d" and facts(weight).shape[2:] == (3, 3) and steps and layer.groups == 1
-    alike = facts(small).dtype == facts(node).dtype and facts(small).sure_dtype and not facts(node).requires_grad
-    unchanged = effects.quiet(effects.position[x], effects.position[node], [small, x], [])
     stored = weight.op == "placeholder"  # so that its taps can be summed before the region runs
-    return small if doubles and plain and alike and unchanged and stored else None
+    return doubles and plain and stored and facts(small).dtype == facts(node).dtype
 
 
 def transposed(layer: Layer) -> Layer:

@@ -13,6 +13,7 @@ from vggkernels.ops.activations import MASKED
 from vggkernels.ops.dispatch import route_for
 from vggkernels.ops.layer import Recipe, fused_layer, unfused
 from vggkernels.ops.options import Fused, fused
+from vggkernels.ops.out import writable
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Operand, broadcast, check_epilogue
 from vggkernels.runtime.operands import DTYPES, NAMES, check_types
 
@@ -21,8 +22,10 @@ _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
-def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked: Fused) -> Any:
-    """The output, or the kept tensor and the output."""
+def run(
+    layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked: Fused, out: Tensor | None = None
+) -> Any:
+    """The output, or the kept tensor and the output. The output may be `out`."""
     activation, pool, keep, scale, residual, slopes, numbers, flip, out_dtype = asked
     tensors: tuple[Any, ...] = (input, weight, bias, scale, residual, slopes)
     check_types(tensors, required=2)
@@ -42,16 +45,18 @@ def run(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked:
     if wide or activation is not None or pool is not None or keep is not None:
         epilogue = Epilogue(activation, pool, keep, False, wide)
     if not layer.rank:
-        output, kept = _linear(layer, epilogue, tensors, numbers)
+        output, kept = _linear(layer, epilogue, tensors, numbers, out)
     elif input.dim() == layer.rank + 1:
         output, kept = apply(layer, epilogue, (tensors[0].unsqueeze(0), *tensors[1:]), numbers)
         output, kept = output.squeeze(0), kept.squeeze(0) if keep else None
     else:
-        output, kept = apply(layer, epilogue, tensors, numbers)
+        output, kept = apply(layer, epilogue, tensors, numbers, out)
     return (kept, output) if keep else output
 
 
-def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers) -> tuple[Tensor, Any]:
+def apply(
+    layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers, out: Tensor | None = None
+) -> tuple[Tensor, Any]:
     """The output and the kept tensor of a batched call, with gradients if an operand asks for them.
 
     `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
@@ -60,7 +65,8 @@ def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: N
         return unfused(layer, epilogue, tensors, numbers)
     route = route_for(*tensors)
     if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        output, kept, _ = convolution.forward(layer, epilogue, tensors, numbers, route)
+        out = writable(out, torch.float32 if epilogue.wide else tensors[0].dtype, tensors)
+        output, kept, _ = convolution.forward(layer, epilogue, tensors, numbers, route, out)
     elif epilogue.keep == "after" and epilogue.activation not in MASKED:  # the gradient would need a third output
         return unfused(layer, epilogue, tensors, numbers)
     else:
@@ -70,12 +76,14 @@ def apply(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: N
     return output, kept
 
 
-def _linear(layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers) -> tuple[Tensor, Any]:
+def _linear(
+    layer: Layer, epilogue: Epilogue, tensors: tuple[Any, ...], numbers: Numbers, out: Tensor | None
+) -> tuple[Tensor, Any]:
     """Makes matrices of input, weight and residual."""
     input, weight, bias, scale, residual, slopes = tensors
     bias_is_matrix = bias is not None and bias.dim() > 1
     if (input.dim() == weight.dim() == 2 and not bias_is_matrix) or not input.dim() or weight.dim() not in (1, 2):
-        return apply(layer, epilogue, tensors, numbers)
+        return apply(layer, epilogue, tensors, numbers, out)
     shape = (*input.shape[:-1], *weight.shape[:-1])
     input = input.flatten(0, -2) if input.dim() > 1 else input.unsqueeze(0)
     weight = weight if weight.dim() == 2 else weight.unsqueeze(0)

@@ -54,22 +54,28 @@ INPUT, WEIGHT, OUTPUT = range(3)  # the roles of a product's three tensors
 
 
 def forward(
-    layer: Layer, epilogue: Epilogue, tensors: Sequence[Any], numbers: Numbers, route: Route = DIRECT
+    layer: Layer,
+    epilogue: Epilogue,
+    tensors: Sequence[Any],
+    numbers: Numbers,
+    route: Route = DIRECT,
+    out: Tensor | None = None,
+    moments: bool = False,
 ) -> tuple[Tensor, Any, Any]:
     """The output, then the kept tensor and the mask, or None for each. A mask covers every unpooled pixel.
 
     `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
+    The direct route can write into `out`, and may return the output's moments in place of a mask.
     """
     if route is DIRECT:
-        output, kept, mask = runtime.run(
-            describe_forward, (layer, epilogue, numbers[0] != 1), (*tensors, None), numbers
-        )
+        options = (layer, epilogue, numbers[0] != 1, moments)
+        output, kept, mask = runtime.run(describe_forward, options, (*tensors, None), numbers, out)
     else:
         unpooled = outputs_of(*read(tensors, real=False), tensors[0].is_cuda, layer, epilogue).unpooled
         # The layout is fixed now, as a compiler may change the strides that would imply it.
         epilogue = epilogue._replace(channels_last=bool(layer.rank and unpooled.strides[-1] != 1))
         output, kept, mask = torch.ops.vggkernels._forward(*tensors, text(layer), text(epilogue), *numbers)
-    return output, kept if epilogue.keep else None, mask if epilogue.mask else None
+    return output, kept if epilogue.keep else None, mask if epilogue.mask or moments else None
 
 
 def input_gradient(

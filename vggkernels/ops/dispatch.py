@@ -61,13 +61,19 @@ def filled(like: Tensor, *results: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if result is None else result for result in results)
 
 
-def define(schema: str, on_real: Callable[..., Any], on_fake: Callable[..., Any]) -> None:
+def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:
+    raise NotImplementedError("vggkernels::layer was decomposed for inference, and no longer has gradients")
+
+
+def define(
+    schema: str,
+    on_real: Callable[..., Any],
+    on_fake: Callable[..., Any],
+    backward: Callable[..., Any] = _refuse_gradient,
+    save: Callable[..., Any] | None = None,
+) -> None:
     """Exported programs name these operators, so a schema must go on taking what it took."""
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     LIBRARY.impl(name, on_real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"vggkernels::{name}", on_fake, lib=LIBRARY)
-    torch.library.register_autograd(f"vggkernels::{name}", _refuse_gradient, lib=LIBRARY)
-
-
-def _refuse_gradient(context: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("vggkernels::layer was decomposed for inference, and no longer has gradients")
+    torch.library.register_autograd(f"vggkernels::{name}", backward, setup_context=save, lib=LIBRARY)

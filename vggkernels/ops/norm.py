@@ -1,53 +1,99 @@
-"""GroupNorm and InstanceNorm with their activation, for inference: the launch and its meaning."""
+"""A public call of a norm: its checks, its launch and its operator. PyTorch's own operations give its gradient.
+
+Its tensors are the input, the residual, the weight and the bias. Its options are the groups, or None for a norm over
+the columns of a matrix, then whether it centres, its epsilon, its activation and that one's slope.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from vggkernels import runtime
-from vggkernels.ops.activations import activated
-from vggkernels.ops.pointwise import relaid
-from vggkernels.planner.arguments import DEFAULT_ALPHA, DEFAULT_BETA, dense
-from vggkernels.planner.describe import describe_norm
-from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels._torch import any_requires_grad, is_tracing, transformed
+from vggkernels.ops.dispatch import DIRECT, define, fake, route_for
+from vggkernels.ops.distance import real_of
+from vggkernels.ops.out import writable
+from vggkernels.ops.passes import NormPass
+from vggkernels.planner.arguments import DEFAULT_ALPHA, DEFAULT_BETA, Epilogue, check_epilogue, dense
+from vggkernels.planner.simt.norm import MOST_CHANNELS, OverChannels, OverGroups
+from vggkernels.runtime.operands import read
 
-
-@dataclass(frozen=True)
-class NormStep:
-    """Reads the input, the scale and the bias, none of which needs a gradient. Writes the output."""
-
-    name: str
-    parts: tuple[str, ...]
-    groups: int
-    epsilon: float
-    activation: str | None = None
-    slope: float = 0.0
-    channels_last: bool = True  # of the output
-
-    def run(self, operands: Sequence[Any]) -> Sequence[Any]:
-        x, scale, bias = operands
-        tensors = (x if _in_fast_layout(x) else relaid(x, True)[0], None, bias, scale, None, None, None)
-        options, numbers = (self.groups, self.epsilon, self.activation), (DEFAULT_ALPHA, DEFAULT_BETA, self.slope)
-        output = runtime.run(describe_norm, options, tensors, numbers)[0]
-        return (output if self.channels_last else relaid(output, False)[0],)
-
-    def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
-        return (False,)
-
-    def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """The same result from PyTorch's own operations."""
-        x, *vectors = operands
-        common = next((vector.dtype for vector in vectors if vector is not None), x.dtype)
-        normal = F.group_norm(x.to(common), self.groups, vectors[0], vectors[1], self.epsilon)
-        return (activated(self.activation, normal, self.slope).to(x.dtype),)
+TENSORS = 4
 
 
-def _in_fast_layout(x: Tensor) -> bool:
-    wanted = dense(x.shape, x.dim() - 2, True).strides
-    alike = all(size == 1 or step == other for size, step, other in zip(x.shape, x.stride(), wanted, strict=True))
-    return alike and not x.data_ptr() % VECTOR_BYTES
+def run(tensors: Sequence[Any], options: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    """The result may be `out`."""
+    traced = is_compiling() or is_tracing() or transformed() or route_for(*tensors) is not DIRECT
+    if traced or (torch.is_grad_enabled() and any_requires_grad(*tensors)):
+        result: Tensor = torch.ops.vggkernels._norm(*tensors, *options)
+        return result
+    fits = out is not None and out.shape == tensors[0].shape
+    return _real(*tensors, *options, out=writable(out, tensors[0].dtype, tensors) if fits else None)
+
+
+def _fake(input: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> Tensor:
+    groups, activation = options[0], options[3]
+    check_epilogue(Epilogue(activation), 0)
+    for name, tensor in (("weight", weight), ("bias", bias), ("residual", residual)):
+        allowed = (input.dtype, input.dtype if name == "residual" else real_of(input.dtype))
+        if tensor is not None and (tensor.dtype not in allowed or tensor.device != input.device):
+            raise TypeError(
+                f"{name} is {tensor.dtype} on {tensor.device}, but input is {input.dtype} on {input.device}"
+            )
+    read((input, None, None), real=False)
+    if not 2 <= input.dim() <= 5:
+        raise ValueError(f"input must have 2 to 5 dimensions, but has shape {tuple(input.shape)}")
+    if groups is None and input.shape[1] > MOST_CHANNELS:
+        raise ValueError(f"normalized_shape may hold at most {MOST_CHANNELS} values, but holds {input.shape[1]}")
+    if groups is not None and (groups < 1 or input.shape[1] % groups):
+        raise ValueError(f"num_groups={groups} does not divide input's {input.shape[1]} channels")
+    return fake(input, dense(tuple(input.shape), input.dim() - 2, input.stride(1) == 1))
+
+
+def _real(*arguments: Any, out: Tensor | None = None) -> Tensor:
+    fresh = _fake(*arguments)
+    out = fresh if out is None else out
+    if out.numel():
+        step, operands = _step(*arguments)
+        step.write(operands, out)
+    return out
+
+
+def _step(input: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> tuple[NormPass, list[Any]]:
+    groups, centres, epsilon, activation, slope = options
+    if weight is not None and bias is not None and weight.dtype != bias.dtype:
+        weight, bias = weight.float(), bias.float()
+    norm = OverChannels(centres, input.shape[1], epsilon) if groups is None else OverGroups(groups, epsilon)
+    step = NormPass("", (), norm, activation, (DEFAULT_ALPHA, DEFAULT_BETA, slope))
+    return step, [input, None, weight, bias, residual, None]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:TENSORS])
+    ctx.options = inputs[TENSORS:]
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    present = {at: each for at, each in enumerate(ctx.saved_tensors) if each is not None}
+
+    def in_pytorch(tensors: dict[int, Tensor]) -> Any:
+        wide = {at: each.to(real_of(each.dtype)) for at, each in tensors.items()}
+        step, operands = _step(wide[0].contiguous(), *map(wide.get, range(1, TENSORS)), *ctx.options)
+        return step.reference(operands)[0].to(gradient.dtype)
+
+    found = torch.func.vjp(in_pytorch, present)[1](gradient)[0]
+    return *map(found.get, range(TENSORS)), *[None] * len(ctx.options)
+
+
+define(
+    "_norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, "
+    "int? groups, bool centres, float epsilon, str? activation, float slope) -> Tensor",
+    _real,
+    _fake,
+    _gradients,
+    _save,
+)

@@ -61,6 +61,13 @@ def relaid(gradient: Tensor, channels_last: bool, sums: torch.dtype | None = Non
     return runtime.run(describe_pointwise_gradient, options, (gradient, *[None] * 6), DEFAULT_NUMBERS)[:2]
 
 
+def copy(source: Tensor, out: Tensor) -> None:
+    """Between any two layouts."""
+    runtime.run(
+        describe_pointwise_gradient, (False, False, True, False, False), (source, *[None] * 6), DEFAULT_NUMBERS, out
+    )
+
+
 def through_scale(gradient: Tensor, scale: Tensor | None, alpha: float, dtype: torch.dtype, route: Route) -> Tensor:
     """`alpha * scale * gradient` in `dtype`. Folded into the weights instead, a small scale would underflow float16."""
     if scale is None and alpha == 1:

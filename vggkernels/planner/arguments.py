@@ -37,6 +37,7 @@ class ExtraOperands(NamedTuple):
     residual: Operand | None = None
     slopes: Operand | None = None
     mask: Operand | None = None
+    out: Operand | None = None  # the caller's own tensor for the output
 
 
 class Layer(NamedTuple):
@@ -45,12 +46,19 @@ class Layer(NamedTuple):
     rank: int  # of the image; 0 for a linear layer
     transposed: bool = False
     stride: Any = 1
-    padding: Any = 0
+    padding: Any = 0  # or a Margin for each axis
     dilation: Any = 1
     groups: Any = 1
     output_padding: Any = 0
     tf32: bool | None = False  # None if left open: forward then reads PyTorch's flags, and backward is full fp32
     plan: str | None = None
+
+
+class Margin(NamedTuple):
+    """Zero padding that differs between an axis's two ends."""
+
+    before: int
+    after: int
 
 
 class Epilogue(NamedTuple):
@@ -81,6 +89,10 @@ def steps_of(layer: Layer, weight: Shape) -> Steps:
     rank = layer.rank
     stride, dilation = _axes("stride", layer.stride, rank, 1), _axes("dilation", layer.dilation, rank, 1)
     groups = _integer("groups", layer.groups, least=1)
+    if isinstance(layer.padding, tuple) and layer.padding and isinstance(layer.padding[0], Margin):
+        return Steps(
+            stride, tuple(each.before for each in layer.padding), dilation, groups, tuple(map(sum, layer.padding))
+        )
     if layer.transposed or not isinstance(layer.padding, str):
         before = _axes("padding", layer.padding, rank, 0)
         extra = _axes("output_padding", layer.output_padding, rank, 0)
@@ -113,7 +125,9 @@ def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: La
     if channels_last is None:
         channels_last = _answers_channels_last(operands, layer, on_gpu)
     pooled = (*shape[:-2], shape[-2] // 2, shape[-1] // 2) if epilogue.pool else shape
-    return Outputs(dense(pooled, layer.rank, channels_last), dense(shape, layer.rank, channels_last))
+    if extra.out and extra.out.shape != pooled:
+        raise ValueError(f"out has shape {extra.out.shape}, but the result has shape {pooled}")
+    return Outputs(extra.out or dense(pooled, layer.rank, channels_last), dense(shape, layer.rank, channels_last))
 
 
 def check_epilogue(epilogue: Epilogue, rank: int) -> None:
@@ -129,10 +143,15 @@ def check_epilogue(epilogue: Epilogue, rank: int) -> None:
 
 
 def dense(shape: Shape, rank: int, channels_last: bool) -> Operand:
-    order = list(reversed(range(len(shape))))
+    return Operand(shape, dense_strides(shape, order_of(len(shape), rank, channels_last)))
+
+
+def order_of(dims: int, rank: int, channels_last: bool) -> Shape:
+    """A layout's dimensions, innermost first."""
+    order = list(reversed(range(dims)))
     if channels_last and rank:
         order.insert(0, order.pop(rank))
-    return Operand(shape, dense_strides(shape, tuple(order)))
+    return tuple(order)
 
 
 def dense_strides(shape: Shape, innermost_first: Shape) -> Shape:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from vggkernels.planner.arguments import (
@@ -20,7 +22,10 @@ from vggkernels.planner.arguments import (
     outputs_of,
     steps_of,
 )
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Activation, Dtype, Extras, Form, Keep, Layout, Mask, Pair, Problem, Triple
+from vggkernels.planner.simt.pointwise import pointwise_plan
 
 __all__ = ["Operand", "dense_strides"]
 
@@ -32,15 +37,23 @@ class Description(NamedTuple):
     mask: Shape | None = None  # of a mask to write
     plan: str | None = None  # the caller's constraints
     direction: str = "forward"
-    elementwise: bool = False  # the input already holds the sums
+    planner: Callable[[Machine | None], Plan] | None = None  # where no kernels compete, as for a norm
     channel_sums: bool = False
-    norm_epsilon: float | None = None  # it is a GroupNorm, and no layer
 
 
 def describe_forward(
-    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, epilogue: Epilogue, scaled: bool = False
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    layer: Layer,
+    epilogue: Epilogue,
+    scaled: bool = False,
+    moments: bool = False,
 ) -> Description:
-    """A linear layer's input has one dimension or two: the caller folds any others into the rows."""
+    """A linear layer's input has one dimension or two: the caller folds any others into the rows.
+
+    `moments` asks for those of the output in place of a mask, and moments.py decides whether they are written.
+    """
     output, unpooled = outputs_of(operands, extra, on_gpu, layer, epilogue)
     rank, keep = layer.rank, Keep[epilogue.keep or "nothing"]
     if epilogue.mask and epilogue.pool and not epilogue.keep and any(side % 2 for side in unpooled.shape[-2:]):
@@ -68,6 +81,7 @@ def describe_forward(
             kept=kept and layout(kept),
             scale_stride=_step(extra.scale),
             slope_stride=_step(extra.slopes),
+            moments=moments,
         ),
     )
     return Description(problem, output, kept, mask_shape(unpooled.shape) if epilogue.mask else None, layer.plan)
@@ -123,37 +137,21 @@ def describe_pointwise_gradient(
         extras = extras._replace(keep=Keep.saved, kept=_layout(operands.weight, rank))
     if extra.scale and extra.scale.wide != extras.float_channels:
         raise TypeError("scale must have the dtype of the sums")
-    problem = Problem(
-        operands.dtype,
-        _layout(operands.input, rank),
-        Layout.of((output.shape[1], 1), (0, 0)),
-        _layout(output, rank),
+    problem = replace(
+        weightless(operands, output),
         bias_stride=int(channel_sums),
         activation=Activation[activation or "none"],
         extras=extras,
-        linear=not rank,
     )
-    return Description(problem, output if values else None, elementwise=True, channel_sums=channel_sums)
+    planner = partial(pointwise_plan, problem, float_input=False, channel_sums=channel_sums)
+    return Description(problem, output if values else None, planner=planner, channel_sums=channel_sums)
 
 
-def describe_norm(
-    operands: Operands, extra: ExtraOperands, on_gpu: bool, groups: int, epsilon: float, activation: str | None
-) -> Description:
-    """The input is dense, aligned and channels_last, and its channels fill whole vectors."""
+def weightless(operands: Operands, output: Operand) -> Problem:
+    """The problem of a pass that is no layer."""
     rank = len(operands.input.shape) - 2
-    output = dense(operands.input.shape, rank, True)
-    float_channels = any(vector and vector.wide for vector in (operands.bias, extra.scale))
-    problem = Problem(
-        operands.dtype,
-        _layout(operands.input, rank),
-        Layout.of((output.shape[1], 1), (0, 0)),
-        _layout(output, rank),
-        groups=groups,
-        bias_stride=_step(operands.bias),
-        activation=Activation[activation or "none"],
-        extras=Extras(float_channels=float_channels, scale_stride=_step(extra.scale)),
-    )
-    return Description(problem, output, norm_epsilon=epsilon)
+    nothing = Layout.of((output.shape[1], 1), (0, 0))
+    return Problem(operands.dtype, _layout(operands.input, rank), nothing, _layout(output, rank), linear=not rank)
 
 
 def describe_conv2d(
@@ -210,7 +208,7 @@ def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool)
     if not steps:
         return problem
     return replace(
-        problem, stride=_triple(steps.stride, 1), padding=_triple(steps.padding, 0), dilation=_triple(steps.dilation, 1)
+        problem, stride=triple(steps.stride, 1), padding=triple(steps.padding, 0), dilation=triple(steps.dilation, 1)
     )
 
 
@@ -226,7 +224,7 @@ def masked_shape(shape: Shape, mask: Shape | None) -> Shape:
 
 def _masked(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: bool) -> tuple[Operand, Extras]:
     rank = len(shape) - 2
-    output = dense(masked_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
+    output = extra.out or dense(masked_shape(shape, extra.mask and extra.mask.shape), rank, channels_last)
     if extra.residual and extra.residual.wide:
         raise TypeError("residual must have the gradient's dtype")
     return output, Extras(
@@ -246,8 +244,8 @@ def _layout(activation: Operand, rank: int) -> Layout:
     return Layout.of(shape, strides, aligned)
 
 
-def _triple(values: Shape, missing: int) -> Triple:
-    return Triple(*(missing, missing, *values)[-3:])
+def triple(values: Shape, missing: int) -> Triple:
+    return Triple(*(missing, missing, missing, *values)[-3:])
 
 
 def _step(vector: Operand | None) -> int:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 VECTOR_BYTES = 16
@@ -76,6 +77,12 @@ class Layout(NamedTuple):
         """The distance in elements from the first in memory to the last."""
         return sum((count - 1) * abs(step) for count, step in zip(self.size, self.stride, strict=True))
 
+    def folds(self, axes: str) -> bool:
+        """Whether these axes, outermost first, step through memory as one."""
+        used = [(getattr(self.size, axis), getattr(self.stride, axis)) for axis in axes]
+        used = [(size, stride) for size, stride in used if size > 1]
+        return all(outer == size * stride for (_, outer), (size, stride) in pairwise(used))
+
     def has_aligned_rows(self, dtype: Dtype) -> bool:
         """Whether every row's pixels are adjacent and start on a 16-byte boundary."""
         steps = (self.stride.n, self.stride.c, self.stride.z, self.stride.y)
@@ -140,6 +147,7 @@ class Extras(NamedTuple):
     kept: Layout | None = None
     scale_stride: int = 0
     slope_stride: int = 0
+    moments: bool = False  # for a norm after the layer. Only the tiled kernel has this
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def families(problem: Problem, machine: Machine) -> list[Family]:
     """The kernels of a family compete by their modelled time. A later family runs only what no earlier one can."""
     if _beyond_all(problem):
         return []
-    if problem.input_mask:
+    if _only_tiled(problem):
         return [(tiled.KERNEL,)] * machine.hopper
     if not machine.hopper:
         return [PORTABLE_KERNELS]
@@ -46,7 +46,7 @@ def candidates(problem: Problem, machine: Machine | None) -> Iterator[Plan]:
     if machine:
         for kernel in chain.from_iterable(families(problem, machine)):
             yield from kernel.plans(problem, machine)
-    if not problem.input_mask:
+    if not _only_tiled(problem):
         yield DirectPlan()
 
 
@@ -73,6 +73,10 @@ def why_direct(problem: Problem, machine: Machine | None) -> str:
     if machine.capability < math.least_capability:
         return f"{math.name} needs code for compute capability {math.least_capability / 10}"
     return "its epilogue, a sum's length or the filter's span is beyond the other kernels' limits"
+
+
+def _only_tiled(problem: Problem) -> bool:
+    return bool(problem.input_mask or problem.extras.moments)
 
 
 def _beyond_all(problem: Problem) -> str | None:

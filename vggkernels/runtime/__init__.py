@@ -2,7 +2,7 @@
 
 from vggkernels.runtime.cache import call, run
 from vggkernels.runtime.extension import _C, HAS_CUDA, machine_of
-from vggkernels.runtime.launch import CACHED_CALLS, distance
+from vggkernels.runtime.launch import CACHED_CALLS, allocate, distance, view
 from vggkernels.runtime.study import microbench, study_kernel
 from vggkernels.runtime.switches import choosing, observing, overlapped_launch, recording, rehearsing
 
@@ -10,6 +10,7 @@ __all__ = [
     "CACHED_CALLS",
     "HAS_CUDA",
     "_C",
+    "allocate",
     "call",
     "choosing",
     "distance",
@@ -21,4 +22,5 @@ __all__ = [
     "rehearsing",
     "run",
     "study_kernel",
+    "view",
 ]

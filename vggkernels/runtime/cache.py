@@ -24,7 +24,7 @@ _prepared: dict[Hashable, Prepared] = {}
 def _prepare(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], key: Hashable) -> Prepared:
     checked = read(tensors)
     device = tensors[0].device
-    prepared = Prepared(describe(*checked, device.type == "cuda", *options), device)
+    prepared = Prepared.of(describe(*checked, device.type == "cuda", *options), device, bool(checked[1].out))
     if not plans_anew():
         if len(_prepared) >= CACHED_CALLS:
             _prepared.clear()
@@ -51,15 +51,18 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
     if prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     if len(prepared.launches) != 1:
-        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0))[0]
+        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0, 0))[0]
         return output
     output = empty(input, *prepared.allocations[0])
     prepared.launches[0][0].start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
     return output
 
 
-def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers) -> Results:
-    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` holds all of `operands.NAMES`."""
+def run(
+    describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers, out: Tensor | None = None
+) -> Results:
+    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` and `out` follow `NAMES`."""
+    tensors = (*tensors, out)
     try:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         parts: list[Any] = [describe, options]
@@ -83,5 +86,6 @@ def run(describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], nu
         prepared = _prepare(describe, options, tensors, key)
     if this_thread.recorder:
         results: Results = this_thread.recorder.run(prepared, numbers, tensors, addresses)
-        return results
-    return prepared.run(numbers, tensors[0], addresses)
+    else:
+        results = prepared.run(numbers, tensors[0], addresses)
+    return results if out is None else (out, *results[1:])

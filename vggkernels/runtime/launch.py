@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vggkernels._torch import current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
-from vggkernels.planner import constraints
+from vggkernels._torch import alias, current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
+from vggkernels.planner import constraints, moments
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Operand, Shape, dense
 from vggkernels.planner.describe import Description, sums_of
 from vggkernels.planner.machine import Machine
@@ -19,7 +19,6 @@ from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Form, Keep, Problem
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.distance import DistanceProblem
-from vggkernels.planner.simt.norm import norm_plan
 from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.runtime.extension import _C, HOST, index_of, machine_of
 from vggkernels.runtime.switches import settings, this_thread
@@ -70,34 +69,39 @@ class Launch:
         )
 
 
-# Where a launch finds each operand: the call's seven tensors, its three results, the unfinished sums, or nowhere.
-X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(12)
+# Where a launch finds each operand: the call's eight tensors, its three results, the unfinished sums, or nowhere.
+X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, GIVEN_OUTPUT, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(13)
 
 
-class Prepared:
+class Prepared(NamedTuple):
     """A checked and planned call.
 
     `allocations` has the arguments of `empty`, or None, for each place from OUTPUT to SUMS. Each launch comes
     with the places of its input, weight, bias, output, scale, residual, slopes, kept tensor and mask.
     """
 
-    __slots__ = ("allocations", "launches")
+    allocations: Sequence[Any]
+    launches: Sequence[tuple[Launch, Sequence[int]]] = ()
 
-    def __init__(self, description: Description, device: torch.device) -> None:
+    @classmethod
+    def of(cls, description: Description, device: torch.device, given_output: bool) -> Prepared:
+        if description.problem.extras.moments:
+            description = moments.settled(description, machine_of(device), settings.chooser)
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
         launches, index = _launches(description, device), index_of(device)
-        results: list[Any] = [(description.output, dtype), (description.kept, dtype)]
+        results: list[Any] = [(None if given_output else description.output, dtype), (description.kept, dtype)]
         if description.channel_sums:
             results[1] = _flat(problem.output.size.c), torch.float32 if problem.extras.float_channels else dtype
         results.append((description.mask and dense(description.mask, 0, False), torch.uint8))
         results.append((_flat(launches[0].problem.output.elements) if len(launches) > 1 else None, torch.float32))
-        self.allocations: list[Any] = [result and (index, *result[:2], dtype) for result, dtype in results]
+        allocations = [each and (index, *each[:2], dtype) for each, dtype in results]
 
-        weight, output = (OUTPUT, WEIGHT) if problem.form is Form.weight_gradient else (WEIGHT, OUTPUT)
+        result = GIVEN_OUTPUT if given_output else OUTPUT
+        weight, output = (result, WEIGHT) if problem.form is Form.weight_gradient else (WEIGHT, result)
         bias, kept = KEPT if description.channel_sums else BIAS, WEIGHT if problem.extras.keep is Keep.saved else KEPT
         rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, MASK if description.mask else GIVEN_MASK)
         places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 5), (SUMS, *rest)]
-        self.launches = list(zip(launches, places, strict=False))
+        return cls(allocations, list(zip(launches, places, strict=False)))
 
     def run(self, numbers: Numbers, input: Tensor, addresses: Sequence[int]) -> Results:
         """`addresses` come in the order of `operands.NAMES`, aligned as they were when the call was planned."""
@@ -107,6 +111,23 @@ class Prepared:
             extras = (at[scale], at[residual], at[slopes], at[kept], at[mask], *numbers_for(output, numbers))
             launch.start(input, at[x], at[weight], at[bias], at[output], extras)
         return made[0], made[1], made[2]
+
+
+def allocate(like: Tensor, shape: Shape, strides: Shape) -> Tensor:
+    """An empty tensor for launches to fill. A replay can keep it among its temporaries."""
+    prepared = Prepared([(index_of(like.device), shape, strides, like.dtype), None, None, None])
+    if this_thread.recorder:
+        made: Tensor = this_thread.recorder.run(prepared, DEFAULT_NUMBERS, [like], [0])[0]
+        return made
+    return empty(like, *prepared.allocations[0])
+
+
+def view(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
+    """Other elements of the tensor's storage, from `offset` elements after its first. It costs a replay nothing."""
+    result = alias(tensor, shape, strides, offset)
+    if this_thread.recorder:
+        this_thread.recorder.note_view(result, tensor, offset)
+    return result
 
 
 def numbers_for(output: int, numbers: Numbers) -> Numbers:
@@ -124,11 +145,8 @@ def _launches(description: Description, device: torch.device) -> list[Launch]:
     if this_thread.notify:
         this_thread.notify(description, machine)
         return []
-    if description.norm_epsilon is not None:
-        return [Launch(norm_plan(problem, machine, description.norm_epsilon), problem, device)]
-    if description.elementwise:
-        plan = pointwise_plan(problem, machine, float_input=False, channel_sums=description.channel_sums)
-        return [Launch(plan, problem, device)]
+    if description.planner:
+        return [Launch(description.planner(machine), problem, device)]
     plan, sums = (settings.chooser(problem, machine), None) if settings.chooser else _pick(description, machine)
     if not sums:
         return [Launch(plan, problem, device)]

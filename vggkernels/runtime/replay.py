@@ -19,7 +19,7 @@ from vggkernels.runtime.segment import Planned, Segment
 
 MOST_RECORDINGS = 256
 # A segment frees nothing that it was given until its end. Once it has written this much, the host has time to spare.
-SEGMENT_BYTES = 128 << 20
+SEGMENT_BYTES = 64 << 20
 
 Outcome = tuple[list[Any], Any]  # tensors or None, and a note that holds no tensor
 
@@ -97,14 +97,14 @@ class _Recording:
 def _grouped(calls: Sequence[Any]) -> list[list[Any]]:
     """Each foreign call alone, and ours in segments."""
     groups: list[list[Any]] = []
-    room = 0
+    room = -1
     for call in calls:
-        if isinstance(call, Planned) and room > 0:
+        if isinstance(call, Planned) and call.written_bytes <= room:
             groups[-1].append(call)
         else:
             groups.append([call])
             room = SEGMENT_BYTES
-        room = room - call.written_bytes if isinstance(call, Planned) else 0
+        room = room - call.written_bytes if isinstance(call, Planned) else -1
     return groups
 
 
@@ -115,6 +115,7 @@ class _Recorder(TorchFunctionMode):
         self._inputs, self._later, self._calls = len(inputs), list[Any](), list[Any]()
         self._slots: Any = WeakIdKeyDictionary({each: slot for slot, each in enumerate(inputs) if each is not None})
         self._none = self._new_slot(None)
+        self._views: Any = WeakIdKeyDictionary()  # each one's slot, and its offset from there in elements
 
     def __enter__(self) -> _Recorder:
         switches.this_thread.recorder = self
@@ -132,8 +133,17 @@ class _Recorder(TorchFunctionMode):
     def run(self, prepared: Prepared, numbers: Numbers, tensors: Sequence[Any], addresses: Sequence[int]) -> Results:
         with _torch.without_torch_functions():
             made = prepared.run(numbers, tensors[0], addresses)
-        self._calls.append(Planned(prepared, numbers, list(map(self._slot_of, tensors)), self._new_slots(made)))
+        places = list(map(self._place_of, tensors))
+        offsets = [offset and offset * tensor.itemsize for (_, offset), tensor in zip(places, tensors, strict=True)]
+        self._calls.append(Planned(prepared, numbers, [slot for slot, _ in places], offsets, self._new_slots(made)))
         return made
+
+    def note_view(self, view: Tensor, source: Tensor, offset: int) -> None:
+        slot, earlier = self._place_of(source)
+        self._views[view] = slot, earlier + offset
+
+    def _place_of(self, tensor: Tensor | None) -> tuple[int, int]:
+        return self._views[tensor] if tensor is not None and tensor in self._views else (self._slot_of(tensor), 0)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         named, count = kwargs or {}, len(args)
@@ -154,6 +164,11 @@ class _Recorder(TorchFunctionMode):
         return slots
 
     def _slot_of(self, value: Any) -> int:
+        """A view gets a slot only when Python needs it as a tensor."""
+        if isinstance(value, Tensor) and value not in self._slots:
+            slot, offset = self._views[value]
+            geometry = map(self._new_slot, (value.shape, value.stride(), offset))
+            self._calls.append(_Foreign(_torch.alias, [slot, *geometry], self._new_slots([value])))
         if isinstance(value, Tensor):
             return int(self._slots[value])
         assert not _holds_tensor(value), "it would be kept as a constant"

@@ -26,6 +26,7 @@ class Planned(NamedTuple):
     prepared: Prepared
     numbers: Numbers
     reads: Sequence[int]
+    offsets: Sequence[int]  # in bytes, of each operand from its slot's first element
     writes: Sequence[int | None]
 
     @property
@@ -46,17 +47,23 @@ class Segment:
         inputs = dict.fromkeys(slot for call in calls for slot in call.reads if slot not in made)
         self._slots = [*inputs, *(slot for slot, _ in self._outputs)]
         self._launches = [launch for call in calls for launch, _ in call.prepared.launches]
-        self._device, arena = self._launches[0].device, _Arena()
+        self._device, arena = (
+            self._launches[0].device if self._launches else calls[0].prepared.allocations[0][0],
+            _Arena(),
+        )
         places: dict[Any, Place] = {slot: (index, 0) for index, slot in enumerate(self._slots, start=ARENA + 1)}
         last_use = {slot: index for index, call in enumerate(calls) for slot in (*call.writes, *call.reads)}
         steps = []
-        for index, (prepared, numbers, reads, writes) in enumerate(calls):
+        for index, (prepared, numbers, reads, offsets, writes) in enumerate(calls):
             results = [
                 places.get(slot) or arena.take(allocation and _bytes(allocation))
                 for slot, allocation in zip((*writes, None), prepared.allocations, strict=True)
             ]
             places |= {slot: place for slot, place in zip(writes, results, strict=False) if slot is not None}
-            at = [*map(places.__getitem__, reads), *results, (NOTHING, 0)]
+            operands_at = [
+                (places[slot][0], places[slot][1] + offset) for slot, offset in zip(reads, offsets, strict=True)
+            ]
+            at = [*operands_at, *results, (NOTHING, 0)]
             for launch, operands in prepared.launches:
                 workspace = arena.take(launch.workspace_bytes)
                 steps.append(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vggkernels import runtime
 from vggkernels.compiler.observer import Event, Left, Running, observing
+from vggkernels.ops.passes import JoinPass
 from vggkernels.runtime import timing
 
 
@@ -44,10 +45,12 @@ def _timed(event: Running, images: Tensor) -> LayerRow:
     theirs = [each.contiguous(memory_format=layout) if each is not None and each.dim() == 4 else each for each in ours]
     with runtime.recording() as plans:
         step.run(ours)
+    shape = "×".join(map(str, ours[0].shape))
+    if isinstance(step, JoinPass) and not plans:
+        return LayerRow(step.name, step.parts[0], shape, kernel="none")
     step.reference(theirs)
     timer: Any = timing.gpu_timer if images.is_cuda else timing.wall_timer
     timers = [timer(lambda *operands: step.run(operands), [ours]), timer(lambda *each: step.reference(each), [theirs])]
     times = timing.race(dict(enumerate(timers)))
     kernel = " + ".join(plan.kernel for plan in plans) or "distance"
-    shape = "×".join(map(str, ours[0].shape))
     return LayerRow(step.name, ", ".join(step.parts), shape, kernel, times[0].median_us, times[1].median_us)

@@ -43,7 +43,7 @@ def _layer_lines(result: Result) -> list[str]:
             times = [*map(text.microseconds, (layer.ours_us, layer.pytorch_us))]
             ratio = text.ratio(layer.pytorch_us / layer.ours_us)
             rows.append([layer.name, layer.input, layer.fused, layer.kernel, *times, ratio])
-        else:
+        elif layer.why_left:
             left[layer.why_left].append(layer.name)
     header = ["layer, forward", "input", "fused", "kernel", "ours µs", "eager µs", "speed-up"]
     lines = text.columns([header, *rows], text_columns=4) if rows else []

@@ -20,7 +20,7 @@ from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Plan, Settings, ceil_div, round_up
 from vggkernels.planner.problem import Form, Problem
-from vggkernels.planner.sm90.tiled.loading import folds, tma_reads
+from vggkernels.planner.sm90.tiled.loading import tma_reads
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES, Pipeline, check_stages
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 
@@ -147,7 +147,7 @@ def weight_gradient_plans(problem: Problem, machine: Machine) -> Iterator[Weight
         yield from _plans(
             problem, machine, 3, 3, True, round_up(ceil_div(height, ceil_div(height, MOST_TILE_ROWS)), TILE_GRAIN)
         )
-    if folds(problem.output, "nzyx"):
+    if problem.output.folds("nzyx"):
         for warpgroups in WARPGROUP_SHAPES:
             yield from _plans(problem, machine, *warpgroups, tile_rows=0)
 
@@ -167,7 +167,7 @@ def _plans(
     else:
         loads, rows = ceil_div(size.n * size.pixels.volume, RUN_PIXELS), (output_units + input_units) * RUN_PIXELS
     overhangs = tile_rows > 0 and bool(size.y % TILE_GRAIN or size.x % TILE_WIDTH)
-    in_place = weight.has_vectors(problem.dtype) and folds(weight, "zyx") and not overhangs
+    in_place = weight.has_vectors(problem.dtype) and weight.folds("zyx") and not overhangs
     slot_bytes = round_up(rows * ROW_BYTES, SWIZZLE_BYTES)
     for splits in _split_counts(jobs, loads, ceil_div(_steps(problem, tile_rows), MAX_STEPS), machine):
         pipeline = Pipeline(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from enum import Enum
-from itertools import pairwise
 from math import gcd
 from typing import NamedTuple
 
@@ -89,19 +88,12 @@ def tma_reads(layout: Layout, problem: Problem) -> bool:
     return whole and layout.has_vectors(problem.dtype) and in_tma_range(layout, problem)
 
 
-def folds(layout: Layout, axes: str) -> bool:
-    """Whether these axes, outermost first, step through memory as one."""
-    used = [(getattr(layout.size, axis), getattr(layout.stride, axis)) for axis in axes]
-    used = [(size, stride) for size, stride in used if size > 1]
-    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(used))
-
-
 def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, bool]]:
     """For each way to load the weights: whether they are packed first, and whether their rows run along the outputs."""
     weight = problem.weight
     size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (weight.size, weight.stride))
     swapped = weight._replace(size=size, stride=stride)
-    in_place = loader is not Loader.gather and folds(weight, "zyx")
+    in_place = loader is not Loader.gather and weight.folds("zyx")
     if in_place and tma_reads(weight, problem):
         yield False, False
         return
@@ -109,7 +101,7 @@ def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, boo
         yield False, True
         if weight.size.c > Math.fp16.chunk_channels // 2:  # otherwise packing halves the products
             return
-    if folds(weight, "zy"):
+    if weight.folds("zy"):
         yield True, False
 
 
@@ -140,7 +132,7 @@ def _box_loadings(problem: Problem) -> Iterator[Loading]:
         yield from _loadings(problem, Loader.gather, MANY_WARPS)
     elif tma_reads(problem.input, problem):
         yield from _loadings(problem, Loader.tma, FEW_WARPS)
-    elif folds(problem.input, "zy"):
+    elif problem.input.folds("zy"):
         yield from _loadings(problem, Loader.tma, FEW_WARPS, pack_input=True)
         if not is_flat(problem):
             return
@@ -166,5 +158,5 @@ def loadings(problem: Problem) -> Iterator[Loading]:
         yield from _box_loadings(problem)
     if problem.pool == 1 and not problem.linear and unfolding(problem):
         in_place = tma_reads(problem.input, problem)
-        if in_place or folds(problem.input, "zy"):
+        if in_place or problem.input.folds("zy"):
             yield from _loadings(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)

@@ -141,8 +141,17 @@ class _Launches:
             for tiling in tilings[2 if schedule is Schedule.cooperative_pixels else 1]:
                 jobs = tiling.tiles.volume * channel_blocks
                 for ranks, most in concurrent.items():
+                    if problem.extras.moments and not self._leaves_moments(tiling, ranks):
+                        continue
                     if jobs * ranks <= MAX_COUNT and (jobs * ranks <= most or ranks < 2 * self.least_ranks):
                         yield schedule, tiling, jobs, ranks
+
+    def _leaves_moments(self, tiling: Tiling, ranks: int) -> bool:
+        """The packed store does, if no tile has pixels of two images and the activation is a floor."""
+        apart = self.problem.output.size.n == 1 or (tiling.tile.n == 1 and tiling.style != "run")
+        return (
+            apart and ranks == 1 and self.problem.activation.is_floor and self.lone_stores[tiling.style] is Store.packed
+        )
 
     def rough(self, spread: Spread) -> float:
         schedule, tiling, jobs, ranks = spread

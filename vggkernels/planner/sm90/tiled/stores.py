@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum
 
 from vggkernels.planner.problem import VECTOR_BYTES, Form, Keep, Mask, Problem
-from vggkernels.planner.sm90.tiled.loading import folds, in_tma_range
+from vggkernels.planner.sm90.tiled.loading import in_tma_range
 
 MAX_GENERAL_SPAN = 2**32  # elements: the general store's offsets have 32 bits
 
@@ -32,7 +32,7 @@ def _activates_late(problem: Problem, ranks: int) -> bool:
 def general_store(problem: Problem, ranks: int) -> bool:
     extras = problem.extras
     more_tensors = extras.residual is not None or extras.keep is not Keep.nothing or extras.mask is not Mask.none
-    return more_tensors or extras.wide or (problem.pool > 1 and _activates_late(problem, ranks))
+    return more_tensors or extras.wide or extras.moments or (problem.pool > 1 and _activates_late(problem, ranks))
 
 
 def _copyable(problem: Problem) -> bool:
@@ -48,7 +48,7 @@ def plane_grain(problem: Problem) -> int:
 def _packable(problem: Problem) -> bool:
     extras = problem.extras
     dense = all(
-        layout.has_vectors(problem.dtype) and folds(layout, "nzyxc")
+        layout.has_vectors(problem.dtype) and layout.folds("nzyx")
         for layout in (problem.output, extras.kept, extras.residual)
         if layout
     )
@@ -62,7 +62,7 @@ def lone_store(problem: Problem, style: str) -> Store:
     """Where no cluster divides the sums."""
     if general_store(problem, 1):
         return Store.packed if _packable(problem) else Store.general
-    one_row = folds(problem.output, "nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
+    one_row = problem.output.folds("nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
     if _copyable(problem) and problem.output.has_vectors(problem.dtype) and (style != "run" or one_row):
         return Store.tma_rows
     return Store.tma_planes if style == "wide" and plane_grain(problem) else Store.plain

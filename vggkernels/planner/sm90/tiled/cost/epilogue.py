@@ -17,7 +17,7 @@ BUNDLE = 16  # as in csrc/sm90/store_packed.cuh
 SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
 # In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
-PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
+PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask, a residual and the moments
 SCATTERED_RESIDUAL = 2.5  # times as long, if it comes element by element and nothing prefetches it
 
 
@@ -76,7 +76,7 @@ def _packed_batches(work: Work) -> float:
     bundles = ceil_div(work.plan.tiling.part.volume // problem.pool**2, GROUP_WARPS * BUNDLE)
     pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
     vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
-    tensors = (extras.mask is not Mask.none) + (extras.residual is not None)
+    tensors = (extras.mask is not Mask.none) + (extras.residual is not None) + extras.moments
     return bundles * vectors / WARP / STORE_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 
 

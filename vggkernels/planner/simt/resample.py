@@ -1,0 +1,122 @@
+"""Describe and plan padding, interpolation, pools and pixel shuffles. csrc/simt/plans.h says what the fields mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+from vggkernels.planner.arguments import ExtraOperands, Margin, Operands, Shape
+from vggkernels.planner.describe import Description, triple, weightless
+from vggkernels.planner.limits import MAX_COUNT
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Plan, ceil_div
+from vggkernels.planner.problem import Layout, Problem
+from vggkernels.planner.simt.rows import RowGrid, has_vectors, pieces_of, row_grid, wave_of
+
+MEAN_COLUMNS = (32, 16, 8, 4, 2)  # vectors of one block. Two still fill a sector of DRAM
+
+
+class Method(Enum):
+    constant = 0
+    reflect = 1
+    replicate = 2
+    circular = 3
+    nearest = 4
+    nearest_exact = 5
+    linear = 6
+    linear_aligned = 7
+    max = 8
+    mean = 9
+    mean_inside = 10
+    adaptive_max = 11
+    adaptive_mean = 12
+    shuffle = 13
+    unshuffle = 14
+
+
+INTERPOLATIONS = (Method.nearest, Method.nearest_exact, Method.linear, Method.linear_aligned)
+
+
+class Resampling(NamedTuple):
+    """Each tuple has an item for each axis of the image, or none."""
+
+    method: Method
+    sides: Shape = ()  # of the output, where they do not follow from the input's. A mean without them drops them
+    stride: Shape = ()  # of a pool, or the factor of an interpolation or a shuffle
+    taps: Shape = ()
+    margins: tuple[Margin, ...] = ()
+    dilation: Shape = ()
+    ceil_mode: bool = False
+    value: float = 0.0
+
+    def shape(self, input: Shape) -> Shape:
+        images, channels, *sides = input
+        if self.sides or self.method is Method.adaptive_mean:
+            return images, channels, *self.sides
+        if self.taps:
+            return images, channels, *map(self._windows, sides, self.taps, self.stride, self.margins, self.dilation)
+        if self.margins:
+            return images, channels, *(side + sum(margin) for side, margin in zip(sides, self.margins, strict=True))
+        area = self.stride[-1] ** 2
+        if self.method is Method.unshuffle:
+            return images, channels * area, *(side // self.stride[-1] for side in sides)
+        enlarged = (side * factor for side, factor in zip(sides, self.stride, strict=True))
+        return images, channels // area if self.method is Method.shuffle else channels, *enlarged
+
+    def _windows(self, side: int, taps: int, stride: int, margin: Margin, dilation: int) -> int:
+        """With `ceil_mode`, the last window must still start inside the image."""
+        room = side + sum(margin) - (taps - 1) * dilation - 1
+        count = (ceil_div(room, stride) if self.ceil_mode else room // stride) + 1
+        return count - ((count - 1) * stride >= side + margin.before)
+
+    def check(self, input: Shape) -> None:
+        """What PyTorch asks of an image's size. A graph that was captured for all sizes may not have asked."""
+        sides = input[2:]
+        spare = {Method.reflect: 1, Method.circular: 0}.get(self.method)
+        narrow = spare is not None and any(
+            max(each) + spare > side for each, side in zip(self.margins, sides, strict=True)
+        )
+        ragged = self.method is Method.unshuffle and any(side % self.stride[-1] for side in sides)
+        if narrow or ragged or min(self.shape(input)) < 1:
+            raise ValueError(f"an input of shape {input} is too small for {self.method.name}, or does not divide")
+
+
+@dataclass(frozen=True)
+class ResamplePlan(Plan):
+    method: Method
+    grid: RowGrid
+    value: float
+    kernel = "resample"
+
+    def __str__(self) -> str:
+        return f"resample ({'image mean' if self.grid.chunks else self.method.name.replace('_', ' ')})"
+
+
+def describe_resampling(operands: Operands, extra: ExtraOperands, on_gpu: bool, how: Resampling) -> Description:
+    """Channels are adjacent in the input and in the output, which the caller brings."""
+    assert extra.out
+    how.check(operands.input.shape)
+    problem = replace(
+        weightless(operands, extra.out),
+        output=Layout.of(*extra.out[:3]),
+        weight=Layout.of((1, 1, *how.taps), (0, 0, *how.taps)),
+        stride=triple(how.stride, 1),
+        padding=triple(tuple(margin.before for margin in how.margins), 0),
+        dilation=triple(how.dilation, 1),
+    )
+    sides = zip(problem.input.size.pixels, problem.output.size.pixels, strict=True)
+    products = [inputs * (outputs + 1) for inputs, outputs in sides if how.sides]
+    if max(problem.output.size.pixels.volume * pieces_of(problem, has_vectors(problem)), *products, 0) > MAX_COUNT:
+        raise ValueError(f"an image of shape {extra.out.shape[1:]} is too large for 32-bit indices")
+    return Description(problem, extra.out, planner=partial(_plan, problem, how))
+
+
+def _plan(problem: Problem, how: Resampling, machine: Machine | None) -> ResamplePlan:
+    grid = RowGrid(has_vectors(problem))
+    if how.method is Method.adaptive_mean and problem.output.size.pixels.volume == 1 and problem.input.folds("zyx"):
+        pieces = problem.input.size.n * pieces_of(problem, grid.vectors)
+        filling = (columns for columns in MEAN_COLUMNS if pieces // columns >= wave_of(machine))
+        grid = row_grid(problem, next(filling, MEAN_COLUMNS[-1]))
+    return ResamplePlan(how.method, grid, how.value)
