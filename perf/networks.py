@@ -15,14 +15,17 @@ from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
-OTHERS = ("resnet50", "mobilenet_v2", "densenet121", "convnext_tiny")
+OTHERS = ("efficientnet_b0", "mobilenet_v2", "resnet50", "densenet121")
 RUNS = (
+    "autoencoder_kl --size 1024 --precision bf16",
+    "wan_decoder --size 640 --precision bf16",
+    "unet2d --batch 8 --size 256 --precision fp16",
+    "convnext_tiny --batch 128 --precision bf16 --layout NHWC",
+    *(f"{name} --batch 128 --precision fp16 --layout NHWC --no-compile" for name in OTHERS),
     "vgg16 --batch 16",
     "vgg16 --batch 16 --precision fp16 --layout NHWC",
     "vgg16 --batch 32 --precision bf16 --layout NHWC --backward",
     "lpips --batch 8 --size 256 --backward",
-    "autoencoder_kl --size 1024 --precision bf16",
-    *(f"{name} --batch 32 --precision fp16 --layout NHWC --no-compile" for name in OTHERS),
 )
 
 
@@ -35,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     require_stores([path], Content(Kind.NETWORKS, environment.gpu))
     network.add_options(each := Parser())
     requests = [network.request_from(each.parse_args(run.split())) for run in RUNS]
-    results = [network.measure(request, say) for request in requests]
+    results = [network.measure(request, say, each_layer=False) for request in requests]
     faults = [network_table.title(result.request) for result in results if not result.agrees]
     tables = "\n\n".join(map(network_table.terminal_text, results))
     return command.keep(tables, network.NETWORKS, network.Networks(today(), results), path, faults)

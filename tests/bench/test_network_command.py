@@ -1,4 +1,4 @@
-"""`python -m vggkernels network`, and the example."""
+"""`python -m vggkernels network`, and the examples."""
 
 import csv
 import json
@@ -72,12 +72,28 @@ def test_a_wrong_result_fails(monkeypatch, capsys):
         ("vgg16 --seconds nan", "--seconds must be positive"),
         ("vgg16 --size 1", "cannot take 1 images of size 1"),
         ("vgg16 --precision fp8", "--precision"),
+        ("vgg16 --shape 3x0", "--shape"),
+        ("no_such_module:net", "cannot make a model from 'no_such_module:net': ModuleNotFoundError"),
+        ("torch.nn:Conv2d", "TypeError"),
+        ("builtins:dict", "gives a dict"),
+        ("vgg16 --shape 4,8,8", "cannot take 1 images of size 4×8×8"),
         ("vgg16 --json /", "cannot write"),
     ],
 )
 def test_bad_requests(arguments, cause, capsys):
     assert cli.main(["network", *arguments.split()]) == 2
     assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["build", "MODEL"])
+def test_a_users_own_model(name, monkeypatch, tmp_path, capsys):
+    layers = "nn.Conv3d(4, 8, 1), nn.GroupNorm(2, 8), nn.AvgPool3d(2)"
+    (tmp_path / "Own.py").write_text(f"from torch import nn\nbuild = lambda: nn.Sequential({layers})\nMODEL = build()")
+    monkeypatch.syspath_prepend(tmp_path)
+    with policy.taking_everything():
+        assert cli.main(["network", f"Own:{name}", *QUICK, "--shape", "4x2x6x6", "--layout", "NHWC"]) == 0
+    out = capsys.readouterr().out
+    assert all(words in out for words in (f"Own:{name}, batch 1, 4×2×6×6", "GroupNorm", "avg_pool3d"))
 
 
 def test_without_torchvision(monkeypatch, capsys):
@@ -92,4 +108,16 @@ def test_the_example_lowers_its_loss(monkeypatch, tmp_path, capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "perceptual.py"))
     first, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
     assert last < first / 2
+    assert output.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("ignore:vk.accelerate has left every layer")
+def test_the_example_decodes_a_latent(monkeypatch, tmp_path, capsys):
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    pytest.importorskip("diffusers").AutoencoderKL(**blocks, block_out_channels=(32, 32)).save_pretrained(tmp_path)
+    output = tmp_path / "decoded.png"
+    monkeypatch.setattr(sys, "argv", ["decode.py", "--model", str(tmp_path), "--size", "16", "--output", str(output)])
+    with torch.enable_grad(), policy.taking_everything():
+        runpy.run_path(str(Path(__file__).parents[2] / "examples" / "decode.py"))
+    assert float(re.search(r"differ by (\S+)", capsys.readouterr().out)[1]) < 2
     assert output.read_bytes().startswith(b"\x89PNG")

@@ -130,6 +130,7 @@ def test_a_changed_measurement_changes_the_text_and_the_verdict(invented, tmp_pa
         ("h100-ladder.json", "median_us", ["hierarchy-h100.png", "ladder-h100.png"]),
         ("h100-validation.json", "dram_read_bytes", ["model-dram-h100.png"]),
         ("h100-layers.json", "median_us", ["layers-h100.png"]),
+        ("h100-networks.json", "burst_us", ["networks-h100.png"]),
     ],
 )
 def test_one_changed_figure_makes_its_pictures_stale(name, member, pictures, tmp_path):

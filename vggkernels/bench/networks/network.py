@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -48,9 +49,18 @@ class Request:
     compile: bool
     seconds: float
     seed: int
+    shape: tuple[int, ...] | None = None  # of one input, in place of a square image
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return self.batch, *(self.shape or models.image_shape(self.name, self.size))
+
+    @property
+    def sides(self) -> str:
+        return "×".join(map(str, self.shape or (self.size, self.size)))
 
     def __str__(self) -> str:
-        return f"{self.name} at batch {self.batch} and size {self.size}"
+        return f"{self.name} at batch {self.batch} and size {self.sides if self.shape else self.size}"
 
 
 @dataclass(frozen=True)
@@ -88,12 +98,14 @@ NETWORKS = Format("vggkernels-networks", 1, "networks", Networks)
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(layers=None)
-    explanation = "a classification model of torchvision, such as vgg16 or resnet50; lpips; or autoencoder_kl"
+    explanation = "a classification model of torchvision, such as vgg16; lpips, autoencoder_kl, wan_decoder or unet2d; "
+    explanation += "or the import path of your own model, or of a function or class that makes it: package.module:name"
     parser.add_argument("name", help=explanation)
     parser.add_argument("-b", "--batch", type=options.whole_number, default=1, metavar="N", help="(default: 1)")
     parser.add_argument(
         "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
     )
+    parser.add_argument("--shape", type=_shape, help="of one input that is no square image, such as 4x64x64")
     explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers (default: tf32)"
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
     parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
@@ -103,17 +115,26 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     options.add_seed_option(parser)
 
 
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"0*[1-9]\d{0,8}([x×,]0*[1-9]\d{0,8}){0,3}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one to four positive numbers, such as 4x64x64")
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
 def request_from(given: argparse.Namespace) -> Request:
     for name in ("batch", "size", "seconds"):
         if not 0 < getattr(given, name) < 2**31:
             raise StudyError(f"--{name} must be positive and under 2^31, not {getattr(given, name)}")
-    if given.name.lower() not in (names := models.names()):
-        raise StudyError(f"unknown network {given.name!r}: choose from {', '.join(names)}")
+    name = given.name if models.is_path(given.name) else given.name.lower()
+    if not models.is_path(name) and name not in (names := models.names()):
+        raise StudyError(
+            f"unknown network {given.name!r}: give an import path as package.module:name, or one of {', '.join(names)}"
+        )
     shape = (given.batch, given.size, given.precision, given.layout)
-    return Request(given.name.lower(), *shape, given.backward, not given.no_compile, given.seconds, given.seed)
+    return Request(name, *shape, given.backward, not given.no_compile, given.seconds, given.seed, given.shape)
 
 
-def measure(request: Request, say: Callable[[str], None]) -> Result:
+def measure(request: Request, say: Callable[[str], None], each_layer: bool = True) -> Result:
     """Convolutions are autotuned, as a user who cares for speed would have them."""
     device = hardware.device()
     if device.type == "cpu":
@@ -134,41 +155,49 @@ def measure(request: Request, say: Callable[[str], None]) -> Result:
                 if module is not None
             }
             contenders = _race(steps, images, exact, request.seconds, say)
-            say("Timing each layer")
-            layers = layer_rows(modules[ACCELERATED], images)
+            layers = []
+            if each_layer:
+                say("Timing each layer")
+                layers = layer_rows(modules[ACCELERATED], images)
     return Result(request, hardware.environment(device), contenders, layers)
 
 
 def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
-    """The model with random weights, its inputs, and its float64 result for the first few images."""
+    """The model, its inputs, and its float64 result for the first few images."""
     torch.manual_seed(request.seed)
     dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
-    layout = torch.channels_last if request.layout == "NHWC" else torch.contiguous_format
-    model = models.build(request.name).to(device, dtype, memory_format=layout)
-    shape = (request.batch, 3, request.size, request.size)
+    model, shape = models.build(request.name).to(device), request.input_shape
+
+    def placed(tensor: Tensor) -> Tensor:
+        layouts = {4: torch.channels_last, 5: torch.channels_last_3d} if request.layout == "NHWC" else {}
+        return tensor.to(memory_format=layouts.get(tensor.dim(), torch.preserve_format))
+
     try:
         with allocating(request):
             if device.type == "cpu":  # the host's kernel may kill a process where a GPU would refuse an allocation
                 require_room(request, _bytes_needed(model, request, shape), device)
-            images = tuple(torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(count))
+            images = tuple(placed(torch.randn(shape, device=device).to(dtype)) for _ in range(count))
+            if not models.is_path(request.name):
+                models.calibrate(model, (max(request.batch, CHECKED_IMAGES), *shape[1:]), device)
+            for tensor in (*model.to(dtype).parameters(), *model.buffers()):
+                tensor.data = placed(tensor.data)
             few = (each[:CHECKED_IMAGES].double() for each in images)
             exact = models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
         return model, images, exact
-    except (RuntimeError, AssertionError) as error:  # torchvision asserts an image's size
-        raise StudyError(
-            f"{request.name} cannot take {request.batch} images of size {request.size}: {error}"
-        ) from error
+    except (RuntimeError, AssertionError, TypeError, ValueError) as error:  # torchvision asserts an image's size
+        size = request.sides if request.shape else request.size
+        raise StudyError(f"{request.name} cannot take {request.batch} images of size {size}: {error}") from error
 
 
 def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:
     """An estimate from a pass over shapes alone. A backward pass keeps every activation, and a forward pass a few."""
     dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
-    sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta")
+    sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta", dtype)
     for layer in outline.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
+        if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
             layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
     # The real pass words a refused shape better, and some models cannot run on shapes alone.
-    with torch.no_grad(), suppress(RuntimeError, AssertionError):
+    with torch.no_grad(), suppress(RuntimeError, AssertionError, TypeError, ValueError):
         outline(*[torch.empty(shape, dtype=dtype, device="meta")] * count)
     activations = sizes[0] + (2 * sum(sizes) if request.backward else 3 * max(sizes))
     weights = sum(weight.numel() for weight in model.parameters())

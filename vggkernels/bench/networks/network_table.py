@@ -10,7 +10,7 @@ from vggkernels.bench.outputs import text
 
 
 def title(request: Request) -> str:
-    images = f"batch {request.batch}, {request.size}×{request.size}"
+    images = f"batch {request.batch}, {request.sides}"
     work = "forward and backward" if request.backward else "forward"
     return f"{request.name}, {images}, {request.precision} {request.layout}, {work}"
 

@@ -41,6 +41,7 @@ PICTURES: dict[str, tuple[str, Callable[[Evidence], Figure]]] = {
     "model-time-h100.png": ("Predicted against measured time", pictures.predicted_times),
     "model-dram-h100.png": ("Predicted against measured DRAM reads", pictures.predicted_reads),
     "layers-h100.png": ("Speed-up over cuDNN on each layer", real_work.distribution),
+    "networks-h100.png": ("Speed-up over eager PyTorch on whole networks", real_work.network_chart),
 }
 
 

@@ -1,18 +1,20 @@
-"""The tables and the picture of real layers and whole networks."""
+"""The tables and the pictures of real layers and whole networks."""
 
 from __future__ import annotations
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, NullLocator
 
 from vggkernels.bench.measuring.survey import by_mode, each_layer, summary
-from vggkernels.bench.networks import network_table
+from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs import text
 from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
 from vggkernels.study.report.evidence import Evidence
 
 TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32)
+BAR = 0.4  # of the distance between two networks
 
 
 def layer_summary(evidence: Evidence) -> str:
@@ -51,6 +53,26 @@ def network_headline(evidence: Evidence) -> str:
         ratios += [text.ABSENT] * (not result.request.compile)
         rows.append([network_table.title(result.request), text.microseconds(ours.burst_us), *ratios])
     return text.markdown(["Network", "vk.accelerate, µs", "Against eager", "Against torch.compile"], rows)
+
+
+def network_chart(evidence: Evidence) -> Figure:
+    results = evidence.networks().results
+    figure = new_figure(10, 1.6 + 0.5 * len(results), "Whole networks: speed-up over eager PyTorch")
+    axes = figure.subplots()
+    colors = dict(zip((network.ACCELERATED, network.COMPILED), PALETTE, strict=False))
+    for row, (eager, *others) in enumerate(result.contenders for result in results):
+        for each in others:
+            place, ratio = row + BAR * (list(colors).index(each.name) - 0.5), eager.burst_us / each.burst_us
+            axes.bar_label(
+                axes.barh(place, ratio, BAR, color=colors[each.name]), [text.ratio(ratio)], padding=3, size=8
+            )
+    axes.set_yticks(range(len(results)), [network_table.title(result.request) for result in results])
+    axes.set(xlabel="Eager PyTorch's time over the contender's", ylim=(len(results) - 0.5, -0.5))
+    axes.axvline(1, color=INK, linewidth=1)
+    axes.spines[["top", "right"]].set_visible(False)
+    legend = [Patch(color=color, label=name) for name, color in colors.items()]
+    finish(figure, legend, f"Wall-clock time of a burst. A missing bar was not measured.\n{results[0].environment}.")
+    return figure
 
 
 def networks(evidence: Evidence) -> str:
