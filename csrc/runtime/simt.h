@@ -33,7 +33,7 @@ inline void read(py::handle from, RowGrid& to) {
 }
 
 inline void read(py::handle from, NormPlan& to) {
-  VK_READ(grid), VK_READ(normalises), VK_READ(float_shift), VK_READ(epsilon), VK_READ(given_moments);
+  VK_READ(grid), VK_READ(momentum), VK_READ(float_shift), VK_READ(epsilon), VK_READ(given_moments);
   VK_READ(scale_image_stride), VK_READ(bias_image_stride);
 }
 
@@ -50,6 +50,8 @@ inline void bind(py::module_& module) {
   });
   module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
   module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);
+  module.def("statistics", planned_launcher<NormPlan, run_statistics>);
+  module.def("norm_gradient", planned_launcher<NormPlan, run_norm_gradient>);
   module.def("norm", planned_launcher<NormPlan, run_norm>);
   module.def("channel_norm", planned_launcher<ChannelNormPlan, run_channel_norm>);
   module.def("resample", planned_launcher<ResamplePlan, run_resample>);

@@ -57,14 +57,14 @@ struct RowGrid {
   int columns, lanes, slabs, chunks;
 };
 
-// Scale, bias, residual and activation, after GroupNorm or on their own. Before all that, beta times a shift is added.
-// The shift has a value for each image and channel, the layout of the problem's weight, and the slopes' address.
+// The three launches of GroupNorm: its statistics, its pass, which also runs without them, and its gradient. norm.h
+// says where their operands lie. BatchNorm is one image with a group for each channel.
 struct NormPlan {
   RowGrid grid;
-  bool normalises, float_shift;
-  double epsilon;
-  int given_moments;                              // rows for each image, from the layer that wrote the input; or 0
+  bool float_shift;
   int64_t scale_image_stride, bias_image_stride;  // 0 where all images share them
+  double epsilon, momentum;
+  int given_moments;  // rows for each image, from the layer that wrote the input; or 0
 };
 
 // Divides each pixel by max(sqrt(share * sum of squares + epsilon), floor), after centring it or not.
@@ -102,6 +102,8 @@ struct ResamplePlan {
 void run_direct(const Problem& problem, const Call& call);
 void run_direct_pointwise(const DirectPointwisePlan& plan, const Problem& problem, const Call& call);
 void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call& call);
+void run_statistics(const NormPlan& plan, const Problem& problem, const Call& call);
+void run_norm_gradient(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_norm(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
 void run_resample(const ResamplePlan& plan, const Problem& problem, const Call& call);

@@ -68,10 +68,16 @@ struct RowWalk : Phases {
   }
   VK_PORTABLE int64_t step() const { return int64_t{grid.chunks} * grid.lanes * kInFlight; }
 
+  // The first pixel of the thread's last round, or -1 if it has none.
+  VK_PORTABLE int64_t last_round(const Place& at) const {
+    return at.pixel < pixels ? pixels - 1 - (pixels - 1 - at.pixel) % step() : -1;
+  }
+
   // Returns how many of the pixels lie in the image. The others repeat the first.
-  VK_PORTABLE int load(Values (&values)[kInFlight], const Rows<T, kWidth>& rows, const Place& at, int64_t pixel) const {
+  template <int kCount>
+  VK_PORTABLE int load(Values (&values)[kCount], const Rows<T, kWidth>& rows, const Place& at, int64_t pixel) const {
     int count = 0;
-    VK_EACH(i, kInFlight) {
+    VK_EACH(i, kCount) {
       const bool inside = pixel + i * grid.lanes < pixels;
       values[i] = rows.at(at.image, pixel + inside * i * grid.lanes, at.channel);
       count += inside;

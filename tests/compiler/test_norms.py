@@ -1,5 +1,7 @@
 """Norms under `vk.accelerate`, and the idle operations around them."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import nn
 
 import vggkernels as vk
 from vggkernels.compiler import policy
-from vggkernels.ops.passes import NormPass
+from vggkernels.ops.norm_pass import NormPass
 
 
 def norms(steps):
@@ -105,9 +107,14 @@ def test_a_channels_last_model_at_several_sizes(device):
         check(model, images(*shape, device=device).contiguous(memory_format=torch.channels_last), fast=fast)
 
 
-def test_a_norm_that_needs_a_gradient_stays_with_pytorch(device):
-    model = written(CASES["blocks"][0], device)
-    assert not norms(check(model, images(2, WIDTH, 6, 5, device=device, grad=True)))
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(device, name):
+    """A norm stays with PyTorch if it is over the channels, or if its input is edited later."""
+    body, expected = CASES[name]
+    model, x = written(body, device).requires_grad_(), images(2, WIDTH, 6, 5, device=device, grad=name != "first")
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone) if "edited" in name else nullcontext():
+        steps = check(model, x)
+    assert norms(steps) == [parts for parts in expected if parts[0] not in (*LAYER, *RMS) and "edited" not in name]
 
 
 def test_a_frozen_norm_before_a_trained_layer(device):

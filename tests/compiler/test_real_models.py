@@ -152,7 +152,7 @@ def test_on_hopper_the_error_is_near_pytorchs(name, precision, layout, dtype):
     build, operands = NETWORKS[name]
     model = build().to("cuda", dtype, memory_format=LAYOUTS[layout])
     draws = [
-        [placed(torch.rand(2, 3, 72, 88), dtype, "cuda", layout).requires_grad_(i == 0) for i in range(operands)]
+        [placed(torch.rand(16, 3, 72, 88), dtype, "cuda", layout).requires_grad_(i == 0) for i in range(operands)]
         for _ in range(DRAWS)
     ]
     fast = accelerated(model)

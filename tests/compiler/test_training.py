@@ -48,7 +48,7 @@ def compare_distributed_training(rank, device):
     )
     with policy.taking_everything(), heard() as (steps, left):
         ours = loss_curve(fast, batches)
-    assert (len(steps), left) == (12 * STEPS, [])
+    assert (len(steps), left) == (24 * STEPS, [])
     assert ours[-1] < ours[0] / 2
     torch.testing.assert_close(ours, loss_curve(plain, batches))
     torch.testing.assert_close(fast.state_dict(), plain.state_dict())

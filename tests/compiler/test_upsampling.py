@@ -54,8 +54,11 @@ def test_values_and_strides(device, name, layout):
     assert absorbed(check(model, images(2, WIDTH, 5, 3, device=device).to(memory_format=layout))) == expected
 
 
-def test_training_keeps_the_upsampling(device):
-    assert not absorbed(check(Written(CASES["inside"][0]).to(device), images(2, WIDTH, 5, 3, device=device)))
+@pytest.mark.parametrize("name", ["inside", "exact"])
+def test_gradients(device, name):
+    """An input of the graph stays out of it: the user may change that before the backward pass."""
+    steps = check(Written(CASES[name][0]).to(device), images(2, WIDTH, 5, 3, device=device, grad=True))
+    assert absorbed(steps) == (name == "inside")
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -9,7 +9,8 @@ from oracle import assert_same, kind_of, poisoned
 
 from vggkernels import runtime
 from vggkernels.compiler.layer_step import LayerStep
-from vggkernels.ops.passes import NormPass
+from vggkernels.ops import convolution
+from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.arguments import Epilogue, Layer, Margin
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.registry import candidates
@@ -94,3 +95,29 @@ def test_a_norm_from_the_layers_moments(precision, dtype, name, adds):
         [got], want = norm.run([output, *[None] * 4, moments]), F.group_norm(output.double(), 8, eps=1e-6)
         assert (got - want).abs().max() <= max(torch.finfo(dtype).eps * want.abs().max(), 2e-4), plan
     assert len(plans) > 1
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_gradients_of_uneven_padding(device, precision, dtype, seed):
+    rng = random.Random(seed)
+    taps, stride, (inputs, outputs, groups) = (
+        (3, 1)[seed % 2],
+        rng.choice((1, 2)),
+        rng.choice([(3, 32, 1), (64, 72, 1), (16, 16, 16)]),
+    )
+    margins = tuple(Margin(rng.randrange(3), rng.randrange(3)) for _ in range(2))
+    x, weight = (
+        integers(*each, dtype=dtype, device=device)
+        for each in [(2, inputs, 9, 16), (outputs, inputs // groups, taps, taps)]
+    )
+    layer = Layer(2, False, stride, margins, 1, groups, tf32=precision == "tf32")
+    exact = [each.cpu().double().requires_grad_() for each in (x, weight)]
+    result = LayerStep("", (), layer, Epilogue()).reference([*exact, *[None] * 4])[0]
+    upstream = integers(*result.shape, dtype=dtype, device=device)
+    calls = (
+        lambda: convolution.input_gradient(layer, upstream, weight, x.shape, True),
+        lambda: convolution.weight_gradient(layer, x, upstream, weight.shape, True),
+    )
+    for call, want in zip(calls, torch.autograd.grad(result, exact, upstream.cpu().double()), strict=True):
+        for plan, got in each_kind(call):
+            assert_same(got, want, f"{plan}, {margins}")

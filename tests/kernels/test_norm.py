@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import vggkernels as vk
 from vggkernels.ops.activations import ACTIVATIONS, activated
-from vggkernels.ops.passes import NormPass
+from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.simt.norm import OverChannels, OverGroups
 
 EPSILON, SLOPE = 1e-6, 0.2

@@ -13,6 +13,7 @@ from vggkernels.compiler.calls import arguments, is_number, operation, other_ope
 from vggkernels.compiler.effects import Effects, batch_norm_arguments
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.matches import Term
+from vggkernels.compiler.views import permutation
 from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.planner.arguments import DEFAULT_SLOPE
 from vggkernels.runtime.operands import DTYPES
@@ -36,12 +37,12 @@ def is_plain(node: Any) -> bool:
     return own.dtype in DTYPES and own.sure_dtype and own.device.type in ("cpu", "cuda") and all(own.shape)
 
 
-def may_replace(node: Node, x: Node) -> bool:
+def may_replace(node: Node, x: Node, differentiable: bool = False) -> bool:
     """Whether a pass over the images `x` could write this result.
 
     It writes its input's dtype. That may stand in for autocast's float32 if layers would cast it back.
     """
-    if not (known(node) and is_plain(x) and facts(x).has_layout) or facts(node).requires_grad:
+    if not (known(node) and is_plain(x) and facts(x).has_layout) or facts(node).requires_grad > differentiable:
         return False
     dtype = facts(x).dtype
     return (facts(node).dtype == dtype and facts(node).sure_dtype) or _only_layers_read(node, dtype)
@@ -51,7 +52,7 @@ def _only_layers_read(node: Node, dtype: torch.dtype) -> bool:
     def casts(user: Node) -> bool:
         if not known(user) or user.args[:1] != (node,):
             return False
-        if operation(user) == "pad":
+        if operation(user) == "pad" or permutation(user):
             return _only_layers_read(user, dtype)
         return operation(user).startswith(("conv", "linear")) and facts(user).dtype == dtype
 

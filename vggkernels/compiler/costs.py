@@ -17,7 +17,8 @@ from vggkernels.compiler.layer_patterns import LAYERS
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import MASKED
-from vggkernels.ops.passes import JoinPass, NormPass, Pass, ResamplePass
+from vggkernels.ops.norm_pass import NormPass
+from vggkernels.ops.passes import JoinPass, Pass, ResamplePass
 from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, Shape, dense
 from vggkernels.planner.describe import describe_forward, describe_input_gradient, describe_weight_gradient
 from vggkernels.planner.estimate import operand_bytes
@@ -39,6 +40,7 @@ THIN_CHANNELS, TILE_CHANNELS = 16, 64
 THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
 DEPTHWISE_SHARE = 0.25  # of the fp32 rate: it has no use for the tensor cores
 TAP_NS, IMAGE_MEAN_LANES = 100, 128
+THEIR_BATCH_NORM = 1.3  # times as long as its bytes would take
 SINGLE_CHANNELS = 4  # times as long as a pass over whole vectors
 THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
@@ -86,15 +88,18 @@ def race_of_pass(match: Match, changed: Collection[Node], channels_last: bool, m
     if isinstance(step, NormPass) and isinstance(step.norm, OverGroups):
         # PyTorch's GroupNorm works in NCHW, and a single block sums each group.
         read = _streaming(x.bytes, machine)
-        theirs += max(read, math.prod(x.shape[1:]) / step.norm.groups / THEIR_BLOCK_VALUES_PER_NS) + LAUNCH_NS
-        ours, theirs = ours + read + LAUNCH_NS, theirs + copies[0] * (not x.is_dense(False))
+        serial = 0 if step.norm.batch else math.prod(x.shape[1:]) / step.norm.groups / THEIR_BLOCK_VALUES_PER_NS
+        theirs += max(read, serial) + LAUNCH_NS
+        theirs *= THEIR_BATCH_NORM if step.norm.batch else 1
+        ours, theirs = ours + read + LAUNCH_NS, theirs + copies[0] * (not x.is_dense(False) and not step.norm.batch)
     if isinstance(step, ResamplePass):
         ours = max(ours, _longest_thread(step, x.shape, result.shape))
     if any(each.shape[1] * each.dtype.itemsize % VECTOR_BYTES for each in (x, result)):
         ours *= SINGLE_CHANNELS
     planar = [each not in changed and facts(each).strides[1] != 1 for each in images] + [not channels_last]
     ours += sum(itertools.compress(copies, planar))
-    return Race(math.inf if x.dtype.itemsize > 4 else ours, theirs, copies[0] + copies[-1])
+    passes = 3 if match.trains else 1
+    return Race(math.inf if x.dtype.itemsize > 4 else ours * passes, theirs * passes, (copies[0] + copies[-1]) * passes)
 
 
 def _longest_thread(step: ResamplePass, before: Shape, after: Shape) -> float:
@@ -118,7 +123,8 @@ def our_host_ns(match: Match, opens_region: bool, folds: int) -> float:
 
 def their_host_ns(match: Match) -> float:
     if isinstance(match.step, Pass):
-        return THEIR_PART_NS * (len(match.nodes) + sum(part.endswith("Norm") for part in match.step.parts))
+        calls = len(match.nodes) + sum(part.endswith("Norm") for part in match.step.parts)
+        return THEIR_PART_NS * calls * (3 if match.trains else 1)
     parts = len(match.step.parts) + ("BatchNorm" in match.step.parts)
     return (THEIR_LAYER_NS + parts * THEIR_PART_NS) * (3 if facts(match.nodes[0]).requires_grad else 1)
 

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from vggkernels import _torch
 from vggkernels.compiler.calls import arguments, cast_source, in_place, operation, sole_user
-from vggkernels.compiler.facts import INPUTS, facts, known, revise
+from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.ops.activations import ACTIVATIONS
 
 _FUSABLE_IN_PLACE = {"add", "sub", "mul", "div", *(call for row in ACTIVATIONS.values() for call in row.calls)}
@@ -48,7 +48,7 @@ def repeatable(graph: Graph) -> bool:
     for node in (node for node in graph.nodes if node.op.startswith("call")):
         if _SETS_MODE.fullmatch(getattr(node.target, "__name__", "")) or _is_idle_dropout(node):
             continue
-        changes_input = any(facts(each).storage == INPUTS for each in _changed_by(node) if known(each))
+        changes_input = any(facts(each).is_input for each in _changed_by(node) if known(each))
         if changes_input or is_random(node):
             return False
     return True
@@ -92,12 +92,16 @@ class Effects:
 
     def overwritten(self, node: Node, after: Node, ignored: Collection[Node]) -> bool:
         """Whether a tensor that the graph makes is changed in place later on."""
-        writers = () if facts(node).storage == INPUTS else self._writers[facts(node).storage]
+        writers = () if facts(node).is_input else self._writers[facts(node).storage]
         return any(writer not in ignored and self.position[writer] > self.position[after] for writer in writers)
 
     def unwritten(self, node: Node) -> bool:
         """Whether nothing in the graph changes this tensor in place, once it is made."""
         return not self._writers[facts(node).storage]
+
+    def is_private(self, node: Node) -> bool:
+        """Whether the user can neither see nor change it."""
+        return self.unwritten(node) and not facts(node).is_input and facts(node).storage not in self._seen
 
     def quiet(self, start: int, end: int, tensors: Iterable[Node], ignored: Collection[Node]) -> bool:
         """Whether PyTorch's modes and these tensors stay as they are between two positions."""
@@ -108,7 +112,7 @@ class Effects:
         name = operation(node)
         if not name or (node.meta.get("example_value", None) is None and not known(node) and not in_place(node)):
             self._barriers.append(self.position[node])
-        for target in filter(known, _changed_by(node)):
+        for target in filter(known, () if own_statistics_arguments(node) else _changed_by(node)):
             self._writers[facts(target).storage].append(node)
             if not (name in _FUSABLE_IN_PLACE and in_place(node) and self._renew(target, node)):
                 self._impure.add(node)
@@ -117,7 +121,7 @@ class Effects:
         """Give `new` a storage of its own, unless a view could see the change."""
         storage, now = facts(old).storage, self.position[new]
         sharers = [node for node in new.graph.nodes if known(node) and facts(node).storage == storage]
-        if storage == INPUTS or [node for node in sharers if self.position[node] < now] != [old]:
+        if facts(old).is_input or [node for node in sharers if self.position[node] < now] != [old]:
             return False
         old.replace_all_uses_with(new, lambda user: self.position[user] > now)
         for node in sharers[1:]:
@@ -133,7 +137,7 @@ class Effects:
         before, after = (facts(each) for each in (node.all_input_nodes[0], node))
         same = (before.shape, before.strides, before.dtype) == (after.shape, after.strides, after.dtype)
         unshared = not (self._writers[before.storage] or self._writers[after.storage] or after.storage in self._seen)
-        hidden = before.storage != INPUTS and before.storage not in self._seen
+        hidden = not before.is_input and before.storage not in self._seen
         alike = before.requires_grad == after.requires_grad
         return (
             same and unshared and alike and (all(before.fixed_sizes[-2:] + after.fixed_sizes[-2:]) if pools else hidden)
@@ -177,11 +181,18 @@ def _changed_by(node: Node) -> list[Node]:
     return node.all_input_nodes[:1] if in_place(node) else []
 
 
-def batch_norm_arguments(node: Node) -> dict[str, Node | float | None] | None:
-    """Those of a BatchNorm that uses its running statistics."""
+def batch_norm_arguments(node: Node, training: bool = False) -> dict[str, Any] | None:
+    """Those of a BatchNorm that uses its running statistics, or in `training` the batch's."""
     required = ("input", "running_mean", "running_var")
     given = arguments(node, *required, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5)
-    return given if operation(node) == "batch_norm" and given and given["training"] is False else None
+    return given if operation(node) == "batch_norm" and given and given["training"] is training else None
+
+
+def own_statistics_arguments(node: Node) -> dict[str, Any] | None:
+    """Those of a BatchNorm in training whose running statistics nothing else reads, so that it may be moved."""
+    given = batch_norm_arguments(node, training=True)
+    running = [given[name] for name in ("running_mean", "running_var") if given[name]] if given else []
+    return given if all(known(each) and each.op == "placeholder" and len(each.users) == 1 for each in running) else None
 
 
 def instance_norm_arguments(node: Node) -> dict[str, Any] | None:

@@ -14,15 +14,17 @@ from vggkernels.compiler import upsampling
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known, revise
 from vggkernels.compiler.folding import Folded, fold_terms
+from vggkernels.compiler.hoisting import hoist_counters
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.region import ABSENT, Region, Wired
 from vggkernels.ops.distance import real_of
-from vggkernels.ops.passes import NormPass, Pass
+from vggkernels.ops.norm_pass import NormPass, Operands
+from vggkernels.ops.passes import Pass
 from vggkernels.planner.simt.norm import OverGroups
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
-MOMENTS = 5  # their place among a norm's operands
+MOMENTS = Operands._fields.index("moments")
 
 
 def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wrap: Wrap) -> None:
@@ -41,6 +43,7 @@ def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wra
         saves = any(match.trains for match in region)
         operands = {node for match in region for node in match.operands if saves}
         fleeting = {node for node in operands if effects.overwritten(node, region[0].anchor, fused)}
+        hoist_counters(graph, effects, region[0].anchor, region[-1].anchor)
         with graph.inserting_before(region[0].anchor):
             replacements |= _Emitter(graph, region, wrap).results(fleeting, folded, wanted)
     for old, new in replacements.items():
@@ -72,7 +75,7 @@ class _Emitter:
             writes = range(start, start + len(match.writes))
             steps.append(
                 _with_moments(
-                    Wired(match.step, tuple(map(slots.__getitem__, operands)), writes, match.home), steps, self.matches
+                    Wired(match.step, tuple(map(slots.__getitem__, operands)), writes, match.home, match.trains), steps
                 )
             )
             slots |= {node: start + index for index, node in enumerate(match.writes) if node}
@@ -128,11 +131,13 @@ class _Emitter:
         return self.casts[node, dtype]
 
 
-def _with_moments(wired: Wired, earlier: list[Wired], matches: Sequence[Match]) -> Wired:
+def _with_moments(wired: Wired, earlier: list[Wired]) -> Wired:
     """A GroupNorm asks the layer that writes its input for the moments, if that layer is in its region."""
     if isinstance(wired.step, NormPass) and isinstance(wired.step.norm, OverGroups):
-        for index, (maker, match) in enumerate(zip(earlier, matches, strict=False)):
-            plain = isinstance(maker.step, LayerStep) and not (match.trains or maker.step.epilogue.pool)
+        for index, maker in enumerate(earlier):
+            plain = isinstance(maker.step, LayerStep) and not (
+                maker.step.epilogue.pool or maker.step.epilogue.activation
+            )
             if plain and maker.writes[0] == wired.reads[0]:
                 earlier[index] = maker._replace(step=replace(maker.step, leaves_moments=True))
                 return wired._replace(reads=(*wired.reads[:MOMENTS], maker.writes[-1], *wired.reads[MOMENTS + 1 :]))

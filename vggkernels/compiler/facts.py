@@ -11,7 +11,8 @@ from torch.fx import Graph, Node
 from vggkernels import _torch
 from vggkernels.planner.arguments import Shape, dense, dense_strides, order_of
 
-INPUTS = 0  # the storage of all the graph's inputs, since no guard keeps them apart
+# No guard keeps a graph's inputs apart, so they count as one storage. Only counters cannot be weights or images.
+INPUTS, COUNTERS = 0, 1
 _KEY = "vggkernels"
 
 
@@ -32,6 +33,10 @@ class Facts(NamedTuple):
     def has_layout(self) -> bool:
         """Whether it is a batch of signals, images or volumes whose channels could be stored in two ways."""
         return 3 <= len(self.shape) <= 5 and self.shape[1] > 1 and math.prod(self.shape[2:]) > 1
+
+    @property
+    def is_input(self) -> bool:
+        return self.storage in (INPUTS, COUNTERS)
 
     @property
     def bytes(self) -> int:
@@ -72,7 +77,7 @@ def record(graph: Graph) -> None:
             value.dtype,
             value.device,
             value.requires_grad,
-            INPUTS if storage in inputs else storage,
+            (COUNTERS if value.dtype is torch.int64 else INPUTS) if storage in inputs else storage,
             tuple(map(_fixed, value.shape)),
             _fixed(*value.shape, *value.stride()),
             node not in unsure or value.dtype.itemsize > 2,

@@ -20,13 +20,10 @@ class Home(NamedTuple):
     length: int | None = None  # of a shared buffer, along that axis
     neighbour: int | None = None  # where that earlier share starts
 
-    def own(self, operands: Sequence[Any]) -> Sequence[Any]:
-        return operands if self.neighbour is None else operands[:-1]
-
-    def fill(self, step: Any, operands: Sequence[Any]) -> Sequence[Any]:
-        own = self.own(operands)
-        results: Sequence[Any] = step.write(own, self._place(step.shape(own), operands))
-        return results
+    def settle(self, step: Any, operands: Sequence[Any]) -> tuple[Sequence[Any], Tensor]:
+        """The step's own operands, and its output."""
+        own = operands if self.neighbour is None else operands[:-1]
+        return own, self._place(step.shape(own), operands)
 
     def _place(self, shape: Shape, operands: Sequence[Any]) -> Tensor:
         if self.length is None:

@@ -35,7 +35,12 @@ def match_join(node: Node, effects: Effects, taken: Collection[Node]) -> Match |
         given = arguments(node, "tensors", dim=0, axis=None)
     else:
         given = {"tensors": node.args[:1], "dim": 1, "axis": None} if name in ("clone", "contiguous") else None
-    if not given or not is_plain(node) or facts(node).requires_grad or not isinstance(parts := given["tensors"], tuple):
+    if (
+        not given
+        or not is_plain(node)
+        or (facts(node).requires_grad and name not in JOINS)
+        or not isinstance(parts := given["tensors"], tuple)
+    ):
         return None
     result, axis = facts(node), given["dim"] if given["axis"] is None else given["axis"]
     if not (result.has_layout and isinstance(axis, int) and all(map(is_plain, parts))):
@@ -45,7 +50,7 @@ def match_join(node: Node, effects: Effects, taken: Collection[Node]) -> Match |
         return None
     axis %= len(result.shape)
     step = JoinPass(module_name(node), ("concatenation" if name in JOINS else "copy",), axis)
-    return Match(step, [node], node, _rejoined(parts, axis), [node])
+    return Match(step, [node], node, list(parts) if result.requires_grad else _rejoined(parts, axis), [node])
 
 
 def _rejoined(parts: Sequence[Any], axis: int) -> list[Node]:
@@ -121,7 +126,9 @@ class _Sharing:
 
     def _may_share(self, join: Match, axis: int) -> bool:
         tensors = (*join.reads, join.writes[0])
-        return all(facts(each).fixed_sizes[axis] and self._effects.unwritten(each) for each in tensors)
+        return not join.trains and all(
+            facts(each).fixed_sizes[axis] and self._effects.unwritten(each) for each in tensors
+        )
 
     def _lies_at(self, join: Match, spot: _Spot) -> bool:
         pairs = zip(join.reads, self.spots_of_parts(join, spot), strict=True)

@@ -22,6 +22,7 @@ from vggkernels.planner.simt.resample import Method, Resampling
 from vggkernels.runtime.operands import DTYPES
 from vggkernels.runtime.precision import allows_tf32
 
+PADDING = "zero padding"
 _FORWARD = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 # Each layer's arguments after the bias.
@@ -98,14 +99,16 @@ class _Growing(Chain):
     def _resampling(self) -> list[Node]:
         """The node before the layer that it absorbs."""
         node, inner, effects = self.value, self.x, self.effects
-        found = None if facts(node).requires_grad or self.layer.transposed else resampling_of(inner)
+        found = None if self.layer.transposed else resampling_of(inner)
         if not found or sole_user(inner) is not node or inner in self.taken:
             return []
         source, how = found
         if not effects.quiet(effects.position[inner], effects.position[node], [source, inner], []):
             return []
+        if facts(node).requires_grad and not effects.is_private(source):  # PyTorch would save its own copy
+            return []
         if how.method is Method.constant and how.value == 0:
-            self.layer, part = self._padded(how), "zero padding"
+            self.layer, part = self._padded(how), PADDING
         elif upsampling.applies(node, self.layer, source, how, self.weight):
             self.layer, part, self.options["upsamples"] = upsampling.transposed(self.layer), upsampling.PART, True
         else:
@@ -143,7 +146,8 @@ class _Growing(Chain):
             return False
         # A U-Net's skip is better written straight into its concatenation, and only a first output can be.
         skips = not facts(unpooled).requires_grad and any(operation(user) in JOINS for user in unpooled.users)
-        if skips or not self.absorb(node, "2×2 max-pool"):
+        masks_margin = facts(unpooled).requires_grad and PADDING in self.parts  # the planner assumes even padding there
+        if skips or masks_margin or not self.absorb(node, "2×2 max-pool"):
             return False
         self.epilogue = self.epilogue._replace(pool=2)
         if shared:

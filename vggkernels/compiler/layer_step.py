@@ -48,8 +48,8 @@ class LayerStep:
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return any(needs) and not self.lends_pool, any(needs), False
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool]) -> tuple[Sequence[Any], Any, Any]:
-        return self.recipe.record(operands, needs)
+    def record(self, operands: Sequence[Any], needs: Sequence[bool], out: None) -> tuple[Sequence[Any], Any, Any]:
+        return self.recipe.record(operands, needs, DIRECT, self.leaves_moments)
 
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: Note, needs: Sequence[bool]

@@ -92,8 +92,7 @@ def _views(graph: Graph, fused: Collection[Node], effects: Effects) -> dict[Node
 
 def _is_free_view(node: Node, source: Node, effects: Effects) -> bool:
     """In another layout a reshape may copy where it did not, or the reverse. Only a later edit could tell."""
-    unedited = effects.unwritten(node) and effects.unwritten(source)
-    return not facts(node).requires_grad and (unedited or bool(permutation(node)))
+    return bool(permutation(node)) or (effects.unwritten(node) and effects.unwritten(source))
 
 
 def writes_channels_last(match: Match, changed: Collection[Node], fused: Collection[Node]) -> bool:

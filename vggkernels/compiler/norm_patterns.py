@@ -1,4 +1,4 @@
-"""Find one pass over images that need no gradient: a norm or none, then terms, a residual and an activation."""
+"""Find one pass over images: a norm or none, then terms, a residual and an activation."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.matches import Match, Term
 from vggkernels.compiler.norm_spellings import norm_ending_at
-from vggkernels.ops.activations import ACTIVATIONS
+from vggkernels.ops.activations import ACTIVATIONS, MASKED
 from vggkernels.ops.distance import real_of
-from vggkernels.ops.passes import NormPass
+from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.simt.norm import Norm, OverChannels, OverGroups
 
 
@@ -36,7 +36,10 @@ def match_norm(node: Node, effects: Effects, taken: Collection[Node]) -> Match |
     chain = _Pass(found.input, found.norm, node, found.nodes, effects, taken)
     chain.parts = (found.words,)
     chain.terms = tuple(Term(name, each) for name, each in (("mul", found.weight), ("add", found.bias)) if each)
-    if isinstance(found.norm, OverGroups):
+    chain.running = found.running
+    if len({facts(each).dtype for each in found.running}) > 1 or not all(map(chain.is_readable, found.running)):
+        return None
+    if isinstance(found.norm, OverGroups) and not found.norm.batch:
         chain.absorb_shift()
     return chain.longest(sole_user(node))
 
@@ -59,11 +62,28 @@ class _Pass(Chain):
         self.shift: Term | None = None
         self.activation: str | None = None
         self.slope = 0.0
+        self.running: tuple[Node, ...] = ()
 
     def longest(self, user: Node | None) -> Match | None:
         """A chain may go through wider dtypes, so it ends at the last node whose result the kernel can write."""
-        states = [state for state in self._states(user) if state.nodes and may_replace(state.value, self.x)]
+        states = [
+            state
+            for state in self._states(user)
+            if state.nodes and may_replace(state.value, self.x, state._has_gradient_rule())
+        ]
         return states[-1].match() if states else None
+
+    def _has_gradient_rule(self) -> bool:
+        if not self.norm:
+            return not self.activation and not any(isinstance(term.operand, Node) for term in self.terms)
+        if not self.effects.unwritten(self.x):  # PyTorch may have saved a copy
+            return False
+        masks = not self.residual or self.activation in MASKED
+        return (
+            isinstance(self.norm, OverGroups)
+            and masks
+            and not any(differs_by_image(each, self.x) for each in self.terms)
+        )
 
     def _states(self, user: Node | None) -> Iterator[_Pass]:
         yield copy.copy(self)
@@ -92,7 +112,11 @@ class _Pass(Chain):
         terms = self.terms + terms
         if not any(differs_by_image(term, self.x) for term in terms):
             return True
-        return not isinstance(self.norm, OverChannels) and self._reads_directly(self._split(terms)[1])
+        return (
+            not isinstance(self.norm, OverChannels)
+            and not (self.norm and self.norm.batch)
+            and self._reads_directly(self._split(terms)[1])
+        )
 
     def absorb_shift(self) -> None:
         """A vector that is added just before a GroupNorm, as a time embedding is."""
@@ -101,7 +125,9 @@ class _Pass(Chain):
             return
         for x in (each for each in add.all_input_nodes if is_plain(each) and facts(each).shape == facts(add).shape):
             shift, span = other_operand(add, "add", x), (effects.position[add], effects.position[self.value])
-            alike = facts(x).dtype == facts(add).dtype and is_vector(shift, x) and self._is_readable(shift, x)
+            alike = facts(x).dtype == facts(add).dtype and is_vector(shift, x) and self.is_readable(shift)
+            # A backward pass reads both, where PyTorch's would read their sum and let the user change them.
+            alike = alike and not (facts(self.value).requires_grad and not all(map(effects.is_private, (x, shift))))
             if alike and effects.quiet(*span, [x, shift], [add]):
                 self.x, self.shift, self.parts = x, Term("add", shift), ("shift", *self.parts)
                 self.nodes, self.operands = (*self.nodes, add), (*self.operands, x, shift)
@@ -114,15 +140,14 @@ class _Pass(Chain):
         self.activation, self.slope = name, float(given.get("negative_slope", 0))
         return True
 
-    @staticmethod
-    def _is_readable(vector: Node, x: Node) -> bool:
-        own = facts(vector)
-        return own.sure_dtype and own.dtype in (facts(x).dtype, real_of(facts(x).dtype))
+    def is_readable(self, vector: Node) -> bool:
+        own, dtype = facts(vector), facts(self.x).dtype
+        return own.sure_dtype and own.dtype in (dtype, real_of(dtype))
 
     def _reads_directly(self, terms: tuple[Term, ...]) -> bool:
         vectors = [term.operand for term in terms if isinstance(term.operand, Node)]
         dtypes: set[torch.dtype] = {facts(each).dtype for each in vectors}
-        return are_direct(terms) and len(dtypes) < 2 and all(self._is_readable(each, self.x) for each in vectors)
+        return are_direct(terms) and len(dtypes) < 2 and all(self.is_readable(each) for each in vectors)
 
     def _split(self, terms: tuple[Term, ...]) -> tuple[Term | None, tuple[Term, ...]]:
         """The shift and the others. A mean is subtracted before anything is scaled, or a large one would cancel."""
@@ -131,7 +156,7 @@ class _Pass(Chain):
             first
             and first.name in ("add", "sub")
             and isinstance(first.operand, Node)
-            and self._is_readable(first.operand, self.x)
+            and self.is_readable(first.operand)
         ):
             return first, terms[1:]
         return self.shift, terms
@@ -142,5 +167,13 @@ class _Pass(Chain):
         vectors = {term.name: term.operand for term in terms if direct and isinstance(term.operand, Node)}
         numbers = self.alpha, -1.0 if shift and shift.name == "sub" else 1.0, self.slope
         step = NormPass(module_name(self.nodes[0]), self.parts, self.norm, self.activation, numbers)
-        reads = [self.x, shift and shift.operand, vectors.get("mul"), vectors.get("add"), self.residual, None]
+        reads = [
+            self.x,
+            shift and shift.operand,
+            vectors.get("mul"),
+            vectors.get("add"),
+            self.residual,
+            None,
+            *self.running,
+        ]
         return Match(step, list(self.nodes), self.anchor, reads, [self.value], () if direct else terms)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from vggkernels.compiler.calls import cast_source, is_number, operation
-from vggkernels.compiler.effects import Effects, instance_norm_arguments
+from vggkernels.compiler.effects import Effects, instance_norm_arguments, own_statistics_arguments
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.walks import Mismatch, Walk, require
 from vggkernels.ops.distance import real_of
@@ -23,6 +23,7 @@ class Spelled(NamedTuple):
     nodes: list[Node]
     weight: Node | None = None
     bias: Node | None = None
+    running: tuple[Node, ...] = ()  # the mean and the variance
 
 
 def norm_ending_at(node: Node, effects: Effects, taken: Collection[Node]) -> Spelled | None:
@@ -61,6 +62,15 @@ class _Walk(Walk):
         require(given)
         self.visit(node)
         return self._found("InstanceNorm", OverGroups(self.channels, given["eps"]), given)
+
+    def batch_norm(self, node: Node) -> Spelled:
+        given: Any = own_statistics_arguments(node)
+        require(given)
+        running = tuple(filter(None, (given["running_mean"], given["running_var"])))
+        require(len(running) != 1 and all(facts(each).shape == (self.channels,) for each in running))
+        self.visit(node)
+        norm = OverGroups(self.channels, given["eps"], batch=True, momentum=given["momentum"])
+        return self._found("BatchNorm", norm, given)._replace(running=running)
 
     def layer_norm(self, node: Node) -> Spelled:
         given = self.call(node, operation(node), "input", "weight", "bias", "eps")
@@ -138,6 +148,7 @@ class _Walk(Walk):
 _READERS = {
     "group_norm": _Walk.group_norm,
     "instance_norm": _Walk.instance_norm,
+    "batch_norm": _Walk.batch_norm,
     "layer_norm_over_channels": _Walk.layer_norm,
     "rms_norm_over_channels": _Walk.rms_norm,
     "normalize": _Walk.normalize,

@@ -21,6 +21,7 @@ from vggkernels.ops.passes import Pass
 from vggkernels.planner.machine import Machine
 
 LARGE_ELEMENTS = 2**20
+MARGIN = 0.25  # PyTorch is modelled at its best, and a cut in a region costs the host's time
 
 _taking_everything = os.environ.get("VGGKERNELS_TAKE_ALL") == "1"
 
@@ -80,7 +81,11 @@ def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict
             return found
         fused = {node for match in kept for node in match.nodes}
         races = {match: _race(match, changed, fused) for match in kept if match.writes_activations}
-        losers = {match: why for match, race in races.items() if (why := _lost_alone(match, race, changed))}
+        made = {node for match in kept for node in match.results}
+        between = {match for match in races if match.reads[0] in made and not fused.isdisjoint(match.writes[0].users)}
+        losers = {
+            match: why for match, race in races.items() if (why := _lost_alone(match, race, changed, match in between))
+        }
         if not losers:
             return found | _lost_together(kept, races, changed)
         found |= losers
@@ -97,12 +102,13 @@ def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> 
     return race(match, changed, writes_channels_last(match, changed, fused), machine)
 
 
-def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]]) -> str | None:
-    """A layer in the middle of a region stays, unless it loses by more than two transposes would cost."""
+def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]], between: bool) -> str | None:
+    """A step `between` two of ours stays, unless it loses by more than two transposes would cost, or by a margin."""
     if race.ours == math.inf:
         return "only the slow direct kernel takes it, or one of its gradients"
     inside = match.reads[0] in changed and match.writes[0] in changed
-    return None if race.ours <= race.theirs + inside * race.transposes else _modelled("it", race.ours, race.theirs)
+    allowance = max(inside * race.transposes, between * MARGIN * race.theirs)
+    return None if race.ours <= race.theirs + allowance else _modelled("it", race.ours, race.theirs)
 
 
 def _lost_together(

@@ -32,10 +32,11 @@ MOST_SIGNATURES = 256
 class Wired(NamedTuple):
     """A step and its slots. The region's inputs fill the first slots, and each step's results follow in order."""
 
-    step: Any  # a Step. Only one without a home has gradients
+    step: Any  # a Step. Only one that trains needs a gradient rule
     reads: tuple[int, ...]
     writes: range
-    home: Home | None = None
+    home: Home | None
+    trains: bool
 
 
 class Needs(NamedTuple):
@@ -68,7 +69,7 @@ class Region:
                 slice(writes.start, writes.stop),
                 [slot for slot in {*reads, *writes} if last_use[slot] == index and slot not in outputs],
             )
-            for index, (step, reads, writes, _) in enumerate(steps)
+            for index, (step, reads, writes, *_) in enumerate(steps)
         ]
         self._infer, self.forward, self.backward = (
             Replayed(self._inference, observer.current),
@@ -94,17 +95,16 @@ class Region:
                 saved[slot].register_hooks(_with_version, _unless_changed)
 
     def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
-        """`launch(index, operands)` stands in for each step's own `run`. A step with a home has no gradient."""
+        """`launch(index, operands, out)` stands in for each step's own `write`."""
         values: list[Any] = [*inputs, *self._blanks]
         notify = observer.current()
         for index, (step, fetch, results, spent) in enumerate(self._program):
             home = self.steps[index].home
+            operands, out = home.settle(step, fetch(values)) if home else (fetch(values), None)
             if notify:
-                notify(observer.Running(step, home.own(fetch(values)) if home else fetch(values)))
-            if home:
-                values[results] = home.fill(step, fetch(values))
-            else:
-                values[results] = launch(index, fetch(values)) if launch else step.run(fetch(values))
+                notify(observer.Running(step, operands))
+            values[results] = launch(index, operands, out) if launch else step.write(operands, out)
+            del operands, out
             for slot in spent:
                 values[slot] = None
         return [values[slot] for slot in self.outputs]
@@ -112,7 +112,7 @@ class Region:
     def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
         slots: list[Any] = [*of_inputs, *self._blanks]
         for wired, (step, fetch, results, _) in zip(self.steps, self._program, strict=True):
-            slots[results] = [False] * len(wired.writes) if wired.home else step.differentiable(fetch(slots))
+            slots[results] = step.differentiable(fetch(slots)) if wired.trains else [False] * len(wired.writes)
         steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
         layers = (
             wired for wired, needs in zip(self.steps, steps, strict=True) if needs and isinstance(wired.step, LayerStep)
@@ -130,11 +130,11 @@ class Region:
         """The outputs, then the tensors to save."""
         needs, saved, records = self.needs(required), list[Any](), Records([], list(map(_layout_of, inputs)))
 
-        def launch(index: int, operands: Sequence[Any]) -> Any:
+        def launch(index: int, operands: Sequence[Any], out: Tensor | None) -> Any:
             step, wanted = self.steps[index].step, needs.operands[index]
             if wanted is None:
-                return step.run(operands)
-            results, tensors, note = step.record(operands, wanted)
+                return step.write(operands, out)
+            results, tensors, note = step.record(operands, wanted, out)
             records.steps.append((index, len(saved), note))
             saved.extend(tensors)
             return results
@@ -214,11 +214,11 @@ def _gradient(shares: Sequence[Share], channels_last: bool | None) -> Any:
 def _step_back(
     wired: Wired, shares: dict[int, list[Share]], saved: list[Any], note: Any, needs: Sequence[bool] | None
 ) -> None:
+    """A step is given the shares of each of its results, and then those that its first operand has so far."""
     arriving = [shares.pop(slot, ()) for slot in wired.writes]
     if needs and any(arriving):
-        for slot, need, share in zip(
-            wired.reads, needs, wired.step.backward(arriving, saved, note, needs), strict=True
-        ):
+        found = wired.step.backward([*arriving, shares[wired.reads[0]]], saved, note, needs)
+        for slot, need, share in zip(wired.reads, needs, found, strict=True):
             if need and share is not None:
                 shares[slot].append(share)
 
@@ -248,9 +248,9 @@ def _differentiable_gradients(
     """For a double backward pass, PyTorch computes the region again."""
     twice, needs = torch.is_grad_enabled(), region.needs(tuple(each.requires_grad for each in inputs)).operands
 
-    def recompute(index: int, operands: Sequence[Any]) -> Any:
+    def recompute(index: int, operands: Sequence[Any], out: Tensor | None) -> Any:
         step = region.steps[index].step
-        return step.reference(operands) if needs[index] else step.run(operands)
+        return step.reference(operands) if needs[index] else step.write(operands, out)
 
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another

@@ -49,7 +49,11 @@ def text(options: Layer | Epilogue) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def parsed(kind: type[_Options], text: str) -> _Options:
-    return kind._make(tuple(value) if isinstance(value, list) else value for value in json.loads(text))
+    return kind._make(_tuples(json.loads(text)))
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def fake(like: Tensor, operand: Operand, dtype: torch.dtype | None = None) -> Tensor:

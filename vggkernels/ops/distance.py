@@ -44,10 +44,13 @@ class DistanceStep:
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
         return self._launch(operands, saving=False)[0]
 
+    def write(self, operands: Sequence[Any], out: None) -> Sequence[Any]:
+        return self.run(operands)
+
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return (any(self._wanted(needs)),)
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool]) -> tuple[Sequence[Any], Any, Any]:
+    def record(self, operands: Sequence[Any], needs: Sequence[bool], out: None) -> tuple[Sequence[Any], Any, Any]:
         return self._launch(operands, saving=True)
 
     def backward(

@@ -18,7 +18,7 @@ from vggkernels.ops import convolution, pointwise
 from vggkernels.ops.activations import MASKED, activated, per_channel
 from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT, Route, route_for
 from vggkernels.ops.pointwise import PASS_BITS, channels_innermost
-from vggkernels.ops.shares import InputGradient, Share, laid_out, masked_total, total
+from vggkernels.ops.shares import InputGradient, Share, Summed, laid_out, masked_total, total
 from vggkernels.planner.arguments import Epilogue, Layer, Numbers, Shape, outputs_of
 from vggkernels.runtime.operands import read
 
@@ -50,18 +50,20 @@ class Recipe(NamedTuple):
         mask = activation == "relu" or bool(pool)
         return cls(layer, Epilogue(activation, pool, keep, mask, wide, channels_last), numbers, saves_output)
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool], route: Route = DIRECT) -> tuple[Any, Any, Note]:
+    def record(
+        self, operands: Sequence[Any], needs: Sequence[bool], route: Route = DIRECT, moments: bool = False
+    ) -> tuple[Any, Any, Note]:
         """The results, the tensors to save and a note. Of a frozen layer's activations, ReLU saves only a mask."""
         layer, epilogue, numbers, saves_output = self
         input, weight, bias, scale, _, slopes = operands
-        output, kept, mask = results = convolution.forward(layer, epilogue, operands, numbers, route)
+        output, kept, mask = results = convolution.forward(layer, epilogue, operands, numbers, route, None, moments)
         saved = (
             input if needs[1] or needs[3] else None,
             weight if needs[0] or needs[3] else None,
             scale,
             slopes,
             None if epilogue.activation in MASKED else output if saves_output else kept,
-            mask,
+            None if moments else mask,
         )
         note = Note(
             (input.shape, channels_innermost(input)),
@@ -122,6 +124,8 @@ class Recipe(NamedTuple):
         of_bias = of_slopes = None
         if mask is None:
             gradient = total(unpooled, note.channels_last)
+            if sums and len(unpooled) == 1 and isinstance(unpooled[0], Summed) and not activation:
+                of_bias = unpooled[0].sums()
         else:
             mask, last_sums = mask if activation == "relu" else mask | PASS_BITS, sums if before is None else None
             gradient, of_bias = masked_total(pooled, unpooled, mask, note.channels_last, last_sums, route)

@@ -16,8 +16,8 @@ from torch.compiler import is_compiling
 from vggkernels._torch import any_requires_grad, is_tracing, transformed
 from vggkernels.ops.dispatch import DIRECT, define, fake, route_for
 from vggkernels.ops.distance import real_of
+from vggkernels.ops.norm_pass import NormPass
 from vggkernels.ops.out import writable
-from vggkernels.ops.passes import NormPass
 from vggkernels.planner.arguments import DEFAULT_ALPHA, DEFAULT_BETA, Epilogue, check_epilogue, dense
 from vggkernels.planner.simt.norm import MOST_CHANNELS, OverChannels, OverGroups
 from vggkernels.runtime.operands import read

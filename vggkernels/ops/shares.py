@@ -33,6 +33,16 @@ class InputGradient(NamedTuple):
         return self.layer.rank != 2 or mask.shape[1] == self.shape[2] or not (mask.shape[1] | mask.shape[2]) % 2
 
 
+class Summed(NamedTuple):
+    """A share whose kernel has also summed each of its channels, as a bias's gradient needs."""
+
+    gradient: Tensor
+    sums: Callable[[], Tensor]
+
+    def __call__(self) -> Tensor:
+        return self.gradient
+
+
 # A share that is not computed until it is needed takes no memory until then.
 Share: TypeAlias = Tensor | InputGradient | Callable[[], Tensor]
 

@@ -89,10 +89,8 @@ def steps_of(layer: Layer, weight: Shape) -> Steps:
     rank = layer.rank
     stride, dilation = _axes("stride", layer.stride, rank, 1), _axes("dilation", layer.dilation, rank, 1)
     groups = _integer("groups", layer.groups, least=1)
-    if isinstance(layer.padding, tuple) and layer.padding and isinstance(layer.padding[0], Margin):
-        return Steps(
-            stride, tuple(each.before for each in layer.padding), dilation, groups, tuple(map(sum, layer.padding))
-        )
+    if isinstance(layer.padding, tuple) and layer.padding and isinstance(layer.padding[0], tuple):
+        return Steps(stride, tuple(each[0] for each in layer.padding), dilation, groups, tuple(map(sum, layer.padding)))
     if layer.transposed or not isinstance(layer.padding, str):
         before = _axes("padding", layer.padding, rank, 0)
         extra = _axes("output_padding", layer.output_padding, rank, 0)

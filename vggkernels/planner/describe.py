@@ -39,6 +39,7 @@ class Description(NamedTuple):
     direction: str = "forward"
     planner: Callable[[Machine | None], Plan] | None = None  # where no kernels compete, as for a norm
     channel_sums: bool = False
+    kept_dtype: str | None = None  # where that result is no activation
 
 
 def describe_forward(

@@ -89,7 +89,10 @@ class Prepared(NamedTuple):
             description = moments.settled(description, machine_of(device), settings.chooser)
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
         launches, index = _launches(description, device), index_of(device)
-        results: list[Any] = [(None if given_output else description.output, dtype), (description.kept, dtype)]
+        results: list[Any] = [
+            (None if given_output else description.output, dtype),
+            (description.kept, getattr(torch, description.kept_dtype or "", dtype)),
+        ]
         if description.channel_sums:
             results[1] = _flat(problem.output.size.c), torch.float32 if problem.extras.float_channels else dtype
         results.append((description.mask and dense(description.mask, 0, False), torch.uint8))

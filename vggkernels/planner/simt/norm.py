@@ -5,16 +5,17 @@ Their tensors are channels_last, with evenly spaced pixels in each image. The ca
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from vggkernels.planner.arguments import ExtraOperands, Operand, Operands
-from vggkernels.planner.describe import Description, weightless
+from vggkernels.planner.arguments import ExtraOperands, Operand, Operands, dense, mask_shape
+from vggkernels.planner.describe import Description
 from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, Plan, ceil_div
-from vggkernels.planner.problem import Activation, Extras, Layout, Problem
+from vggkernels.planner.problem import Activation, Dtype, Extras, Layout, Problem
 from vggkernels.planner.simt.rows import (
     PIXELS_IN_FLIGHT,
     RESIDENT_BLOCKS,
@@ -27,16 +28,20 @@ from vggkernels.planner.simt.rows import (
 from vggkernels.planner.simt.thread_group import MOST_THREADS
 
 LEAST_ROUNDS = 2  # so that a block reads more than it spends on adding up its threads' sums
-PAIR_BYTES = 16  # of the moments of one chunk and channel, and of the statistics of one group
+MOST_COLUMNS = 32  # with more, a block has few lanes, and its partial sums weigh as much as its pixels
+DOUBLE_BYTES = Dtype.float64.bytes
+GRADIENT_BLOCKS, GRADIENT_ROWS = 2, 3  # as in csrc/simt/norm_gradient.cu
 HELD = 3  # as in csrc/simt/channel_norm.cu
 MOST_CHANNELS = 4096  # of a norm over channels, whose scales and biases must fit in shared memory
 
 
 class OverGroups(NamedTuple):
-    """GroupNorm. InstanceNorm has a group for each channel."""
+    """GroupNorm. InstanceNorm has a group for each channel, and so has BatchNorm, whose groups span the `batch`."""
 
     groups: int
     epsilon: float
+    batch: bool = False
+    momentum: float = 0.0
 
 
 class OverChannels(NamedTuple):
@@ -53,22 +58,23 @@ Norm = OverGroups | OverChannels | None
 
 @dataclass(frozen=True)
 class NormPlan(Plan):
+    kernel: str  # "statistics", "norm" or "norm_gradient"
+    name: str
     grid: RowGrid
-    normalises: bool
     float_shift: bool
-    epsilon: float
-    given_moments: int
     scale_image_stride: int
     bias_image_stride: int
-    pairs: int
-    kernel = "norm"
+    epsilon: float
+    momentum: float
+    given_moments: int
+    doubles: int
 
     @property
     def workspace_bytes(self) -> int:
-        return self.pairs * PAIR_BYTES
+        return self.doubles * DOUBLE_BYTES
 
     def __str__(self) -> str:
-        return "norm" + " from its layer's moments" * bool(self.given_moments) if self.normalises else "scale and shift"
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -86,43 +92,88 @@ class ChannelNormPlan(Plan):
         return "channel norm"
 
 
+def describe_statistics(operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverGroups) -> Description:
+    """The bias and the scale are the running mean and variance, and `extra.mask` has the moments that a layer left."""
+    problem = _problem(operands, extra, norm, None)
+    size, rows = problem.input.size, math.prod(extra.mask.shape[:2]) if extra.mask else 0
+
+    def plan(machine: Machine | None) -> NormPlan:
+        grid, name = _grid(problem, machine, RESIDENT_BLOCKS), "statistics" + " from the layer's moments" * bool(rows)
+        common = _plan("statistics", name, grid, operands, extra, doubles=2 * size.n * size.c * grid.chunks)
+        return replace(common, epsilon=norm.epsilon, momentum=norm.momentum, given_moments=rows // size.n)
+
+    statistics = Operand((2 * DOUBLE_BYTES * size.n * norm.groups,), (1,))
+    return Description(problem, None, statistics, planner=plan, kept_dtype="uint8")
+
+
 def describe_norm(
-    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None, masks: bool
 ) -> Description:
-    """`extra.slopes` is the shift that comes first, and `extra.mask` has the moments that a layer has left."""
-    assert extra.out
-    dims = len(extra.out.shape)
-    shift, scale, bias = (_per_image(each, dims) for each in (extra.slopes, extra.scale, operands.bias))
+    """`extra.mask` has the statistics. With `masks`, the kept tensor is ReLU's mask."""
+    problem = _problem(operands, extra, norm, activation)
+    if isinstance(norm, OverChannels):
+        return Description(problem, extra.out, planner=partial(_channel_norm_plan, problem, norm))
+
+    def plan(machine: Machine | None) -> NormPlan:
+        grid = _grid(problem, machine, RESIDENT_BLOCKS - bool(extra.residual))
+        return _plan("norm", "norm" if norm else "scale and shift", grid, operands, extra, doubles=0)
+
+    mask = dense(mask_shape(operands.input.shape), 0, False) if masks else None
+    return Description(problem, extra.out, mask, planner=plan, kept_dtype="uint8")
+
+
+def describe_norm_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverGroups, activation: str | None
+) -> Description:
+    """csrc/simt/norm_gradient.cu says where the operands lie. Without `extra.out` it only sums."""
+    problem = _problem(operands, extra, norm, activation)
+    size = problem.input.size
+
+    def plan(machine: Machine | None) -> NormPlan:
+        grid = _grid(problem, machine, GRADIENT_BLOCKS)
+        doubles = size.n * (3 * size.c * grid.chunks + 2 * norm.groups)
+        return _plan("norm_gradient", "norm's gradient", grid, operands, extra, doubles)
+
+    rows = dense((GRADIENT_ROWS + size.n * bool(extra.slopes), size.c), 0, False)
+    real = Dtype.float64 if operands.dtype is Dtype.float64 else Dtype.float32
+    return Description(problem, extra.out, rows, planner=plan, kept_dtype=real.name)
+
+
+def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: str | None) -> Problem:
+    """`extra.slopes` is the shift that comes before the norm."""
+
+    def rows(tensor: Operand) -> Layout:
+        layout = Layout.of(*tensor[:3])
+        return _as_one_image(layout) if isinstance(norm, OverGroups) and norm.batch else layout
+
+    x = operands.input
+    shift, scale, bias = (_per_image(each, len(x.shape)) for each in (extra.slopes, extra.scale, operands.bias))
     extras = Extras(
         float_channels=any(vector and vector.wide for vector in (operands.bias, extra.scale)),
-        residual=extra.residual and Layout.of(*extra.residual[:3]),
+        residual=extra.residual and rows(extra.residual),
         scale_stride=scale.stride.c,
     )
-    problem = replace(
-        weightless(operands, extra.out),
-        weight=shift,
+    return Problem(
+        operands.dtype,
+        rows(x),
+        shift,
+        rows(extra.out or x),
         groups=norm.groups if isinstance(norm, OverGroups) else 1,
         bias_stride=bias.stride.c,
         activation=Activation[activation or "none"],
         extras=extras,
     )
-    if isinstance(norm, OverChannels):
-        return Description(problem, extra.out, planner=partial(_channel_norm_plan, problem, norm))
 
-    def plan(machine: Machine | None) -> NormPlan:
-        grid, size = _grid(problem, machine), problem.input.size
-        return NormPlan(
-            grid,
-            normalises=norm is not None,
-            float_shift=bool(extra.slopes and extra.slopes.wide),
-            epsilon=norm.epsilon if norm else 0.0,
-            given_moments=extra.mask.shape[1] if extra.mask else 0,
-            scale_image_stride=scale.stride.n,
-            bias_image_stride=bias.stride.n,
-            pairs=size.n * (size.c * grid.chunks + problem.groups) if norm else 0,
-        )
 
-    return Description(problem, extra.out, planner=plan)
+def _as_one_image(layout: Layout) -> Layout:
+    size, stride = layout.size, layout.stride
+    pitch = stride.x or stride.y or stride.z or stride.n
+    return Layout.of((1, size.c, size.n * size.pixels.volume), (0, stride.c, pitch), layout.aligned)
+
+
+def _plan(kernel: str, name: str, grid: RowGrid, operands: Operands, extra: ExtraOperands, doubles: int) -> NormPlan:
+    scale, bias = (_per_image(each, len(operands.input.shape)).stride.n for each in (extra.scale, operands.bias))
+    return NormPlan(kernel, name, grid, bool(extra.slopes and extra.slopes.wide), scale, bias, 0.0, 0.0, 0, doubles)
 
 
 def _per_image(vector: Operand | None, dims: int) -> Layout:
@@ -133,10 +184,10 @@ def _per_image(vector: Operand | None, dims: int) -> Layout:
     return Layout.of(((1,) * missing + vector.shape)[:2], ((0,) * missing + vector.strides)[:2])
 
 
-def _grid(problem: Problem, machine: Machine | None) -> RowGrid:
+def _grid(problem: Problem, machine: Machine | None, resident: int) -> RowGrid:
     """The blocks of all images together make one wave, if they can."""
-    grid, size = row_grid(problem), problem.input.size
-    wave = wave_of(machine, RESIDENT_BLOCKS - bool(problem.extras.residual))
+    grid, size = row_grid(problem, MOST_COLUMNS), problem.input.size
+    wave = wave_of(machine, resident)
     most = ceil_div(size.pixels.volume, grid.lanes * PIXELS_IN_FLIGHT * LEAST_ROUNDS)
     return grid._replace(chunks=min(max(wave // (size.n * grid.slabs), 1), most))
 

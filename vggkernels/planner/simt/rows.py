@@ -35,7 +35,7 @@ def wave_of(machine: Machine | None, resident: int = RESIDENT_BLOCKS) -> int:
     return resident * (machine.multiprocessors if machine else 1)
 
 
-def row_grid(problem: Problem, most_columns: int = MOST_THREADS) -> RowGrid:
+def row_grid(problem: Problem, most_columns: int) -> RowGrid:
     """With one chunk for each image."""
     vectors = has_vectors(problem)
     pieces = pieces_of(problem, vectors)

@@ -1,0 +1,145 @@
+"""A norm, or none, with the terms, the residual and the activation after it: its launches and its gradient rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vggkernels import runtime
+from vggkernels.ops import pointwise
+from vggkernels.ops.activations import activated, per_channel
+from vggkernels.ops.dispatch import DIRECT
+from vggkernels.ops.passes import Pass, as_rows, new_rows, through_rows
+from vggkernels.ops.shares import Share, Summed, masked_total, total
+from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Shape, dense
+from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.simt.norm import (
+    GRADIENT_ROWS,
+    Norm,
+    OverGroups,
+    describe_norm,
+    describe_norm_gradient,
+    describe_statistics,
+)
+
+
+class Operands(NamedTuple):
+    """The three vectors may differ by image, except in BatchNorm and in a norm over channels, which have no shift."""
+
+    x: Any
+    shift: Any = None
+    scale: Any = None
+    bias: Any = None
+    residual: Any = None
+    moments: Any = None  # that the input's layer may have left
+    running_mean: Any = None
+    running_var: Any = None
+
+
+@dataclass(frozen=True)
+class NormPass(Pass):
+    """activation(alpha * scale * norm(x + beta * shift) + bias + residual).
+
+    A norm over groups has a gradient, unless a residual comes before an activation other than ReLU. It saves x, and
+    computes the rest again. Without a norm, only alpha and the residual have one.
+    """
+
+    norm: Norm = None
+    activation: str | None = None
+    numbers: Numbers = DEFAULT_NUMBERS
+
+    def write(self, operands: Sequence[Any], out: Tensor) -> Sequence[Any]:
+        self._launch(Operands(*operands), out, masks=False)
+        return (out,)
+
+    def record(self, operands: Sequence[Any], needs: Sequence[bool], out: Tensor) -> tuple[Sequence[Any], Any, Any]:
+        own = Operands(*operands)
+        statistics, mask = self._launch(own, out, masks=own.residual is not None and self.activation is not None)
+        return (out,), (*own[:4], statistics, mask) if self.norm else (), None
+
+    def backward(
+        self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: None, needs: Sequence[bool]
+    ) -> Sequence[Share | None]:
+        """The last of `shares` are those that x has so far. It takes one out, if it can add that at no cost."""
+        if not self.norm:
+            gradient = total(shares[0], channels_last=True)
+            scaled = pointwise.through_scale(gradient, None, self.numbers[0], gradient.dtype, DIRECT)
+            return Operands(scaled, residual=gradient)[: len(needs)]
+        x, shift, scale, bias, statistics, mask = saved[:6]
+        gradient = total(shares[0], True) if mask is None else masked_total((), shares[0], mask, True, None, DIRECT)[0]
+        addend = _addend(shares[-1]) if needs[0] else None
+        out = new_rows(x, tuple(x.shape)) if needs[0] else None
+        tensors = (self._rows(x), addend, bias, scale, self._rows(gradient), shift, statistics)
+        options = (self.norm, self.activation if mask is None else None)
+        sums = runtime.run(describe_norm_gradient, options, tensors, self.numbers, out)[1]
+
+        def row(first: int, shape: Shape) -> Tensor:
+            return runtime.view(sums, shape, dense(shape, 0, False).strides, first * x.shape[1])
+
+        of_x = out if out is None or addend is not None else Summed(out, lambda: row(GRADIENT_ROWS - 1, x.shape[1:2]))
+        of_shift = row(GRADIENT_ROWS - (shift.numel() == x.shape[1]), shift.shape) if needs[1] else None
+        of_scale, of_bias = (
+            row(at, each.shape) if need else None for at, each, need in ((0, scale, needs[2]), (1, bias, needs[3]))
+        )
+        return Operands(of_x, of_shift, of_scale, of_bias, gradient)[: len(needs)]
+
+    def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """It leaves the running statistics alone."""
+        x, shift, scale, bias, residual = operands[:5]
+        (alpha, beta, slope), dtype = self.numbers, x.dtype
+        shift, scale, bias = (
+            each if each is None or each.dim() > 1 else per_channel(each, x) for each in (shift, scale, bias)
+        )
+        x = _normalised(x if shift is None else x.add(shift, alpha=beta), self.norm)
+        x = x if alpha == 1 else x * alpha
+        x = x if scale is None else x * scale
+        for addend in (bias, residual):
+            x = x if addend is None else x + addend
+        return (activated(self.activation, x, slope).to(dtype),)
+
+    @property
+    def _axes(self) -> str:
+        return "nzyx" if isinstance(self.norm, OverGroups) and self.norm.batch else "zyx"
+
+    def _rows(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else as_rows(tensor, self._axes)
+
+    def _launch(self, own: Operands, out: Tensor, masks: bool) -> tuple[Any, Any]:
+        """Returns the statistics and ReLU's mask, or None for each."""
+        x, statistics = self._rows(own.x), None
+        if isinstance(self.norm, OverGroups):
+            tensors: Any = (x, None, own.running_mean, own.running_var, None, own.shift, own.moments)
+            statistics = runtime.run(describe_statistics, (self.norm,), tensors, self.numbers)[1]
+        tensors = (x, None, own.bias, own.scale, self._rows(own.residual), own.shift, statistics)
+        with through_rows(out, self._axes) as rows:
+            mask = runtime.run(describe_norm, (self.norm, self.activation, masks), tensors, self.numbers, rows)[1]
+        return statistics, mask
+
+
+def _addend(shares: Any) -> Tensor | None:
+    for index, share in enumerate(shares):
+        in_layout = isinstance(share, Tensor) and share.stride() == dense(share.shape, share.dim() - 2, True).strides
+        if in_layout and not share.data_ptr() % VECTOR_BYTES:
+            taken: Tensor = shares.pop(index)
+            return taken
+    return None
+
+
+def _normalised(x: Tensor, norm: Norm) -> Tensor:
+    if not norm:
+        return x
+    if isinstance(norm, OverGroups):
+        if norm.batch:
+            return F.batch_norm(x, None, None, training=True, eps=norm.epsilon)
+        return F.group_norm(x.contiguous(), norm.groups, eps=norm.epsilon)
+    rows, channels = x.movedim(1, -1), x.shape[1]
+    if norm.floor:
+        return F.normalize(x, eps=norm.floor)
+    function = F.layer_norm if norm.centres else F.rms_norm
+    normal = function(rows, [channels], eps=norm.epsilon * norm.divisor / channels).movedim(-1, 1)
+    return normal if norm.divisor == channels else normal * math.sqrt(norm.divisor / channels)
