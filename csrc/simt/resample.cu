@@ -172,9 +172,9 @@ struct Resample : Phases {
 template <typename T, int kWidth>
 struct ImageMean : RowWalk<T, kWidth> {
   using Base = RowWalk<T, kWidth>;
-  using Base::grid, Base::kInFlight, typename Base::Place, typename Base::Real;
+  using Base::grid, typename Base::Place, typename Base::Real;
   static constexpr bool kAfter = true;
-  static constexpr int kResidentBlocks = 4;
+  static constexpr int kInFlight = 8;  // a block has a whole image, so there may be few
 
   Rows<T, kWidth> input;
   Rows<T, 1> output;
@@ -182,7 +182,8 @@ struct ImageMean : RowWalk<T, kWidth> {
   VK_PORTABLE void work(float* shared, int block, int thread) const {
     const Place at = this->place(block, thread);
     Real sums[kWidth] = {};
-    for (int64_t pixel = at.pixel; at.channel < this->channels && pixel < this->pixels; pixel += this->step()) {
+    for (int64_t pixel = at.pixel; at.channel < this->channels && pixel < this->pixels;
+         pixel += grid.lanes * kInFlight) {
       typename Base::Values values[kInFlight];
       const int count = this->load(values, input, at, pixel);
       VK_EACH(c, kWidth) {

@@ -22,7 +22,12 @@ from torch import nn
 import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.compiler import policy
+from vggkernels.ops.passes import Pass
 from vggkernels.planner.problem import Form, Mask
+
+
+def layers(steps):
+    return [step for step in steps if not isinstance(step, Pass)]
 
 
 def parts(steps):
@@ -117,7 +122,7 @@ BODIES = [
 @pytest.mark.parametrize(("body", "fused"), BODIES)
 def test_what_is_fused(body, fused, device):
     model, x = Written(body).to(device), images(2, WIDTH, 6, 7, device=device, grad=True)
-    assert parts(check(model, x)) == fused
+    assert parts(layers(check(model, x))) == fused
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -125,7 +130,7 @@ def test_what_is_fused(body, fused, device):
 def test_image_to_image_networks(build, training, device):
     model = with_statistics(build()).to(device, torch.float64).train(training)
     fast = accelerated(model)
-    steps = check(model, images(2, 3, 8, 12, device=device, grad=True), fast=fast)
+    steps = layers(check(model, images(2, 3, 8, 12, device=device, grad=True), fast=fast))
     assert len(steps) == sum(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
     assert any("BatchNorm" in step.parts for step in steps) == (build is UNet and not training)
     assert [step.epilogue.channels_last for step in steps] == [True] * (len(steps) - 1) + [False]

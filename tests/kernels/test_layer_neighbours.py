@@ -12,7 +12,6 @@ from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.ops import convolution
 from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.arguments import Epilogue, Layer, Margin
-from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.registry import candidates
 from vggkernels.planner.simt.norm import OverGroups
 from vggkernels.planner.sm90.tiled.plan import TiledPlan
@@ -24,6 +23,10 @@ def integers(*shape, dtype, device, channels_last=True):
     return values.movedim(1, -1).contiguous().movedim(-1, 1) if channels_last else values
 
 
+class Surveyed(Exception):
+    pass
+
+
 def each_kind(call):
     """(plan, result) for one plan of each kind that can take the call."""
     kinds = {}
@@ -32,9 +35,9 @@ def each_kind(call):
         for plan in candidates(problem, machine):
             tiles = (plan.tiling.style, plan.schedule, plan.store) if isinstance(plan, TiledPlan) else ()
             kinds.setdefault((kind_of(plan), *tiles), plan)
-        return DirectPlan()
+        raise Surveyed
 
-    with runtime.choosing(survey):
+    with runtime.choosing(survey), pytest.raises(Surveyed):
         call()
     for plan in kinds.values():
         with runtime.choosing(lambda *_, plan=plan: plan), poisoned():
@@ -54,6 +57,35 @@ def test_uneven_padding(device, precision, dtype, seed):
     want = step.reference([x.cpu().double(), weight.cpu().double(), *[None] * 4])[0]
     for plan, got in each_kind(lambda: step.run([x, weight, *[None] * 4])[0]):
         assert_same(got, want, f"{plan}, {margins}")
+
+
+SLICED = {
+    "first layer": ((2, 3, 9, 16), (32, 3, 3, 3), 1),
+    "few outputs": ((2, 32, 9, 16), (3, 32, 3, 3), 1),
+    "depthwise": ((2, 32, 9, 16), (32, 1, 3, 3), 32),
+    "narrow groups": ((2, 64, 9, 16), (64, 8, 3, 3), 8),
+    "wide": ((2, 96, 9, 16), (72, 96, 3, 3), 1),
+    "one pixel": ((20, 64, 1, 1), (24, 64, 1, 1), 1),
+    "one row": ((1, 64), (32, 64), 1),
+    "rows": ((20, 64), (32, 64), 1),
+}
+
+
+@pytest.mark.parametrize("cut", ["channels", "images", "columns"])
+@pytest.mark.parametrize("name", SLICED)
+def test_every_kernel_writes_a_slice_and_nothing_else(device, precision, dtype, name, cut):
+    shape, filters, groups = SLICED[name]
+    step = LayerStep("", (), Layer(len(shape) - 2, groups=groups, tf32=precision == "tf32"), Epilogue("relu"))
+    operands = [*(integers(*each, dtype=dtype, device=device) for each in (shape, filters)), *[None] * 4]
+    result = step.reference([each if each is None else each.cpu().double() for each in operands])[0]
+    sizes, axis = list(result.shape), {"channels": 1, "images": 0, "columns": -1}[cut]
+    sizes[axis] *= 2
+    whole, half = integers(*sizes, dtype=dtype, device=device), [slice(None)] * len(sizes)
+    half[axis] = slice(result.shape[1], None) if cut == "channels" else slice(1, None, 2)
+    want = whole.cpu().double()
+    want[tuple(half)] = result
+    for plan, _ in each_kind(lambda: step.write(operands, whole[tuple(half)].fill_(torch.nan))):
+        assert_same(whole, want, plan)
 
 
 @pytest.mark.hopper

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch.fx import Node
@@ -41,6 +42,7 @@ THIN, TRANSPOSED, GROUPED = (2.5, 1.6), (1.5, 1.25), (1.3, 1.0)
 DEPTHWISE_SHARE = 0.25  # of the fp32 rate: it has no use for the tensor cores
 TAP_NS, IMAGE_MEAN_LANES = 100, 128
 THEIR_BATCH_NORM = 1.3  # times as long as its bytes would take
+SHORT_SUM = 1.4  # times its modelled time, for a 1×1 layer with a residual: so few products do not hide its store
 SINGLE_CHANNELS = 4  # times as long as a pass over whole vectors
 THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
@@ -74,6 +76,17 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
     return Race(ours, theirs, transposes)
+
+
+def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine) -> bool:
+    """Whether a 1×1 layer and a pass of ours beat that layer with its residual, in channels_last and for inference."""
+    step, result = match.step, facts(match.writes[0])
+    assert isinstance(step, LayerStep)
+    fused = next(_problems(match, step, changed, True))
+    if match.trains or fused.filter.volume > 1 or not fused.output.has_vectors(fused.dtype):
+        return False
+    alone = replace(fused, extras=fused.extras._replace(residual=None))
+    return _ours(alone, machine) + _streaming(3 * result.bytes, machine) < SHORT_SUM * _ours(fused, machine)
 
 
 def race_of_pass(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:

@@ -63,8 +63,12 @@ class Effects:
         self._barriers: list[int] = []
         self._writers: dict[int, list[Node]] = defaultdict(list)
         self._impure: set[Node] = set()
+        self._sharers: dict[int, list[Node]] = defaultdict(list)
+        for node in filter(known, graph.nodes):
+            self._sharers[facts(node).storage].append(node)
         for node in list(graph.nodes):
             if _is_idle_dropout(node) or _returns_its_input(node):
+                self._sharers[facts(node).storage].remove(node)
                 _bypass(node)
             elif getattr(node.target, "__name__", "") == _torch.LOG_USAGE:
                 graph.erase_node(node)
@@ -120,12 +124,14 @@ class Effects:
     def _renew(self, old: Node, new: Node) -> bool:
         """Give `new` a storage of its own, unless a view could see the change."""
         storage, now = facts(old).storage, self.position[new]
-        sharers = [node for node in new.graph.nodes if known(node) and facts(node).storage == storage]
+        sharers = self._sharers[storage]
         if facts(old).is_input or [node for node in sharers if self.position[node] < now] != [old]:
             return False
         old.replace_all_uses_with(new, lambda user: self.position[user] > now)
         for node in sharers[1:]:
-            revise(node, facts(node)._replace(storage=-now))
+            revise(node, facts(node)._replace(storage=-id(new)))
+        self._sharers[storage] = [old]
+        self._sharers[-id(new)] += sharers[1:]
         return True
 
     def _is_idle_copy(self, node: Node) -> bool:

@@ -91,7 +91,7 @@ class _Emitter:
         outputs = sorted({*map(slots.__getitem__, leaving), *(slot for _, writes in lent for slot in writes)})
         region = Region(steps, outputs, [slot for slot, node in enumerate(inputs) if not self._is_steady(node)])
         passed = tuple(self.graph.call_method("clone", (node,)) if node in fleeting else node for node in inputs)
-        call = self.graph.call_function(self.wrap(region.call), passed)
+        call = self.graph.call_function(self.wrap(region.call), (self.graph.call_function(_boxed, passed),))
         items = {slot: self.graph.call_function(operator.getitem, (call, index)) for index, slot in enumerate(outputs)}
         results = {node: items[slots[node]] for node in leaving}
         for match, (pooled, kept, mask) in lent:
@@ -129,6 +129,10 @@ class _Emitter:
             if self._is_steady(node):
                 self.steady.add(cast)
         return self.casts[node, dtype]
+
+
+def _boxed(*inputs: Any) -> list[Any]:
+    return list(inputs)
 
 
 def _with_moments(wired: Wired, earlier: list[Wired]) -> Wired:

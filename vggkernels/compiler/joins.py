@@ -35,12 +35,7 @@ def match_join(node: Node, effects: Effects, taken: Collection[Node]) -> Match |
         given = arguments(node, "tensors", dim=0, axis=None)
     else:
         given = {"tensors": node.args[:1], "dim": 1, "axis": None} if name in ("clone", "contiguous") else None
-    if (
-        not given
-        or not is_plain(node)
-        or (facts(node).requires_grad and name not in JOINS)
-        or not isinstance(parts := given["tensors"], tuple)
-    ):
+    if not given or not is_plain(node) or not isinstance(parts := given["tensors"], tuple):
         return None
     result, axis = facts(node), given["dim"] if given["axis"] is None else given["axis"]
     if not (result.has_layout and isinstance(axis, int) and all(map(is_plain, parts))):

@@ -15,6 +15,7 @@ from vggkernels import runtime
 from vggkernels.compiler import costs
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts
+from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.passes import Pass
@@ -60,12 +61,18 @@ def unfit(device: torch.device) -> str | None:
 
 
 def better_without_residual(graph: Graph, matches: Sequence[Match], effects: Effects) -> set[Node]:
-    """The layers that write a large NCHW output. Our store would add a residual to it more slowly than PyTorch does."""
+    """The layers whose store would add a residual more slowly than a pass of its own does."""
     changed, fused = changed_families(graph, matches, effects), {node for match in matches for node in match.nodes}
-    layers = (match for match in matches if not isinstance(match.step, Pass))
-    adding = (match for match in layers if "residual" in match.step.parts and facts(match.nodes[0]).has_layout)
-    large = (match for match in adding if math.prod(facts(match.nodes[0]).shape) >= LARGE_ELEMENTS)
-    return {match.nodes[0] for match in large if not writes_channels_last(match, changed, fused)}
+
+    def slow(match: Match) -> bool:
+        result = facts(match.nodes[0])
+        if not writes_channels_last(match, changed, fused):
+            return math.prod(result.shape) >= LARGE_ELEMENTS
+        machine = None if _taking_everything else hopper(result.device)
+        return bool(machine and costs.adds_faster_apart(match, changed, machine))
+
+    adding = (match for match in matches if isinstance(match.step, LayerStep) and "residual" in match.step.parts)
+    return {match.nodes[0] for match in adding if facts(match.nodes[0]).has_layout and slow(match)}
 
 
 def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Match, str]:

@@ -78,13 +78,14 @@ class Region:
         )
         self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 
-    def call(self, *inputs: Tensor) -> Sequence[Any]:
+    def call(self, inputs: list[Any]) -> Sequence[Any]:
+        """It may empty the list, so that an input that nothing else holds is freed once it has been read."""
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             results: Sequence[Any] = _Differentiated.apply(self, *inputs)
             if not _torch.saved_tensors_hooks(True):
                 self._loosen(results, inputs)
             return results
-        return self._infer(list(inputs), self.layouts(inputs))[0]
+        return self._infer(inputs, self.layouts(inputs))[0]
 
     def _loosen(self, results: Sequence[Any], inputs: Sequence[Tensor]) -> None:
         """The user may change what PyTorch would not have saved. Autograd leaves a tensor with hooks unchecked."""

@@ -85,6 +85,8 @@ def describe_forward(
             moments=moments,
         ),
     )
+    if _is_linear_in_effect(problem):
+        problem = replace(problem, input=_as_row(problem.input), output=_as_row(problem.output), linear=True)
     return Description(problem, output, kept, mask_shape(unpooled.shape) if epilogue.mask else None, layer.plan)
 
 
@@ -211,6 +213,17 @@ def _problem(operands: Operands, output: Layout, layer: Layer, transposed: bool)
     return replace(
         problem, stride=triple(steps.stride, 1), padding=triple(steps.padding, 0), dilation=triple(steps.dilation, 1)
     )
+
+
+def _is_linear_in_effect(problem: Problem) -> bool:
+    """Whether it is a 1×1 filter on images of one pixel, as in squeeze-and-excitation."""
+    single = (problem.input.size.pixels.volume, problem.output.size.pixels.volume, problem.filter.volume) == (1, 1, 1)
+    plain = problem.plain and problem.groups == 1 and not any(problem.padding)
+    return single and plain and problem.stride.volume == 1 and not problem.linear
+
+
+def _as_row(images: Layout) -> Layout:
+    return Layout.of((1, images.size.c, images.size.n), (0, images.stride.c, images.stride.n), images.aligned)
 
 
 def masked_shape(shape: Shape, mask: Shape | None) -> Shape:

@@ -17,7 +17,13 @@ def packed_weight_limit(problem: Problem) -> int:
 def row_vectors(problem: Problem) -> int:
     """The vectors in a row of a linear layer whose weights can go straight into registers; 0 for any other problem."""
     vectors = problem.input.has_vectors(problem.dtype) and problem.weight.has_vectors(problem.dtype)
-    return (problem.linear and problem.plain and vectors) * problem.input.size.c * problem.dtype.bytes // VECTOR_BYTES
+    dense = problem.output.folds("xc") and problem.output.span + 1 == problem.output.elements
+    return (
+        (problem.linear and problem.plain and vectors and dense)
+        * problem.input.size.c
+        * problem.dtype.bytes
+        // VECTOR_BYTES
+    )
 
 
 def stores_one_tensor(problem: Problem) -> bool:

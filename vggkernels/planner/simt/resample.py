@@ -15,7 +15,8 @@ from vggkernels.planner.plans import Plan, ceil_div
 from vggkernels.planner.problem import Layout, Problem
 from vggkernels.planner.simt.rows import RowGrid, has_vectors, pieces_of, row_grid, wave_of
 
-MEAN_COLUMNS = (32, 16, 8, 4, 2)  # vectors of one block. Two still fill a sector of DRAM
+MEAN_COLUMNS = (32, 16, 8, 4, 2)  # vectors of one block. Wide rows suit DRAM, and narrow ones give more blocks
+MEAN_WAVE = 0.9  # blocks for each multiprocessor that are enough
 
 
 class Method(Enum):
@@ -116,7 +117,9 @@ def describe_resampling(operands: Operands, extra: ExtraOperands, on_gpu: bool, 
 def _plan(problem: Problem, how: Resampling, machine: Machine | None) -> ResamplePlan:
     grid = RowGrid(has_vectors(problem))
     if how.method is Method.adaptive_mean and problem.output.size.pixels.volume == 1 and problem.input.folds("zyx"):
-        pieces = problem.input.size.n * pieces_of(problem, grid.vectors)
-        filling = (columns for columns in MEAN_COLUMNS if pieces // columns >= wave_of(machine))
+        images, pieces = problem.input.size.n, pieces_of(problem, grid.vectors)
+        filling = (
+            columns for columns in MEAN_COLUMNS if images * ceil_div(pieces, columns) >= MEAN_WAVE * wave_of(machine, 1)
+        )
         grid = row_grid(problem, next(filling, MEAN_COLUMNS[-1]))
     return ResamplePlan(how.method, grid, how.value)
