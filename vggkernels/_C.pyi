@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vggkernels.planner.problem import Problem
+from vggkernels.planner.problem import Dtype, Problem
 from vggkernels.planner.simt.distance import DistanceProblem
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.microbench import MicrobenchPlan
@@ -32,6 +32,9 @@ HAS_HOPPER: bool
 
 def study(kernel: int, launch: StudyLaunch, problem: Problem, device: int, /) -> Launcher: ...
 def describe_card(device: int, /) -> tuple[int, int]: ...
+def cast(
+    rows: Sequence[Sequence[int]], dtype: Dtype, device: int, /
+) -> Callable[[int, Sequence[int], int, int, bool], None]: ...
 def distance(problem: DistanceProblem, device: int, /) -> Callable[[Sequence[int], int, int], None]: ...
 def microbench(plan: MicrobenchPlan, device: int, /) -> Launcher: ...
 

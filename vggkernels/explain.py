@@ -24,7 +24,7 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Dims, Extras, Form, Problem
 from vggkernels.planner.registry import why_direct
-from vggkernels.planner.simt.norm import ChannelNormPlan, NormPlan
+from vggkernels.planner.simt.norm import READ_UPSTREAM, ChannelNormPlan, NormPlan
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
 from vggkernels.planner.simt.resample import ResamplePlan
 
@@ -135,7 +135,7 @@ def _sides(shape: Iterable[int]) -> str:
 
 def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     extras = problem.extras
-    fused = ["scale"] * extras.scaled + ["residual"] * bool(extras.residual)
+    fused = ["scale"] * extras.scaled + ["residual"] * (bool(extras.residual) and plan.kernel not in READ_UPSTREAM)
     fused += [ACTIVATIONS[problem.activation.name].words] if problem.activation.value else []
     fused += ["2×2 max-pool"] * (problem.pool > 1) + ["a second output"] * bool(extras.kept)
     fused += ["the next norm's moments"] * extras.moments

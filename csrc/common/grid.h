@@ -91,6 +91,7 @@ struct SingleLane {
 template <typename Body>
 __global__ void __launch_bounds__(kMostLanes, 1) block_reduction(const __grid_constant__ Body body) {
   __shared__ double of_warps[kMostLanes / kWarp][Body::kWidth];
+  await_previous_kernel();
   const int64_t items = body.items();
   for (int64_t item = blockIdx.x; item < items; item += gridDim.x) {
     double totals[Body::kWidth] = {};
@@ -122,7 +123,7 @@ void run_reduction(const Body& body, int64_t terms, const Call& call) {
   constexpr int kTermsPerLane = 8;
   int lanes = kWarp;
   while (lanes < kMostLanes && lanes * kTermsPerLane < terms) lanes *= 2;
-  launch<block_reduction<Body>>({lesser(body.items(), kMostBlocks), lanes}, call, body);
+  launch<block_reduction<Body>, Start::kOverlapped>({lesser(body.items(), kMostBlocks), lanes}, call, body);
 #else
   refuse_gpu();
 #endif

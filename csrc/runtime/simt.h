@@ -1,6 +1,7 @@
 // The direct kernels' launchers, and how their plans are read from Python.
 #pragma once
 
+#include "runtime/cast.h"
 #include "runtime/distance.h"
 #include "runtime/launcher.h"
 #include "simt/plans.h"
@@ -34,7 +35,7 @@ inline void read(py::handle from, RowGrid& to) {
 
 inline void read(py::handle from, NormPlan& to) {
   VK_READ(grid), VK_READ(momentum), VK_READ(float_shift), VK_READ(epsilon), VK_READ(given_moments);
-  VK_READ(scale_image_stride), VK_READ(bias_image_stride);
+  VK_READ(scale_image_stride), VK_READ(bias_image_stride), VK_READ(over_channels), VK_READ(image_sums);
 }
 
 inline void read(py::handle from, ChannelNormPlan& to) {
@@ -44,6 +45,7 @@ inline void read(py::handle from, ChannelNormPlan& to) {
 inline void read(py::handle from, ResamplePlan& to) { VK_READ(method), VK_READ(grid), VK_READ(value); }
 
 inline void bind(py::module_& module) {
+  bind_cast(module);
   bind_distance(module);
   module.def("direct", [](py::handle, py::handle problem, int device) {
     return Launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
@@ -54,7 +56,9 @@ inline void bind(py::module_& module) {
   module.def("norm_gradient", planned_launcher<NormPlan, run_norm_gradient>);
   module.def("norm", planned_launcher<NormPlan, run_norm>);
   module.def("channel_norm", planned_launcher<ChannelNormPlan, run_channel_norm>);
+  module.def("channel_norm_terms", planned_launcher<ChannelNormPlan, run_channel_norm_terms>);
   module.def("resample", planned_launcher<ResamplePlan, run_resample>);
+  module.def("resample_gradient", planned_launcher<ResamplePlan, run_resample_gradient>);
   module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
   module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
 }

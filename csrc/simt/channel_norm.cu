@@ -1,13 +1,15 @@
 // LayerNorm and RMS norms over the channels of each pixel, then scale, bias, residual and activation.
 //
 // Some lanes of a warp share a pixel and keep it in their registers, so memory is read once. On the host one lane does.
+// For the gradient, the same walk writes each pixel's terms, and norm_gradient.cu does the rest. The upstream gradient
+// then lies in the residual's place, and the terms in the kept tensor's.
 #include "common/divisor.h"
-#include "simt/rows.h"
+#include "simt/norm.h"
 
 namespace vk::simt {
 namespace {
 
-template <typename T, int kWidth>
+template <typename T, int kWidth, bool kGradient>
 struct ChannelNorm : Phases {
   using Real = RealOf<T>;
   using Values = Vector<T, kWidth>;
@@ -15,7 +17,7 @@ struct ChannelNorm : Phases {
     Real at[kWidth];
   };
   static constexpr bool kBefore = true;
-  static constexpr int kResidentBlocks = sizeof(T) > sizeof(float) ? 2 : 3;
+  static constexpr int kResidentBlocks = kGradient || sizeof(T) > sizeof(float) ? 2 : 3;
   static constexpr int kHeld = 3;  // vectors in a lane's registers. A pixel that has more is read again, from L1
 
   ChannelNormPlan plan;
@@ -23,6 +25,7 @@ struct ChannelNorm : Phases {
   Epilogue<T> epilogue;
   int channels, all_pixels;
   Divisor pixels;  // of an image
+  PixelTerms<Real>* terms;
 
   // One lane's share of a pixel.
   struct Pixel {
@@ -70,6 +73,44 @@ struct ChannelNorm : Phases {
     }
   }
 
+  template <typename Normal>
+  VK_PORTABLE void write(Pixel& own, const Real* factors, const Normal& normal) const {
+    own.each(false, [&](const Values& values, int channel) {
+      const Reals scale = *reinterpret_cast<const Reals*>(factors + channel);
+      const Reals bias = *reinterpret_cast<const Reals*>(factors + channels + channel);
+      Real reals[kWidth];
+      VK_EACH(c, kWidth) reals[c] = normal(values.at[c]) * scale.at[c] + bias.at[c];
+      if (residual.data) {
+        const Values others = residual.at(own.image, own.pixel, channel);
+        VK_EACH(c, kWidth) reals[c] += Real(others.at[c]);
+      }
+      output.at(own.image, own.pixel, channel) = activated<T>(epilogue, reals);
+    });
+  }
+
+  struct Sums {
+    Real gradients, products;
+  };
+
+  // Of the normalised values' gradients, alone and times those values.
+  template <typename Normal>
+  VK_PORTABLE Sums sum_gradients(Pixel& own, const Real* factors, const Normal& normal) const {
+    Sum gradients = 0, products = 0;
+    own.each(false, [&](const Values& values, int channel) {
+      const Reals scale = *reinterpret_cast<const Reals*>(factors + channel);
+      const Reals bias = *reinterpret_cast<const Reals*>(factors + channels + channel);
+      const Values given = residual.at(own.image, own.pixel, channel);
+      Activations::with(epilogue.activation, [&](auto function) {
+        VK_EACH(c, kWidth) {
+          const Real value = normal(values.at[c]), before = value * scale.at[c] + bias.at[c];
+          const Real gradient = scale.at[c] * function.backward(Real(given.at[c]), before, epilogue.slope);
+          gradients += gradient, products += gradient * value;
+        }
+      });
+    });
+    return {total(gradients), total(products)};
+  }
+
   VK_PORTABLE void normalise(Pixel& own, const Real* factors, bool stores) const {
     // The distances from the first channel are summed, so a large mean costs no precision.
     Real pivot = 0;
@@ -83,18 +124,15 @@ struct ChannelNorm : Phases {
     });
     const Real length = std::sqrt(total(squares) * Real(plan.share) + Real(plan.epsilon));
     const Real inverse = 1 / max_keeping_nan(length, Real(plan.floor));
-    if (!stores) return;
-    own.each(false, [&](const Values& values, int channel) {
-      const Reals scale = *reinterpret_cast<const Reals*>(factors + channel);
-      const Reals bias = *reinterpret_cast<const Reals*>(factors + channels + channel);
-      Real reals[kWidth];
-      VK_EACH(c, kWidth) reals[c] = centred(values.at[c]) * inverse * scale.at[c] + bias.at[c];
-      if (residual.data) {
-        const Values others = residual.at(own.image, own.pixel, channel);
-        VK_EACH(c, kWidth) reals[c] += Real(others.at[c]);
-      }
-      output.at(own.image, own.pixel, channel) = activated<T>(epilogue, reals);
-    });
+    const auto normal = [&](T value) { return centred(value) * inverse; };
+    if constexpr (kGradient) {
+      const auto [gradients, products] = sum_gradients(own, factors, normal);
+      const PixelTerms<Real> found{pivot + mean, inverse, plan.centres ? gradients / channels : 0,
+                                   length < Real(plan.floor) ? 0 : products * Real(plan.share)};
+      if (stores && own.first_channel == 0) terms[int64_t{own.image} * pixels.value + own.pixel] = found;
+    } else if (stores) {
+      write(own, factors, normal);
+    }
   }
 
   // A warp stays together for its shuffles, so lanes past the end repeat the last pixel.
@@ -111,23 +149,33 @@ struct ChannelNorm : Phases {
   }
 };
 
-}  // namespace
-
-void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call) {
+template <bool kGradient>
+void run_as(const ChannelNormPlan& plan, const Problem& problem, const Call& call) {
   with_width(problem.dtype, plan.vectors, [&]<typename T, int kWidth>() {
     const Dims& size = problem.input.size;
     const int64_t pixels = size.z * size.y * size.x;
-    const ChannelNorm<T, kWidth> body{{},
-                                      plan,
-                                      {call.input, problem.input},
-                                      {call.output, problem.output},
-                                      {call.extras.residual, problem.extras.residual},
-                                      Epilogue<T>::of(problem, call),
-                                      int(size.c),
-                                      int(size.n * pixels),
-                                      pixels};
+    const ChannelNorm<T, kWidth, kGradient> body{{},
+                                                 plan,
+                                                 {call.input, problem.input},
+                                                 {call.output, problem.output},
+                                                 {call.extras.residual, problem.extras.residual},
+                                                 Epilogue<T>::of(problem, call),
+                                                 int(size.c),
+                                                 int(size.n * pixels),
+                                                 pixels,
+                                                 static_cast<PixelTerms<RealOf<T>>*>(call.extras.kept)};
     run_phases(body, {plan.blocks, kGroupThreads}, 2 * size.c * sizeof(RealOf<T>) / sizeof(float), call);
   });
+}
+
+}  // namespace
+
+void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call) {
+  run_as<false>(plan, problem, call);
+}
+
+void run_channel_norm_terms(const ChannelNormPlan& plan, const Problem& problem, const Call& call) {
+  run_as<true>(plan, problem, call);
 }
 
 }  // namespace vk::simt

@@ -26,7 +26,8 @@ struct DepthwiseGradient : Phases {
   int parts;                   // of one block
   Divisor residues, chunks;    // a row of the filter has a segment for each pair of them
   const T *input, *gradient;
-  T* weight;
+  void* weight;
+  bool wide;
   float* partial_sums;  // null where one block has all runs
 
   VK_PORTABLE Part part_of(int column_block, int column) const {
@@ -111,8 +112,9 @@ struct DepthwiseGradient : Phases {
         float* const row = partial_sums + (int64_t{block} * g.channels + c) * g.filters.terms.value + first;
         VK_EACH(t, kTaps) if (t < part.taps) row[t * g.hop] = sums[t];
       } else {
-        T* const row = weight + (g.filters.channel_offset(c) + g.filters.term_offset(first));
-        VK_EACH(t, kTaps) if (t < part.taps) row[t * g.hop * g.filters.along_stride] = static_cast<T>(sums[t]);
+        const int row = g.filters.channel_offset(c) + g.filters.term_offset(first);
+        VK_EACH(t, kTaps)
+        if (t < part.taps) Epilogue<T>::store(weight, row + t * g.hop * g.filters.along_stride, wide, sums[t]);
       }
     }
   }
@@ -137,12 +139,14 @@ void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, c
                                                              .chunks = chunks,
                                                              .input = static_cast<const T*>(call.input),
                                                              .gradient = static_cast<const T*>(call.output),
-                                                             .weight = static_cast<T*>(call.weight),
+                                                             .weight = call.weight,
+                                                             .wide = problem.extras.wide,
                                                              .partial_sums = partial_sums};
     run_phases(body, thread_map.grid(), body.kValues * thread_map.pitch(), call);
   });
   if (!partial_sums) return;
-  sum_partials(g.filters, call.weight, problem.dtype, g.channels * g.filters.terms.value, thread_map.shares(), call);
+  const Dtype stored = problem.extras.wide ? Dtype::kFloat32 : problem.dtype;
+  sum_partials(g.filters, call.weight, stored, g.channels * g.filters.terms.value, thread_map.shares(), call);
 }
 
 }  // namespace vk::simt

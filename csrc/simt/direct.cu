@@ -143,7 +143,7 @@ struct WeightGradient {
 
   Problem p;
   const T *input, *gradient;
-  T* weight;
+  void* weight;
 
   VK_PORTABLE int64_t items() const {
     const Dims& size = p.weight.size;
@@ -185,10 +185,10 @@ struct WeightGradient {
   VK_PORTABLE void store(const double (&totals)[kWidth], int64_t item) const {
     const Dims tap = locate(item);
     const Channels channels(p, tap.n);
-    T* const filters = weight + p.weight.offset(0, tap.c, tap.z, tap.y, tap.x);
+    const int64_t first = p.weight.offset(0, tap.c, tap.z, tap.y, tap.x);
     for (int i = 0; i < kQuad; ++i) {
       if (tap.n + i < p.output.size.c)
-        filters[channels.weight.at[i]] = static_cast<T>(static_cast<RealOf<T>>(totals[i]));
+        Epilogue<T>::store(weight, first + channels.weight.at[i], p.extras.wide, totals[i]);
     }
   }
 };

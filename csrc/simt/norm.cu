@@ -11,14 +11,15 @@ VK_PORTABLE uint8_t passing_bits(const T* values, int count) {
   return bits;
 }
 
-template <typename T, int kWidth, bool kAdds>
+// With `kExtras` it may add a residual and write a mask.
+template <typename T, int kWidth, bool kExtras>
 struct Normalise : NormInput<T, kWidth> {
   using Base = NormInput<T, kWidth>;
   using Base::grid, Base::kInFlight, typename Base::Channel, typename Base::Place, typename Base::Real,
       typename Base::Values;
   static constexpr bool kBefore = true;
-  static constexpr int kResidentBlocks = kAdds ? 2 : 3;  // a residual has as many loads again in flight
-  static constexpr bool kMasks = kAdds && kWidth >= kQuad;
+  static constexpr int kResidentBlocks = kExtras ? 2 : 3;  // a residual has as many loads again in flight
+  static constexpr bool kMasks = kExtras && kWidth >= kQuad;
 
   Rows<T, kWidth> output, residual;
   const Statistics* statistics;
@@ -50,11 +51,12 @@ struct Normalise : NormInput<T, kWidth> {
     for (int64_t pixel = at.pixel; pixel < this->pixels; pixel += this->step()) {
       Values values[kInFlight], others[kInFlight];
       const int count = this->load(values, this->input, at, pixel);
-      if (kAdds) this->load(others, residual, at, pixel);
+      const bool adds = kExtras && residual.data;
+      if (adds) this->load(others, residual, at, pixel);
       VK_EACH(i, kInFlight) {
         Real reals[kWidth];
         VK_EACH(c, kWidth) reals[c] = (Real(values[i].at[c]) - own[c].mean) * own[c].scale + own[c].bias;
-        if (kAdds) VK_EACH(c, kWidth) reals[c] += Real(others[i].at[c]);
+        if (adds) VK_EACH(c, kWidth) reals[c] += Real(others[i].at[c]);
         const Values results = activated<T>(this->epilogue, reals);
         if (i < count) store(at, pixel + i * grid.lanes, results);
       }
@@ -79,9 +81,9 @@ struct WriteMask {
   }
 };
 
-template <typename T, int kWidth, bool kAdds>
+template <typename T, int kWidth, bool kExtras>
 void run_as(const NormPlan& plan, const Problem& problem, const Call& call) {
-  using Body = Normalise<T, kWidth, kAdds>;
+  using Body = Normalise<T, kWidth, kExtras>;
   const Body body{{plan, problem, call},
                   {call.output, problem.output},
                   {call.extras.residual, problem.extras.residual},
@@ -98,7 +100,8 @@ void run_as(const NormPlan& plan, const Problem& problem, const Call& call) {
 
 void run_norm(const NormPlan& plan, const Problem& problem, const Call& call) {
   with_width(problem.dtype, plan.grid.vectors, [&]<typename T, int kWidth>() {
-    (problem.extras.has_residual ? run_as<T, kWidth, true> : run_as<T, kWidth, false>)(plan, problem, call);
+    (call.extras.residual || call.extras.kept ? run_as<T, kWidth, true> : run_as<T, kWidth, false>)(plan, problem,
+                                                                                                    call);
   });
 }
 

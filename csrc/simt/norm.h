@@ -15,6 +15,13 @@ struct Statistics {
   double mean, inverse_deviation;
 };
 
+// Of one pixel of a norm over channels. With n = (input - mean) * inverse, and g the gradient before the activation,
+// the input's gradient is inverse * (scale * g - constant - slope * n).
+template <typename Real>
+struct alignas(kVectorBytes) PixelTerms {
+  Real mean, inverse, constant, slope;
+};
+
 template <typename T, int kWidth>
 struct NormInput : RowWalk<T, kWidth> {
   using typename RowWalk<T, kWidth>::Real;

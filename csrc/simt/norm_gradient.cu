@@ -1,14 +1,16 @@
-// The gradients of norm.h's definition with statistics and without a residual. The activation's input is computed
-// again.
+// The gradients of norm.h's definition without a residual. The activation's input is computed again.
 //
 // With d = input - mean and g the gradient before the activation, one pass sums g, g * d and d for each channel.
 // Two small kernels turn those into each group's correction and the vectors' gradients. A second pass then writes
 //
 //   scale * g - constant - slope * d + addend
 //
+// Without groups nothing waits for the sums, so one pass does both. A norm over channels gives it each pixel's terms in
+// place of the statistics.
+//
 // The upstream gradient lies in the residual's place, and the addend, another share of the input's gradient, in the
-// weight's, with the output's layout. The kept tensor gets rows of reals: the gradients of the scale and the bias, the
-// channels' sums of the input's gradient, and where there is a shift, those sums for each image.
+// weight's, with the output's layout. The kept tensor gets three blocks of reals: the gradients of the scale and the
+// bias, and the channels' sums of the input's gradient. Each has a row for all images, and perhaps one for each.
 #include "simt/norm.h"
 
 namespace vk::simt {
@@ -16,8 +18,10 @@ namespace {
 
 template <typename Real>
 struct Sums {
-  Real gradients, products, distances;
+  Real gradients, products, others;  // of the distances; or in a norm over channels, of the input's gradients
 };
+
+constexpr int kHalfRound = 2;  // the pixels of three tensors that the registers hold
 
 struct Correction {
   double constant, slope;
@@ -31,13 +35,31 @@ struct Gradient : NormInput<T, kWidth> {
   static constexpr int kResidentBlocks = 2;
 
   Rows<T, kWidth> upstream;
-  const Statistics* statistics;
-  Sums<double>* partials;   // for each image, channel and chunk
-  Correction* corrections;  // for each image and group
+  const Statistics* statistics;  // may be null
+  Sums<double>* partials;        // for each image, channel and chunk
+  Correction* corrections;       // for each image and group
 
-  VK_PORTABLE void differentiate(const Channel (&own)[kWidth], const Values& inputs, const Values& given,
-                                 Real (&distances)[kWidth], Real (&gradients)[kWidth]) const {
-    VK_EACH(c, kWidth) distances[c] = Real(inputs.at[c]) - own[c].mean, gradients[c] = Real(given.at[c]);
+  // A round of pixels may be too many for the registers. `action` takes the first of each batch.
+  template <int kCount, typename Action>
+  VK_PORTABLE void each_batch(const Base::Place& at, const Action& action) const {
+    const int lanes = this->grid.lanes;
+    VK_ROLLED
+    for (int64_t round = at.pixel; round < this->pixels; round += this->step()) {
+      VK_ROLLED
+      for (int64_t pixel = round; pixel < lesser(round + Base::kInFlight * lanes, this->pixels);
+           pixel += kCount * lanes) {
+        action(pixel);
+      }
+    }
+  }
+
+  static VK_PORTABLE void centre(const Channel (&own)[kWidth], const Values& inputs, Real (&distances)[kWidth]) {
+    VK_EACH(c, kWidth) distances[c] = Real(inputs.at[c]) - own[c].mean;
+  }
+
+  VK_PORTABLE void differentiate(const Channel (&own)[kWidth], const Real (&distances)[kWidth], const Values& given,
+                                 Real (&gradients)[kWidth]) const {
+    VK_EACH(c, kWidth) gradients[c] = Real(given.at[c]);
     Activations::with(this->epilogue.activation, [&](auto function) {
       VK_EACH(c, kWidth) {
         gradients[c] = function.backward(gradients[c], distances[c] * own[c].scale + own[c].bias, this->epilogue.slope);
@@ -82,10 +104,11 @@ struct SumGradients : Gradient<T, kWidth> {
       VK_EACH(i, kInFlight) {
         if (i >= count) break;
         Real distances[kWidth], gradients[kWidth];
-        this->differentiate(own, inputs[i], given[i], distances, gradients);
+        this->centre(own, inputs[i], distances);
+        this->differentiate(own, distances, given[i], gradients);
         VK_EACH(c, kWidth) {
           sums[c].gradients += gradients[c], sums[c].products += gradients[c] * distances[c];
-          sums[c].distances += distances[c];
+          sums[c].others += distances[c];
         }
       }
     }
@@ -97,10 +120,57 @@ struct SumGradients : Gradient<T, kWidth> {
       Sums<double> total{};
       for (int lane = 0; lane < grid.lanes; ++lane) {
         const Sums<Real> sums = sums_in(shared)[lane * grid.columns * kWidth + own];
-        total.gradients += sums.gradients, total.products += sums.products, total.distances += sums.distances;
+        total.gradients += sums.gradients, total.products += sums.products, total.others += sums.others;
       }
       this->partials[(at.image * this->channels + at.channel) * grid.chunks + at.chunk] = total;
     });
+  }
+};
+
+template <typename T, int kWidth, bool kOverChannels>
+struct WholeGradient : SumGradients<T, kWidth> {
+  using Base = SumGradients<T, kWidth>;
+  using Base::grid, typename Base::Channel, typename Base::Place, typename Base::Real, typename Base::Values;
+
+  Rows<T, kWidth> output, addend;  // may be null
+  const PixelTerms<Real>* pixel_terms;
+
+  VK_PORTABLE Values through(const Channel (&own)[kWidth], Sums<Real> (&sums)[kWidth], const PixelTerms<Real>& terms,
+                             const Values& inputs, const Values& given, const Values& others) const {
+    Real distances[kWidth], gradients[kWidth];
+    VK_EACH(c, kWidth) distances[c] = (Real(inputs.at[c]) - (kOverChannels ? terms.mean : own[c].mean)) * terms.inverse;
+    this->differentiate(own, distances, given, gradients);
+    Values results;
+    VK_EACH(c, kWidth) {
+      Real value = own[c].scale * gradients[c];
+      if (kOverChannels)
+        value = terms.inverse * (value - terms.constant - terms.slope * distances[c]), sums[c].others += value;
+      sums[c].gradients += gradients[c], sums[c].products += gradients[c] * distances[c];
+      results.at[c] = T(addend.data ? value + Real(others.at[c]) : value);
+    }
+    return results;
+  }
+
+  VK_PORTABLE void work(float* shared, int block, int thread) const {
+    const Place at = this->place(block, thread);
+    if (at.channel >= this->channels) return;
+    Channel own[kWidth];
+    Sums<Real> sums[kWidth] = {};
+    VK_EACH(c, kWidth) own[c] = reinterpret_cast<const Channel*>(shared)[thread % grid.columns * kWidth + c];
+    this->template each_batch<kHalfRound>(at, [&](int64_t pixel) {
+      Values inputs[kHalfRound], given[kHalfRound], others[kHalfRound];
+      const int count = this->load(inputs, this->input, at, pixel);
+      this->load(given, this->upstream, at, pixel);
+      if (addend.data) this->load(others, addend, at, pixel);
+      VK_EACH(i, kHalfRound) {
+        if (i >= count) break;
+        const int64_t own_pixel = pixel + i * grid.lanes;
+        const auto terms = kOverChannels ? pixel_terms[at.image * this->pixels + own_pixel] : PixelTerms<Real>{0, 1};
+        const Values results = through(own, sums, terms, inputs[i], given[i], others[i]);
+        if (output.data) output.at(at.image, own_pixel, at.channel) = results;
+      }
+    });
+    VK_EACH(c, kWidth) this->sums_in(shared)[thread * kWidth + c] = sums[c];
   }
 };
 
@@ -116,7 +186,7 @@ struct CorrectGroups {
     const int first_channel = item % pass.groups * pass.group_channels;
     for (int term = lane; term < terms(); term += lanes) {
       const Sums<double> sums = pass.partials[item * terms() + term];
-      const double gain = pass.gain(0, first_channel + term / pass.grid.chunks);
+      const double gain = pass.gain(item / pass.groups, first_channel + term / pass.grid.chunks);
       totals[0] += gain * sums.gradients, totals[1] += gain * sums.products;
     }
   }
@@ -128,31 +198,35 @@ struct CorrectGroups {
   }
 };
 
-// An item is a channel of all images, and then one of each single image if the shift needs those.
+// An item is a channel of all images, and then one of each single image if a vector needs those.
 template <typename Pass>
 struct SumChannels {
   static constexpr int kWidth = 3;
   Pass pass;
   Pass::Real* rows;
 
-  VK_PORTABLE int64_t items() const { return pass.channels * (pass.shifts ? 1 + pass.images : 1); }
+  VK_PORTABLE int64_t items() const { return pass.channels * (pass.plan.image_sums ? 1 + pass.images : 1); }
 
   VK_PORTABLE void add(double* totals, int64_t item, int lane, int lanes) const {
     const int channel = item % pass.channels, only = item / pass.channels - 1, chunks = pass.grid.chunks;
     for (int64_t term = lane; term < (only < 0 ? pass.images : 1) * chunks; term += lanes) {
       const int image = only < 0 ? int(term) / chunks : only, chunk = int(term) % chunks;
       const Sums<double> sums = pass.partials[(image * pass.channels + channel) * chunks + chunk];
-      const double inverse = pass.statistics[pass.group_of(image, channel)].inverse_deviation;
-      const auto [constant, slope] = pass.corrections[pass.group_of(image, channel)];
+      const int64_t group = pass.group_of(image, channel);
+      const double inverse = pass.statistics ? pass.statistics[group].inverse_deviation : 1;
       totals[0] += pass.epilogue.alpha * inverse * sums.products, totals[1] += sums.gradients;
-      totals[2] += pass.gain(0, channel) * inverse * sums.gradients - slope * sums.distances;
-      totals[2] -= chunk == 0 ? constant * pass.pixels : 0;
+      if (pass.statistics) {
+        const auto [constant, slope] = pass.corrections[group];
+        totals[2] += pass.gain(image, channel) * inverse * sums.gradients - slope * sums.others;
+        totals[2] -= chunk == 0 ? constant * pass.pixels : 0;
+      } else {
+        totals[2] += pass.plan.over_channels ? sums.others : pass.gain(image, channel) * sums.gradients;
+      }
     }
   }
 
   VK_PORTABLE void store(const double* totals, int64_t item) const {
-    if (item < pass.channels) rows[item] = totals[0], rows[pass.channels + item] = totals[1];
-    rows[2 * pass.channels + item] = totals[2];
+    VK_EACH(block, kWidth) rows[block * items() + item] = totals[block];
   }
 };
 
@@ -183,28 +257,24 @@ struct InputGradient : Gradient<T, kWidth> {
     Channel own[kWidth];
     Real constants[kWidth], slopes[kWidth];
     VK_EACH(c, kWidth) own[c] = table[c], constants[c] = table[c].constant, slopes[c] = table[c].slope;
-    constexpr int kHeld = kAdds ? kInFlight / 2 : kInFlight;  // the registers hold only half a round of three tensors
-    VK_ROLLED
-    for (int64_t round = at.pixel; round < this->pixels; round += this->step()) {
-      VK_ROLLED
-      for (int64_t pixel = round; pixel < lesser(round + kInFlight * grid.lanes, this->pixels);
-           pixel += kHeld * grid.lanes) {
-        Values inputs[kHeld], given[kHeld], others[kHeld];
-        const int count = this->load(inputs, this->input, at, pixel);
-        this->load(given, this->upstream, at, pixel);
-        if (kAdds) this->load(others, addend, at, pixel);
-        VK_EACH(i, kHeld) {
-          Real distances[kWidth], gradients[kWidth];
-          this->differentiate(own, inputs[i], given[i], distances, gradients);
-          Values results;
-          VK_EACH(c, kWidth) {
-            const Real value = own[c].scale * gradients[c] - constants[c] - slopes[c] * distances[c];
-            results.at[c] = T(kAdds ? value + Real(others[i].at[c]) : value);
-          }
-          if (i < count) output.at(at.image, pixel + i * grid.lanes, at.channel) = results;
+    constexpr int kHeld = kAdds ? kHalfRound : kInFlight;
+    this->template each_batch<kHeld>(at, [&](int64_t pixel) {
+      Values inputs[kHeld], given[kHeld], others[kHeld];
+      const int count = this->load(inputs, this->input, at, pixel);
+      this->load(given, this->upstream, at, pixel);
+      if (kAdds) this->load(others, addend, at, pixel);
+      VK_EACH(i, kHeld) {
+        Real distances[kWidth], gradients[kWidth];
+        this->centre(own, inputs[i], distances);
+        this->differentiate(own, distances, given[i], gradients);
+        Values results;
+        VK_EACH(c, kWidth) {
+          const Real value = own[c].scale * gradients[c] - constants[c] - slopes[c] * distances[c];
+          results.at[c] = T(kAdds ? value + Real(others[i].at[c]) : value);
         }
+        if (i < count) output.at(at.image, pixel + i * grid.lanes, at.channel) = results;
       }
-    }
+    });
   }
 };
 
@@ -215,25 +285,46 @@ void write_input_gradient(const Gradient<T, kWidth>& pass, const Problem& proble
   run_phases(body, pass.blocks(), pass.grid.columns * kWidth * sizeof(typename Body::Corrected) / sizeof(float), call);
 }
 
+template <typename T, int kWidth>
+void sum_channels(const Gradient<T, kWidth>& pass, const Call& call) {
+  const SumChannels<Gradient<T, kWidth>> body{pass, static_cast<RealOf<T>*>(call.extras.kept)};
+  run_reduction(body, pass.images * pass.grid.chunks, call);
+}
+
+template <typename T, int kWidth>
+void run_with_groups(const Gradient<T, kWidth>& pass, const Problem& problem, const Call& call) {
+  const SumGradients<T, kWidth> sum{pass};
+  run_phases(sum, pass.blocks(), sum.shared_floats(), call);
+  const CorrectGroups<Gradient<T, kWidth>> correct{pass};
+  run_reduction(correct, correct.terms(), call);
+  sum_channels(pass, call);
+  if (!call.output) return;
+  call.weight ? write_input_gradient<true>(pass, problem, call) : write_input_gradient<false>(pass, problem, call);
+}
+
+template <bool kOverChannels, typename T, int kWidth>
+void run_without_groups(const Gradient<T, kWidth>& pass, const Problem& problem, const Call& call) {
+  const WholeGradient<T, kWidth, kOverChannels> whole{{pass},
+                                                      {call.output, problem.output},
+                                                      {call.weight, problem.output},
+                                                      static_cast<const PixelTerms<RealOf<T>>*>(call.extras.mask)};
+  run_phases(whole, pass.blocks(), whole.shared_floats(), call);
+  sum_channels(pass, call);
+}
+
 }  // namespace
 
 void run_norm_gradient(const NormPlan& plan, const Problem& problem, const Call& call) {
   with_width(problem.dtype, plan.grid.vectors, [&]<typename T, int kWidth>() {
-    using Pass = Gradient<T, kWidth>;
     const Dims& size = problem.input.size;
     auto* const partials = static_cast<Sums<double>*>(call.workspace);
-    const Pass pass{{plan, problem, call},
-                    {call.extras.residual, problem.extras.residual},
-                    static_cast<const Statistics*>(call.extras.mask),
-                    partials,
-                    reinterpret_cast<Correction*>(partials + size.n * size.c * plan.grid.chunks)};
-    const SumGradients<T, kWidth> sum{pass};
-    run_phases(sum, pass.blocks(), sum.shared_floats(), call);
-    const CorrectGroups<Pass> correct{pass};
-    run_reduction(correct, correct.terms(), call);
-    run_reduction(SumChannels<Pass>{pass, static_cast<RealOf<T>*>(call.extras.kept)}, size.n * plan.grid.chunks, call);
-    if (!call.output) return;
-    call.weight ? write_input_gradient<true>(pass, problem, call) : write_input_gradient<false>(pass, problem, call);
+    const Gradient<T, kWidth> pass{{plan, problem, call},
+                                   {call.extras.residual, problem.extras.residual},
+                                   static_cast<const Statistics*>(plan.over_channels ? nullptr : call.extras.mask),
+                                   partials,
+                                   reinterpret_cast<Correction*>(partials + size.n * size.c * plan.grid.chunks)};
+    if (plan.over_channels) return run_without_groups<true>(pass, problem, call);
+    pass.statistics ? run_with_groups(pass, problem, call) : run_without_groups<false>(pass, problem, call);
   });
 }
 

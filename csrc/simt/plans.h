@@ -57,11 +57,13 @@ struct RowGrid {
   int columns, lanes, slabs, chunks;
 };
 
-// The three launches of GroupNorm: its statistics, its pass, which also runs without them, and its gradient. norm.h
-// says where their operands lie. BatchNorm is one image with a group for each channel.
+// The three launches of GroupNorm: its statistics, its pass and its gradient. The last two also run without statistics.
+// norm.h says where their operands lie. BatchNorm is one image with a group for each channel.
 struct NormPlan {
   RowGrid grid;
   bool float_shift;
+  bool over_channels;                             // the gradient is that of a norm over channels
+  bool image_sums;                                // the gradient also sums each image on its own
   int64_t scale_image_stride, bias_image_stride;  // 0 where all images share them
   double epsilon, momentum;
   int given_moments;  // rows for each image, from the layer that wrote the input; or 0
@@ -106,7 +108,9 @@ void run_statistics(const NormPlan& plan, const Problem& problem, const Call& ca
 void run_norm_gradient(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_norm(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
+void run_channel_norm_terms(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
 void run_resample(const ResamplePlan& plan, const Problem& problem, const Call& call);
+void run_resample_gradient(const ResamplePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 

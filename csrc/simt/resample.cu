@@ -1,8 +1,5 @@
-// Padding, interpolation, pools and pixel shuffles in channels_last, with PyTorch's arithmetic for the indices.
-//
-// Along each axis an output pixel reads a few evenly spaced input pixels, its taps. A thread takes one vector of it.
-#include "common/divisor.h"
-#include "simt/rows.h"
+// Padding, interpolation, pools and pixel shuffles in channels_last. A max-pool can keep its winners for its gradient.
+#include "simt/resample.h"
 
 namespace vk::simt {
 namespace {
@@ -10,161 +7,91 @@ namespace {
 // What becomes of the taps.
 enum class Combine { kCopy, kSum, kMax, kShuffle };
 
-template <typename Real>
-struct Taps {
-  int first, count;
-  Real weight = 1, later_weight = 1;
-};
-
-template <typename Real>
-struct Axis {
-  Divisor outputs;
-  int inputs, taps, stride, padding, dilation;
-  int64_t input_step, output_step;
-  float scale;  // of nearest interpolation, which PyTorch computes in floats whatever the dtype
-  Real linear_scale;
-
-  Axis(const Problem& problem, Resampling method, int64_t Dims::* side, int64_t Triple::* axis)
-      : outputs(problem.output.size.*side),
-        inputs(problem.input.size.*side),
-        taps(problem.weight.size.*side),
-        stride(problem.stride.*axis),
-        padding(problem.padding.*axis),
-        dilation(problem.dilation.*axis),
-        input_step(problem.input.stride.*side),
-        output_step(problem.output.stride.*side),
-        scale(float(inputs) / outputs.value),
-        linear_scale(Real(inputs) / outputs.value) {
-    if (method == Resampling::kLinearAligned)
-      linear_scale = outputs.value > 1 ? Real(inputs - 1) / (outputs.value - 1) : 0;
-  }
-
-  // The one input pixel that is copied; outside the image for constant padding.
-  VK_PORTABLE int source(Resampling method, int output) const {
-    const int at = output - padding, last = inputs - 1;
-    switch (method) {
-      case Resampling::kReflect:
-        return at < 0 ? -at : at > last ? 2 * last - at : at;
-      case Resampling::kReplicate:
-        return at < 0 ? 0 : lesser(at, last);
-      case Resampling::kCircular:
-        return at < 0 ? at + inputs : at > last ? at - inputs : at;
-      case Resampling::kNearest:
-        return lesser(int(output * scale), last);
-      case Resampling::kNearestExact:
-        return lesser(int((output + .5f) * scale), last);
-      default:
-        return at;
-    }
-  }
-
-  VK_PORTABLE Taps<Real> between(Real position) const {
-    const int first = lesser(int(position), inputs - 1);
-    if (first == inputs - 1) return {first, 1};
-    return {first, 2, 1 - (position - first), position - first};
-  }
-
-  VK_PORTABLE Taps<Real> window(Resampling method, int output) const {
-    if (method == Resampling::kLinearAligned) return between(output * linear_scale);
-    if (method == Resampling::kLinear)
-      return between(std::fmax((output + Real(.5)) * linear_scale - Real(.5), Real(0)));
-    int first = output * stride - padding, end = first + (taps - 1) * dilation + 1;
-    if (method >= Resampling::kAdaptiveMax) {
-      first = outputs.quotient(output * inputs), end = outputs.ceiling((output + 1) * inputs);
-    }
-    const int padded = lesser(end, inputs + padding) - first;
-    while (first < 0) first += dilation;
-    const int length = lesser(end, inputs) - first, count = dilation == 1 ? length : ceil_div(length, dilation);
-    const Real weight = Real(1) / (method == Resampling::kMean ? padded : count);
-    return {first, count, weight, weight};
-  }
-};
-
 template <typename T, int kWidth, Combine kCombine>
-struct Resample : Phases {
-  using Real = RealOf<T>;
-  using Values = Vector<T, kWidth>;
+struct Resample : PixelWalk<T, kWidth> {
+  using Base = PixelWalk<T, kWidth>;
+  using Base::method, Base::x, Base::y, Base::z, typename Base::Real, typename Base::Spot, typename Base::Values;
   static constexpr int kResidentBlocks = kCombine == Combine::kCopy ? 6 : 3;
 
-  Resampling method;
-  Axis<Real> z, y, x;
-  Divisor vectors, image_blocks;
-  int items;  // of an image
   const T* inputs;
   T* outputs;
-  int64_t input_image_step, output_image_step;
+  uint8_t* winners;  // may be null
   T value;
 
-  VK_PORTABLE Values load(const T* image, int at_z, int at_y, int at_x) const {
-    return *reinterpret_cast<const Values*>(image + at_z * z.input_step + at_y * y.input_step + at_x * x.input_step);
+  VK_PORTABLE Values load(const Spot& at) const {
+    return *reinterpret_cast<const Values*>(inputs + this->in_input(at));
   }
 
-  VK_PORTABLE Values copied(const T* image, int to_z, int to_y, int to_x) const {
-    const int at_z = z.source(method, to_z), at_y = y.source(method, to_y), at_x = x.source(method, to_x);
-    if (unsigned(at_z) < z.inputs && unsigned(at_y) < y.inputs && unsigned(at_x) < x.inputs)
-      return load(image, at_z, at_y, at_x);
+  VK_PORTABLE Values copied(const Spot& to) const {
+    const Spot at{to.image, z.source(method, to.z), y.source(method, to.y), x.source(method, to.x), to.channel};
+    if (unsigned(at.z) < z.inputs && unsigned(at.y) < y.inputs && unsigned(at.x) < x.inputs) return load(at);
     Values values;
     VK_EACH(c, kWidth) values.at[c] = value;
     return values;
   }
 
-  VK_PORTABLE Values combined(const T* image, int to_z, int to_y, int to_x) const {
-    const Taps<Real> planes = z.window(method, to_z), rows = y.window(method, to_y), columns = x.window(method, to_x);
-    const auto weight_of = [](const Taps<Real>& taps, int tap) { return tap ? taps.later_weight : taps.weight; };
-    Real reals[kWidth];
-    VK_EACH(c, kWidth) reals[c] = kCombine == Combine::kMax ? -INFINITY : 0;
+  // `action` takes each tap's values, its weight and its number.
+  template <typename Action>
+  VK_PORTABLE void each_tap(const Spot& to, const Action& action) const {
+    const Taps<Real> planes = z.window(method, to.z), rows = y.window(method, to.y), columns = x.window(method, to.x);
     VK_ROLLED
     for (int i = 0; i < planes.count; ++i) {
       VK_ROLLED
       for (int j = 0; j < rows.count; ++j) {
+        VK_ROLLED
         for (int k = 0; k < columns.count; ++k) {
-          const Values tap =
-              load(image, planes.first + i * z.dilation, rows.first + j * y.dilation, columns.first + k * x.dilation);
-          const Real weight = weight_of(planes, i) * weight_of(rows, j) * weight_of(columns, k);
-          VK_EACH(c, kWidth) {
-            reals[c] = kCombine == Combine::kMax ? max_keeping_nan(reals[c], Real(tap.at[c]))
-                                                 : reals[c] + weight * Real(tap.at[c]);
-          }
+          const Spot at{to.image, planes.first + i * z.dilation, rows.first + j * y.dilation,
+                        columns.first + k * x.dilation, to.channel};
+          action(load(at), planes.weight_of(i) * rows.weight_of(j) * columns.weight_of(k),
+                 this->number_of_tap(i, j, k));
         }
       }
     }
-    Values values;
-    VK_EACH(c, kWidth) values.at[c] = T(reals[c]);
-    return values;
   }
 
-  VK_PORTABLE Values shuffled(const T* image, int channel, int to_y, int to_x) const {
+  VK_PORTABLE Values summed(const Spot& to) const {
+    Real sums[kWidth] = {};
+    each_tap(to, [&](const Values& tap, Real weight, int) { VK_EACH(c, kWidth) sums[c] += weight * Real(tap.at[c]); });
+    return this->rounded(sums);
+  }
+
+  // The first of equals wins, and so does the last NaN.
+  VK_PORTABLE Values largest(const Spot& to) const {
+    Real best[kWidth];
+    int numbers[kWidth] = {};
+    VK_EACH(c, kWidth) best[c] = -INFINITY;
+    each_tap(to, [&](const Values& tap, Real, int number) {
+      VK_EACH(c, kWidth) {
+        const Real own = Real(tap.at[c]);
+        if (own > best[c] || own != own) best[c] = own, numbers[c] = number;
+      }
+    });
+    typename Base::Winners bytes;
+    VK_EACH(c, kWidth) bytes.at[c] = numbers[c];
+    if (winners) *reinterpret_cast<Base::Winners*>(winners + this->in_winners(to)) = bytes;
+    return this->rounded(best);
+  }
+
+  VK_PORTABLE Values shuffled(const Spot& to) const {
     const int side = x.stride, area = side * side;
     Values values;
     VK_EACH(c, kWidth) {
-      const int own = channel + c;
-      if (method == Resampling::kShuffle) {
-        values.at[c] = image[to_y / side * y.input_step + to_x / side * x.input_step + own * area + to_y % side * side +
-                             to_x % side];
-      } else {
-        values.at[c] = image[(to_y * side + own % area / side) * y.input_step +
-                             (to_x * side + own % side) * x.input_step + own / area];
-      }
+      const int own = to.channel + c;
+      const Spot small{to.image, 0, to.y / side, to.x / side, own * area + to.y % side * side + to.x % side};
+      const Spot large{to.image, 0, to.y * side + own % area / side, to.x * side + own % side, own / area};
+      values.at[c] = inputs[this->in_input(method == Resampling::kShuffle ? small : large)];
     }
     return values;
   }
 
   VK_PORTABLE void work(float*, int block, int thread) const {
-    int item = image_blocks.take(block) * kGroupThreads + thread;
-    if (item >= items) return;
-    const int channel = vectors.take(item) * kWidth, to_x = x.outputs.take(item), to_y = y.outputs.take(item),
-              to_z = item;
-    const T* const image = inputs + block * input_image_step;
-    T* const to =
-        outputs + block * output_image_step + to_z * z.output_step + to_y * y.output_step + to_x * x.output_step;
-    Values& result = *reinterpret_cast<Values*>(to + channel);
-    if constexpr (kCombine == Combine::kShuffle) {
-      result = shuffled(image, channel, to_y, to_x);
-    } else if constexpr (kCombine == Combine::kCopy) {
-      result = copied(image + channel, to_z, to_y, to_x);
-    } else {
-      result = combined(image + channel, to_z, to_y, to_x);
-    }
+    Spot to;
+    if (!this->locate(block, thread, to)) return;
+    Values& result = *reinterpret_cast<Values*>(outputs + this->in_output(to));
+    if constexpr (kCombine == Combine::kCopy) result = copied(to);
+    if constexpr (kCombine == Combine::kSum) result = summed(to);
+    if constexpr (kCombine == Combine::kMax) result = largest(to);
+    if constexpr (kCombine == Combine::kShuffle) result = shuffled(to);
   }
 };
 
@@ -207,21 +134,12 @@ struct ImageMean : RowWalk<T, kWidth> {
 
 template <typename T, int kWidth, Combine kCombine>
 void run_as(const ResamplePlan& plan, const Problem& problem, const Call& call) {
-  const Dims& size = problem.output.size;
-  const int64_t items = size.z * size.y * size.x * size.c / kWidth, blocks = ceil_div<int64_t>(items, kGroupThreads);
-  const Resample<T, kWidth, kCombine> body{.method = plan.method,
-                                           .z = {problem, plan.method, &Dims::z, &Triple::z},
-                                           .y = {problem, plan.method, &Dims::y, &Triple::y},
-                                           .x = {problem, plan.method, &Dims::x, &Triple::x},
-                                           .vectors = size.c / kWidth,
-                                           .image_blocks = blocks,
-                                           .items = int(items),
-                                           .inputs = static_cast<const T*>(call.input),
-                                           .outputs = static_cast<T*>(call.output),
-                                           .input_image_step = problem.input.stride.n,
-                                           .output_image_step = problem.output.stride.n,
-                                           .value = T(RealOf<T>(plan.value))};
-  run_phases(body, {size.n * blocks, kGroupThreads}, 0, call);
+  const Resample<T, kWidth, kCombine> body{{plan.method, problem, problem.output.size},
+                                           static_cast<const T*>(call.input),
+                                           static_cast<T*>(call.output),
+                                           static_cast<uint8_t*>(call.extras.kept),
+                                           T(RealOf<T>(plan.value))};
+  run_phases(body, body.blocks(), 0, call);
 }
 
 }  // namespace

@@ -21,8 +21,7 @@ constexpr int kHalves = 2, kHalfChannels = 32, kHalfTiles = kHalfChannels / 8;
 struct FirstLayerArguments {
   Source input, weight;
   Epilogue<float> epilogue;
-  int channels, height, width;  // of the output
-  int64_t pitch;
+  int channels, height, width, pitch;  // of the output. A pooled one is dense, since registers are short there
   int pad_y, pad_x;
   Raster patches;
   Divisor channel_blocks;
@@ -124,7 +123,7 @@ class PatchWalker {
 
   __device__ __forceinline__ void store(uint4 value, int n, int y, int x, int channel) const {
     uint16_t* to = static_cast<uint16_t*>(a_.epilogue.outputs) +
-                   ((int64_t{n} * a_.height + y) * a_.width + x) * a_.pitch + channel;
+                   ((int64_t{n} * a_.height + y) * a_.width + x) * (kPool ? a_.channels : a_.pitch) + channel;
     if constexpr (std::is_same_v<Function, Identity>) value = Floor<T>(a_.epilogue.activation)(value);
     if (y < a_.height && x < a_.width && channel < a_.channels) *reinterpret_cast<uint4*>(to) = value;
   }
@@ -169,7 +168,7 @@ void run_first_layer(const FirstLayerPlan& plan, const Problem& p, const Call& c
                               .channels = channels,
                               .height = height,
                               .width = width,
-                              .pitch = p.output.pitch(),
+                              .pitch = int(p.output.pitch()),
                               .pad_y = int(p.padding.y),
                               .pad_x = int(p.padding.x),
                               .patches = Raster::of(patches),

@@ -17,33 +17,42 @@ OPERANDS = {  # tag: (depth and types, trailing transpose flags)
 WRAPPER = """
 __device__ __forceinline__ void wgmma(As{tag}, float (&d)[{count}], uint64_t a, uint64_t b, int accumulate) {{
   asm volatile("{{.reg .pred p; setp.ne.b32 p, %{flag}, 0;"
-               "wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{slots}}}, %{count}, %{b}, p, 1, 1{flags};}}"
+               "wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{slots}}}, {a}, %{b}, p, 1, 1{flags};}}"
                : {registers} : "l"(a), "l"(b), "r"(accumulate));
 }}
 """
 
+# The first operand lies in registers, so only the second has a transpose flag.
+FROM_REGISTERS = """
+__device__ __forceinline__ void wgmma(As{tag}, float (&d)[{count}], uint4 a, uint64_t b, int accumulate) {{
+  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{flag}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{slots}}}, {{{a}}}, %{b}, p, 1, 1{flags};}}"
+               : {registers} : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "r"(accumulate));
+}}
+"""
 
-def wrapper(tag: str, columns: int) -> str:
-    count = columns // 2
+
+def wrapper(tag: str, columns: int, a_in_registers: bool = False) -> str:
+    count, a_count = columns // 2, 4 if a_in_registers else 1
     kind, flags = OPERANDS[tag]
-    slots = ",".join(f"%{i}" for i in range(count))
-    registers = ",".join(f'"+f"(d[{i}])' for i in range(count))
-    return WRAPPER.format(
+    return (FROM_REGISTERS if a_in_registers else WRAPPER).format(
         tag=tag,
         count=count,
-        b=count + 1,
-        flag=count + 2,
+        a=",".join(f"%{count + i}" for i in range(a_count)),
+        b=count + a_count,
+        flag=count + a_count + 1,
         columns=columns,
         kind=kind,
-        flags=flags,
-        slots=slots,
-        registers=registers,
+        flags=flags[-3:] if a_in_registers else flags,
+        slots=",".join(f"%{i}" for i in range(count)),
+        registers=",".join(f'"+f"(d[{i}])' for i in range(count)),
     )
 
 
 def header() -> str:
     tags = "".join(f"struct As{tag} {{}};\n" for tag in OPERANDS)
     wrappers = "".join(wrapper(tag, columns) for tag in OPERANDS for columns in range(8, 257, 8))
+    wrappers += "".join(wrapper(tag, columns, True) for tag in ("Tf32", "Bfloat16") for columns in (64, 128, 256))
     return f"#pragma once\n#include <cstdint>\nnamespace vk::sm90 {{\n{tags}{wrappers}}}\n"
 
 

@@ -77,9 +77,11 @@ struct TiledPlan {
   VK_PORTABLE bool copies() const { return store >= Store::kTmaRows; }
 };
 
-// A warpgroup sums 64 output channels by a few units. A unit is 64 input channels of one tap.
+// A warpgroup sums some output channels by a few units. A unit is 64 input channels of one tap.
 struct WeightGradientPlan {
+  Math math;
   int groups, units;   // warpgroups, and units for each
+  int outputs;         // of each warpgroup: 64, or in 32 bits up to 256
   bool share_outputs;  // the warpgroups have the same output channels; otherwise the same units
   int tile_rows;       // of 3x3 tiles whose taps share one load; 0 for a load for each unit
   int splits;          // blocks that divide the pixels

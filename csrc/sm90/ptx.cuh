@@ -161,6 +161,12 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
   return v;
 }
 
+__device__ __forceinline__ uint2 load_shared_pair(uint32_t address) {
+  uint2 v;
+  asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+  return v;
+}
+
 // Reads the same address in the shared memory of another block of the cluster.
 __device__ __forceinline__ uint4 load_from_rank(uint32_t address, int rank) {
   uint4 v;

@@ -60,7 +60,7 @@ struct Recount {
 };
 
 // An item is four input channels of one tap.
-template <typename T>
+template <typename T, typename Stored>
 struct WeightSink : ReduceArguments {
   static constexpr int kWidth = kQuad;
 
@@ -69,17 +69,17 @@ struct WeightSink : ReduceArguments {
   VK_PORTABLE void store(int item, Vector<float, kQuad> sums) const {
     const int channel = quads.take(item) * kQuad;
     const Pixels tap = taps.pixel(all_taps.take(item));
-    T* to = static_cast<T*>(weight) + problem.weight.offset(item, channel, tap.n, tap.y, tap.x);
+    Stored* to = static_cast<Stored*>(weight) + problem.weight.offset(item, channel, tap.n, tap.y, tap.x);
     auto& [a, b, c, d] = sums.at;
     if (vectors && !std::isnan(a + b + c + d)) {
-      *reinterpret_cast<Vector<T, kQuad>*>(to) = {T(a), T(b), T(c), T(d)};
+      *reinterpret_cast<Vector<Stored, kQuad>*>(to) = {Stored(a), Stored(b), Stored(c), Stored(d)};
       return;
     }
     VK_ROLLED
     for (int i = 0; i < kQuad; ++i, a = b, b = c, c = d) {
       const Recount<T> again{*this, item, channel + i};
       const bool doubtful = overhangs && std::isnan(a) && !again.edge_is_finite();
-      to[i * problem.weight.stride.c] = T(doubtful ? again.sum(tap) : a);
+      to[i * problem.weight.stride.c] = Stored(doubtful ? again.sum(tap) : a);
     }
   }
 };
@@ -93,11 +93,14 @@ void run_reduce_splits(const WeightGradientPlan& plan, const Problem& problem, c
   a.taps = Raster::of({int(size.z), int(size.y), int(size.x)});
   a.all_taps = Divisor(a.taps.count);
   a.overhangs = plan.overhangs;
-  const int64_t starts = stride.n | stride.z | stride.y | stride.x | reinterpret_cast<int64_t>(call.weight) / 2;
+  const int bytes = problem.extras.wide || problem.dtype == Dtype::kFloat32 ? 4 : 2;
+  const int64_t starts = stride.n | stride.z | stride.y | stride.x | reinterpret_cast<int64_t>(call.weight) / bytes;
   a.vectors = stride.c == 1 && starts % kQuad == 0;
   const int64_t items = size.n * a.taps.count * a.quads.value;
-  if (problem.dtype == Dtype::kFloat16) return add_splits(WeightSink<Float16>{a}, items, plan.splits, call);
-  add_splits(WeightSink<Bfloat16>{a}, items, plan.splits, call);
+  with_float_dtype(problem.dtype, [&]<typename T>() {
+    if (problem.extras.wide) return add_splits(WeightSink<T, float>{a}, items, plan.splits, call);
+    add_splits(WeightSink<T, T>{a}, items, plan.splits, call);
+  });
 }
 
 }  // namespace vk::sm90

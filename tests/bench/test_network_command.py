@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import package, small_vgg
+from models import conv, package, small_vgg
 
 from vggkernels import cli
 from vggkernels.bench.networks import network
@@ -36,6 +36,18 @@ def test_tables_and_files(extra, tmp_path, capsys):
     assert all(layer["ours_us"] > 0 < layer["pytorch_us"] for layer in document["layers"])
     names = [row["name"] for row in csv.DictReader(files[1].read_text("utf-8-sig").splitlines())]
     assert names == ["eager", "vk.accelerate", "0", "2", "5", "7"]
+
+
+def test_training_is_checked_with_the_whole_batchs_statistics(monkeypatch, tmp_path, capsys):
+    layers = conv(3, 8), torch.nn.BatchNorm2d(8), torch.nn.Dropout(), conv(8, 8)
+    monkeypatch.setattr(package("torchvision").models, "get_model", lambda _: torch.nn.Sequential(*layers))
+    arguments = ["network", "vgg16", *QUICK, "-b", "4", "--precision", "bf16", "--train", "--json", str(tmp_path / "a")]
+    with policy.taking_everything():
+        assert cli.main(arguments) == 0
+    assert "training" in capsys.readouterr().out
+    assert layers[1].num_batches_tracked > 0
+    assert layers[0].weight.dtype is torch.float32
+    assert all(1e-4 < each.error < 1e-2 for each in network.NETWORK.read(tmp_path / "a").contenders)
 
 
 def test_lpips_is_checked_by_its_gradient(monkeypatch, tmp_path):

@@ -38,6 +38,11 @@ CASES = {
 }
 
 
+class LayerNorm2d(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 def norms(steps):
     return [step.parts for step in steps if isinstance(step, NormPass) and step.norm]
 
@@ -89,14 +94,16 @@ def test_a_bias_before_a_norm_needs_no_pass_of_its_own(device):
 
 @pytest.mark.parametrize(
     "norm",
-    [nn.BatchNorm2d(40), nn.GroupNorm(4, 40), nn.InstanceNorm2d(40, affine=True)],
-    ids=["batch", "group", "instance"],
+    [nn.BatchNorm2d(40), nn.GroupNorm(4, 40), nn.InstanceNorm2d(40, affine=True), LayerNorm2d(40)],
+    ids=["batch", "group", "instance", "layer"],
 )
 def test_rounding(device, precision, dtype, norm):
     model = Written(lambda m, x: m.b((m.own(m.a(x)) + x).relu()) + F.silu(m.other(x)), 40)
     model.own, model.other = copy.deepcopy(norm), nn.GroupNorm(5, 40)
     model = model.to(device, dtype).train()
-    model.a.bias.requires_grad_(isinstance(norm, nn.GroupNorm))  # before the others its gradient is only noise
+    model.a.bias.requires_grad_(
+        isinstance(norm, nn.GroupNorm | nn.LayerNorm)
+    )  # before the others its gradient is only noise
     draws = [[images(3, 40, 9, 11, device=device, dtype=dtype, grad=True)] for _ in range(DRAWS)]
     with policy.taking_everything(), heard() as (steps, _):
         outputs, gradients = errors_beside_pytorchs(accelerated(model), model, draws, precision)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from models import WIDTH, Written, accelerated, check, heard, images, package, with_statistics
+from models import WIDTH, Written, accelerated, check, heard, images, outputs_and_gradients, package, with_statistics
+from stock import joined
 from torch import nn
 
 from vggkernels.compiler import policy
@@ -109,3 +110,56 @@ def test_real_classifiers(library, name, parts):
         got, want = accelerated(model)(x), model(x)
     assert {part: sum(part in step.parts for step in steps) for part in parts} == parts
     assert (got - want).norm() < 1e-5 * want.norm()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradients(device, name):
+    model, x = Written(CASES[name][0]).to(device), images(2, WIDTH, 6, 5, device=device, grad=True)
+    assert check(model, x)
+
+
+def shared(body):
+    """The first layer's output has a second reader, so that the layer cannot absorb what follows."""
+    return lambda m, x: m.b(body(m, y := m.a(x), x[:, :, :1, :1].exp())) + y
+
+
+BEFORE_A_LAYER = {
+    ("BatchNorm", "ReLU"): lambda m, y, vector: m.norms[0](y).relu(),
+    ("BatchNorm", "GELU"): lambda m, y, vector: F.gelu(m.norms[1](y)),
+    ("×2", "tanh"): lambda m, y, vector: (2 * y).tanh(),
+    ("scale",): lambda m, y, vector: y * vector,
+    ("shift",): lambda m, y, vector: y - vector,
+    ("shift", "ReLU"): lambda m, y, vector: (y - vector).relu(),
+    ("scale", "shift", "SiLU"): lambda m, y, vector: F.silu(y * vector + vector.sqrt()),
+    ("scale", "residual", "ReLU"): lambda m, y, vector: (y * m.d.bias.view(-1, 1, 1) + y.sin()).relu(),
+}
+
+
+@pytest.mark.parametrize("parts", BEFORE_A_LAYER, ids=" ".join)
+def test_what_comes_before_a_layer_has_its_gradient(device, parts):
+    model = Written(shared(BEFORE_A_LAYER[parts])).to(device)
+    assert parts in [step.parts for step in check(model, images(2, WIDTH, 6, 5, device=device, grad=True))]
+
+
+def test_an_activation_leaves_an_input_that_the_user_may_change(device):
+    """PyTorch saves only the result of tanh."""
+    model, found = Written(lambda m, x: m.a(x.tanh())).to(device), []
+    leaf = images(2, WIDTH, 6, 5, device=device, grad=True)
+    for each in (accelerated(model), model):
+        with policy.taking_everything():
+            output = each(x := leaf * 1)
+        x.zero_()
+        found.append(torch.autograd.grad(output.sum(), leaf))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"), [("convnext_tiny", {"LayerNorm": 22, "GELU": 18}), ("efficientnet_b0", {"scale": 16})]
+)
+def test_real_classifiers_have_their_gradients(name, parts):
+    model = with_statistics(package("torchvision").models.get_model(name)).eval()
+    x = torch.rand(2, 3, 64, 64)
+    with policy.taking_everything(), heard() as (steps, _):
+        got, want = (joined(outputs_and_gradients(each, [x])[1]) for each in (accelerated(model), model))
+    assert all(sum(part in step.parts for step in steps) >= count for part, count in parts.items())
+    assert (got - want).norm() < 1e-4 * want.norm()

@@ -78,6 +78,10 @@ CASES = {
     "residual": (lambda m, x: (m.group(m.a(x)) + x).relu(), [("GroupNorm", "residual", "ReLU")]),
     "time": (lambda m, x: F.silu(m.group(m.a(x) + x[:, :, :1, :1].exp())), [("shift", *FUSED)]),
     "modulated": (lambda m, x: F.silu(m.group(m.a(x)) * (1 + x[:, :, :1, :1]) + x[:, :, 1:2, :1]), [GROUP]),
+    "by image": (
+        lambda m, x: F.silu(F.group_norm(m.a(x), 2) * x[:, :, :1, :1] + x[:, :, 1:2, :1]),
+        [("GroupNorm", "scale", "shift", "SiLU")],
+    ),
     "permuted": (lambda m, x: m.b(over_last(F.layer_norm, m.a(x), [WIDTH], *m.group.parameters())), [LAYER]),
     "rms_norm": (lambda m, x: m.b(F.gelu(over_last(F.rms_norm, m.a(x), [WIDTH]))), [(*RMS, "GELU")]),
     "two dimensions": (lambda m, x: F.layer_norm(m.a(x), [6, 5]), []),
@@ -109,12 +113,12 @@ def test_a_channels_last_model_at_several_sizes(device):
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradients(device, name):
-    """A norm stays with PyTorch if it is over the channels, or if its input is edited later."""
+    """A norm stays with PyTorch if its input is edited later."""
     body, expected = CASES[name]
     model, x = written(body, device).requires_grad_(), images(2, WIDTH, 6, 5, device=device, grad=name != "first")
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone) if "edited" in name else nullcontext():
         steps = check(model, x)
-    assert norms(steps) == [parts for parts in expected if parts[0] not in (*LAYER, *RMS) and "edited" not in name]
+    assert norms(steps) == ([] if "edited" in name else expected)
 
 
 def test_a_frozen_norm_before_a_trained_layer(device):

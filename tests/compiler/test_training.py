@@ -1,74 +1,125 @@
-"""An accelerated model follows PyTorch's loss curve, alone and under DistributedDataParallel."""
+"""An accelerated model trains as the plain one does, in the ways in which people train."""
 
 import copy
-import gc
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from models import UNet, accelerated, conv, heard, images
-from torch.nn.parallel import DistributedDataParallel
+from models import UNet, accelerated, assert_same, conv, heard, images, loss_curve, outputs_and_gradients
+from stock import MARGIN, joined, relative_error
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from vggkernels.compiler import grouping, policy
-from vggkernels.compiler.backend import backend as compile_graph
+import vggkernels as vk
+from vggkernels.bench.networks import learning
+from vggkernels.compiler import policy
 
-STEPS = 8
-
-
-def loss_curve(model, batches, steps=STEPS):
-    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
-    for step in range(steps):
-        batch = batches[step % len(batches)]
-        loss = F.mse_loss(model(batch), batch[:, :2])
-        optimiser.zero_grad()
-        loss.backward()
-        optimiser.step()
-        losses.append(loss.item())
-    return torch.tensor(losses, dtype=torch.float64)
+WIDTH = 8
 
 
-def train_in_one_process(rank, world, backend, rendezvous):
-    dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), world, rank)
-    compare_distributed_training(rank, f"cuda:{rank}" if backend == "nccl" else "cpu")
-    # The models must go before the group: its last owner joins Gloo's threads, which need the GIL that a reducer holds.
-    gc.collect()
-    dist.destroy_process_group()
+@pytest.fixture(autouse=True)
+def everything():
+    with policy.taking_everything():
+        yield
 
 
-def compare_distributed_training(rank, device):
+class Lora(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.base, self.down = layer.requires_grad_(False), conv(layer.in_channels, 2, bias=False)
+        self.up = nn.Conv2d(2, layer.out_channels, 1, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x)) * 0.5
+
+
+def network(wrap=lambda layer: layer):
     torch.manual_seed(0)
-    model = UNet(4).to(device, torch.float64)
-    torch.manual_seed(rank)
-    batches = [images(2, 3, 8, 8, device=device) for _ in range(2)]
-    grouping.BUCKET_BYTES = 10_000  # so that even this model's regions are cut
-    plain, fast = (
-        DistributedDataParallel(each, bucket_cap_mb=0.01) for each in (copy.deepcopy(model), accelerated(model))
+    first = wrap(conv(3, WIDTH)), nn.GroupNorm(2, WIDTH), nn.SiLU()
+    return nn.Sequential(
+        *first, wrap(conv(WIDTH, WIDTH, bias=False)), nn.BatchNorm2d(WIDTH), nn.ReLU(), wrap(conv(WIDTH, 2))
     )
-    with policy.taking_everything(), heard() as (steps, left):
-        ours = loss_curve(fast, batches)
-    assert (len(steps), left) == (24 * STEPS, [])
-    assert ours[-1] < ours[0] / 2
-    torch.testing.assert_close(ours, loss_curve(plain, batches))
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict())
-
-    # Under torch.compile, Dynamo cuts a graph with over a megabyte of weights before the backend sees it.
-    wide = torch.nn.Sequential(conv(3, 128), torch.nn.ReLU(), conv(128, 128), conv(128, 2)).to(device, torch.float64)
-    compiled = torch.compile(copy.deepcopy(wide), backend=compile_graph)
-    plain, fast = (DistributedDataParallel(each, bucket_cap_mb=1) for each in (wide, compiled))
-    with policy.taking_everything(), heard() as (steps, _):
-        ours = loss_curve(fast, batches, steps=2)
-    assert len(steps) == 3 * 2
-    torch.testing.assert_close(ours, loss_curve(plain, batches, steps=2))
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
-def test_distributed_data_parallel(backend, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    world = 2 if backend == "gloo" else min(torch.cuda.device_count(), 2)
-    torch.multiprocessing.spawn(train_in_one_process, (world, backend, tmp_path / "rendezvous"), nprocs=world)
+WRAPS = {
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "weight_norm's hook": nn.utils.weight_norm,
+    "spectral_norm's hook": nn.utils.spectral_norm,
+    "LoRA": Lora,
+    "frozen parts": lambda layer: layer.requires_grad_(layer.bias is None),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("name", WRAPS)
+def test_wrapped_layers(device, name):
+    model, fast = (network(WRAPS[name]).to(device, torch.float64) for _ in range(2))
+    batches = [images(2, 3, 6, 6, device=device) for _ in range(2)]
+    with heard() as (steps, _):
+        ours = loss_curve(vk.accelerate(fast), batches, 3)
+    assert len(steps) >= 5 * 3
+    assert_same(ours, loss_curve(model, batches, 3))
+    assert_same(fast.state_dict(), model.state_dict())
+
+
+def test_a_scaler_with_accumulation_clipping_and_an_average(device):
+    """The first scale overflows float16, so that step is skipped."""
+    batches = [images(4, 3, 8, 8, device=device, dtype=torch.float32) for _ in range(8)]
+
+    def train(model, dtype):
+        optimiser, scaler = (
+            torch.optim.SGD(model.parameters(), lr=0.1),
+            torch.amp.GradScaler(device, 2.0**40, backoff_factor=2.0**-30),
+        )
+        average, start = (
+            AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True),
+            joined(model.parameters()),
+        )
+        for index, batch in enumerate(batches):
+            with torch.autocast(device, torch.float16, enabled=dtype is torch.float16):
+                loss = F.mse_loss(model(batch).float(), batch[:, :2])
+            scaler.scale(loss * (1 if dtype is torch.float16 or index > 1 else torch.inf)).backward()
+            if index % 2:
+                scaler.unscale_(optimiser)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                scaler.step(optimiser)
+                scaler.update()
+                optimiser.zero_grad()
+                average.update_parameters(model)
+        assert scaler.get_scale() == 2.0**10
+        with torch.no_grad():
+            return joined(average.parameters()) - start, average.eval()(batches[0])
+
+    model = network().to(device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact, eager = (train(copy.deepcopy(model), dtype) for dtype in (torch.float32, torch.float16))
+        with heard() as (steps, _):
+            ours = train(accelerated(model), torch.float16)
+    assert len(steps) > 5 * len(batches)
+    for got, theirs, want in zip(ours, eager, exact, strict=True):
+        assert relative_error(got, want) <= MARGIN * relative_error(theirs, want)
+
+
+def test_gradients_repeat_bit_for_bit(device, precision, dtype):
+    side = 48 if device == "cuda" else 8
+    fast = accelerated(nn.Sequential(UNet(side), nn.GroupNorm(1, 2), nn.MaxPool2d(3, 2)).to(device, dtype))
+    x = images(3, 3, side, side, device=device, dtype=dtype, grad=True)
+    first, *later = (joined(outputs_and_gradients(fast, [x])[1]) for _ in range(4))
+    assert first.isfinite().all()
+    assert all(torch.equal(first, each) for each in later)
+
+
+@pytest.mark.parametrize("name", learning.NETWORKS)
+def test_it_learns_as_another_seed_would(device, name):
+    pytest.importorskip("sklearn")
+    with heard() as (steps, _):
+        curves = learning.curves(name, learning.Scale(8, WIDTH, 32, 80), torch.device(device))
+    assert steps
+    assert curves.agrees, curves
+    first, *_, last = learning.smoothed(curves.accelerated)
+    assert last < 0.9 * first
 
 
 @pytest.mark.hopper
@@ -77,7 +128,7 @@ def test_training_on_hopper(autocast):
     model = UNet(32).cuda()
     batches = [images(8, 3, 64, 64, device="cuda", dtype=torch.float32) for _ in range(4)]
     curves = []
-    with policy.taking_everything(), heard() as (steps, _):  # it is too small to be worth taking
+    with heard() as (steps, _):
         for module in (accelerated(model), model):
             module.forward = torch.autocast("cuda", torch.bfloat16, enabled=autocast)(module.forward)
             module.register_forward_hook(lambda _, inputs, output: output.float())

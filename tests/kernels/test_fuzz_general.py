@@ -1,6 +1,7 @@
 """The Hopper kernels at any geometry, forward and backward, bit for bit against float64."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.ops import convolution
 from vggkernels.planner.machine import H100
+from vggkernels.planner.plans import Math
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
 from vggkernels.planner.registry import candidates
 from vggkernels.planner.sm90.tiled.loading import Loader
 from vggkernels.planner.sm90.tiled.plan import Schedule
 from vggkernels.planner.sm90.tiled.stores import Store
-from vggkernels.planner.sm90.weight_gradient import WARPGROUP_SHAPES, weight_gradient_plans
+from vggkernels.planner.sm90.weight_gradient import FOR_RUNS, FOR_TILES, weight_gradient_plans
 
 FORMS = (Form.forward, Form.transposed)
 
@@ -47,11 +49,12 @@ def test_the_fuzzer_reaches_every_general_path():
     assert of("tensors", 1, 3) == {(keep, residual) for keep in KEEPS for residual in (False, True)}
 
 
-def test_the_fuzzer_reaches_every_weight_gradient():
-    of = reached("bf16", Form.weight_gradient)
-    assert of("warpgroups", 1, 2, 3) == set(WARPGROUP_SHAPES)
-    assert (True, True) in of("depth", 1, 2)
-    assert of("pixels", 1, 3) >= {(True, True), (False, True), (False, False)}
+def test_the_fuzzer_reaches_every_weight_gradient(precision):
+    of, tiles = reached(precision, Form.weight_gradient), precision != "fp32"
+    assert of("warpgroups", 1) == {(each,) for each in FOR_RUNS[Math[precision]] + [FOR_TILES] * tiles}
+    assert (tiles, True) in of("depth", 1, 2)
+    assert of("pixels", 1, 3) >= {(tiles, True), (False, True), (False, False)}
+    assert of("result", 1, 2) >= {(through, "16" in precision) for through in (False, True)}
 
 
 @pytest.mark.hopper
@@ -62,16 +65,15 @@ def test_every_general_path(precision, form):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("name", ["fp16", "bf16"])
-def test_every_weight_gradient(name):
-    for call, plan, _ in runs(name, Form.weight_gradient, "cuda"):
+def test_every_weight_gradient(precision):
+    for call, plan, _ in runs(precision, Form.weight_gradient, "cuda"):
         call.check(plan)
 
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("padding", [0, 1])
-def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding):
+def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding, precision, dtype):
     """The last pixel of the input is read by some taps only."""
     fine = (1, 13, 11)
 
@@ -82,9 +84,10 @@ def test_a_tile_that_overhangs_the_image_spreads_no_nan(poison, padding):
         return values
 
     ragged = Layer(2, 1, 16, 24, fine, (1, 3, 3), padding=(0, padding, padding))
-    call = ragged.call(Form.weight_gradient, torch.float16, "cuda", ["pixels"] * 5, make=make)
+    call = ragged.call(Form.weight_gradient, dtype, "cuda", ["pixels"] * 5, make=make)
+    call.problem = replace(call.problem, tf32=precision == "tf32")
     plans = list(weight_gradient_plans(call.problem, H100))
-    assert any(plan.overhangs for plan in plans)
+    assert any(plan.overhangs for plan in plans) == (precision != "fp32")
     for plan in plans:
         call.check(plan)
 

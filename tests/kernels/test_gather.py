@@ -175,7 +175,8 @@ def test_weight_gradient_of_few_channels(bench):
     for _ in bench.cases(24):
         widths = rng.randint(1, 4), rng.choice((1, 8, 24, 37, 72))
         layer = Layer.draw(rng, 1, widths, sides=(3, 8, 12, 21, 34), taps=(1, 2, 3, 3, 5, 7))
-        call = bench.call(layer, Form.weight_gradient, rng.choice([PIXELS, rng.choices(LAYOUTS, k=5)]))
+        epilogue = Epilogue(wide=bench.dtype.itemsize == 2 and layer.batch == 2)
+        call = bench.call(layer, Form.weight_gradient, rng.choice([PIXELS, rng.choices(LAYOUTS, k=5)]), epilogue)
         if offered := list(patch_gradient_plans(call.problem, bench.machine)):
             ran.append(with_any_split(rng, rng.choice(offered)))
             call.check(ran[-1])

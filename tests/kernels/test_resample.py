@@ -40,7 +40,7 @@ SUMS = {
 }
 
 
-def ours(function, x):
+def step_of(function, x):
     """The pass that the compiler makes of the function's one operation."""
     graph = symbolic_trace(lambda image: function(image)).graph
     source, node, _ = graph.nodes
@@ -48,7 +48,11 @@ def ours(function, x):
         source.meta["example_value"] = fake = mode.from_tensor(x)
         node.meta["example_value"] = function(fake)
     facts.record(graph)
-    return match_resampling(node, None, ()).step.run([x])[0]
+    return match_resampling(node, None, ()).step
+
+
+def ours(function, x):
+    return step_of(function, x).run([x])[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
@@ -61,6 +65,26 @@ def test_values(device, name, channels, dtype):
     for layout in (x, x.contiguous()):
         atol = tolerance and max(torch.finfo(torch.promote_types(dtype, torch.float32)).eps * 32, 1e-13)
         torch.testing.assert_close(ours(function, layout).double(), want, rtol=tolerance, atol=atol)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("channels", [12, 32])
+@pytest.mark.parametrize("name", [name for name in COPIES | SUMS if name != "adaptive max"])
+def test_gradients(device, name, channels, dtype):
+    """Small integers give a pool many ties."""
+    sides, function = (COPIES | SUMS)[name]
+    x = torch.randint(-3, 4, (2, *sides, channels), device=device).to(dtype).movedim(-1, 1)
+    step, exact = step_of(function, x), x.double().contiguous().requires_grad_()
+    result = function(exact)
+    upstream = torch.randint(-3, 4, result.shape, device=device).to(dtype)
+    _, saved, note = step.record([x], [True], x.new_empty(result.shape))
+    [got], [want] = (
+        step.backward([[upstream]], saved, note, [True]),
+        torch.autograd.grad(result, exact, upstream.double()),
+    )
+    torch.testing.assert_close(
+        got.double(), want, rtol=torch.finfo(dtype).eps, atol=1e-5 if dtype.itemsize == 2 else 1e-12
+    )
 
 
 def test_a_pool_keeps_nan_and_ignores_its_padding(device):

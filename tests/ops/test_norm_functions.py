@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import vggkernels as vk
+from vggkernels import runtime
 
 CALLS = {
     "group_norm": ((2, 12, 5, 3), lambda lib, x, w, b, **more: lib.group_norm(x, 3, w, b, 0.01, **more)),
@@ -16,21 +17,35 @@ CALLS = {
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("name", CALLS)
-def test_values_and_gradients(device, name, compiled):
+@pytest.mark.parametrize("activation", ["leaky_relu", "relu"])
+def test_values_and_gradients(device, name, compiled, activation):
     shape, call = CALLS[name]
     tensors = [
         torch.randn(each, dtype=torch.float64, device=device, requires_grad=True) for each in (shape, 12, 12, shape)
     ]
 
-    def ours(x, weight, bias, residual):
-        return call(vk, x, weight, bias, residual=residual, activation="leaky_relu", slope=0.3)
+    slope = 0.3 if activation == "leaky_relu" else 0
 
+    def ours(x, weight, bias, residual):
+        return call(vk, x, weight, bias, residual=residual, activation=activation, slope=slope or None)
+
+    torch.compiler.reset()
     ours = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
-    results = ours(*tensors), F.leaky_relu(call(F, *tensors[:3]) + tensors[3], 0.3)
+    results = ours(*tensors), F.leaky_relu(call(F, *tensors[:3]) + tensors[3], slope)
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), tensors, allow_unused=True) for each in results))
     with torch.no_grad():
         assert torch.equal(ours(*tensors), results[0])
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_gradient_runs_on_our_kernels_and_has_a_gradient_too(device, name):
+    shape, call = CALLS[name]
+    tensors = [torch.randn(each, dtype=torch.float64, device=device, requires_grad=True) for each in (shape, 12, 12)]
+    with runtime.recording() as plans:
+        assert torch.autograd.gradcheck(lambda *each: call(vk, *each, activation="silu"), tensors, fast_mode=True)
+    assert "norm's gradient" in map(str, plans)
+    assert torch.autograd.gradgradcheck(lambda *each: call(vk, *each, activation="silu"), tensors, fast_mode=True)
 
 
 def test_the_layout_and_the_dtype_are_the_inputs(device):

@@ -69,7 +69,7 @@ def invented(tmp_path_factory):
     """A folder of measurements in which everything took 1.25 times what the model says."""
     folder, chance, comparison = tmp_path_factory.mktemp("reports"), random.Random(0), invented_report(0)
     write_report(comparison, folder / "h100.json")
-    for name in ("h100-layers.json", "h100-networks.json"):
+    for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
         shutil.copy(ROOT / "reports" / name, folder)
     for suite, trials in SUITES.items():
         rows, lines = [], [(counters.TRIAL, *counters.METRICS)]

@@ -64,7 +64,8 @@ def draw_call(rng, precision, form, device):
 def variants(plan, problem):
     if isinstance(plan, WeightGradientPlan):
         return {
-            ("warpgroups", plan.groups, plan.units, plan.share_outputs),
+            ("warpgroups", plan.warpgroups),
+            ("result", plan.through_workspace, problem.extras.wide),
             ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
             ("depth", plan.tile_rows > 0, problem.pixels.z > 1),
         }

@@ -198,3 +198,15 @@ def check(model, *inputs, fast=None):
     compare()
     compare()
     return steps
+
+
+def loss_curve(model, batches, steps):
+    optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9), []
+    for step in range(steps):
+        batch = batches[step % len(batches)]
+        loss = F.mse_loss(model(batch), batch[:, :2])
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    return torch.tensor(losses, dtype=torch.float64)

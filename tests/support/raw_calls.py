@@ -1,7 +1,7 @@
 """Seeded random problems of every form and epilogue, launched on a given plan and checked against float64."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -237,14 +237,15 @@ class Layer:
             (sums,) = torch.autograd.grad(sums, fine if form is Form.transposed else weight, coarse)
         sums = sums.detach()
         input = laid_out(coarse if form is Form.transposed else fine.detach(), layouts[0], dtype, device)
-        weight = laid_out(weight.detach(), layouts[1], dtype, device)
+        wide = form is Form.weight_gradient and bool(epilogue and epilogue.wide)
+        weight = laid_out(weight.detach(), layouts[1], torch.float32 if wide else dtype, device)
 
         size, stride = list(weight.shape), list(weight.stride())
         group_stride = self.coarse_width * stride[0] * (groups > 1)
         if form is Form.transposed:
             size[:2], stride[:2] = (groups * self.fine_width, self.coarse_width), stride[1::-1]
         last_tap = sum((taps - 1) * step for taps, step in zip(size[2:], stride[2:], strict=True))
-        offset = last_tap * dtype.itemsize * self.flipped
+        offset = last_tap * weight.itemsize * self.flipped
         stride[2:] = [-step if self.flipped else step for step in stride[2:]]
         weight_layout = Layout.of(tuple(size), tuple(stride), (address(weight) + offset) % 16 == 0)
         geometry = {name: Triple(*getattr(self, name)) for name in ("stride", "padding", "dilation")}
@@ -252,6 +253,7 @@ class Layer:
 
         if form is Form.weight_gradient:
             call = finished(coarse, Epilogue(), dtype, device, layouts[2:], input, weight, **geometry)
+            call.problem = replace(call.problem, extras=call.problem.extras._replace(wide=wide))
             call.expected = [(weight, sums)]
         else:
             epilogue = epilogue or Epilogue()

@@ -1,7 +1,7 @@
 """Move the channels back to dimension 1 where a model has them last, as ConvNeXt has around its linear layers.
 
 An operation gets a twin that works on the moved view, and its readers get the twin's result moved back. A move and
-its reverse then cancel, so the patterns see one chain of operations on images. This is for inference alone.
+its reverse then cancel, so the patterns see one chain of operations on images.
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ def move_channels_first(graph: Graph, effects: Effects, spared: Collection[Node]
     """Returns each twin with the node that it has replaced. The `spared` nodes get none."""
     mover = _Mover(graph)
     for node in list(graph.nodes):
-        if known(node) and 3 <= len(facts(node).shape) <= 5 and not facts(node).requires_grad and effects.pure(node):
+        if known(node) and 3 <= len(facts(node).shape) <= 5 and effects.pure(node):
+            if len(node.users) > 1 and effects.watched(node):  # its gradient would miss the readers that got a twin
+                continue
             with graph.inserting_before(node):
                 mover.visit(node, node in spared)
     for move in reversed([node for node in graph.nodes if node in mover.first]):

@@ -57,7 +57,7 @@ class Race(NamedTuple):
 
     ours: float
     theirs: float
-    transposes: float  # of its input and its output
+    transposes: float  # of its input and its output, in each direction
 
 
 def race(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
@@ -75,7 +75,7 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     ours = sum(_ours(problem, machine) for problem in problems)
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
-    return Race(ours, theirs, transposes)
+    return Race(ours, theirs, transposes * len(problems))
 
 
 def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,10 +18,12 @@ from vggkernels.compiler.folding import Folded, fold_terms
 from vggkernels.compiler.hoisting import hoist_counters
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
-from vggkernels.compiler.region import ABSENT, Region, Wired
+from vggkernels.compiler.region import ABSENT, Region, Step, Wired
 from vggkernels.ops.distance import real_of
+from vggkernels.ops.layer import is_channels_last
 from vggkernels.ops.norm_pass import NormPass, Operands
 from vggkernels.ops.passes import Pass
+from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.simt.norm import OverGroups
 
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -58,6 +61,7 @@ class _Emitter:
         self.graph, self.matches, self.wrap = graph, matches, wrap
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
         self.steady: set[Node] = set()  # new nodes whose shapes and strides never change
+        self.masters = _masters(matches)
 
     def results(self, fleeting: set[Node], folded: Mapping[Match, Folded], wanted: set[Any]) -> dict[Node, Node]:
         """What stands in for each result that is read outside the region. `fleeting` inputs are copied."""
@@ -75,7 +79,8 @@ class _Emitter:
             writes = range(start, start + len(match.writes))
             steps.append(
                 _with_moments(
-                    Wired(match.step, tuple(map(slots.__getitem__, operands)), writes, match.home, match.trains), steps
+                    Wired(self._step(match), tuple(map(slots.__getitem__, operands)), writes, match.home, match.trains),
+                    steps,
                 )
             )
             slots |= {node: start + index for index, node in enumerate(match.writes) if node}
@@ -89,7 +94,12 @@ class _Emitter:
         ]
         lent = [(match, wired.writes) for match, wired in zip(self.matches, steps, strict=True) if _lends_pool(match)]
         outputs = sorted({*map(slots.__getitem__, leaving), *(slot for _, writes in lent for slot in writes)})
-        region = Region(steps, outputs, [slot for slot, node in enumerate(inputs) if not self._is_steady(node)])
+        masters = defaultdict(list)
+        for weight, dtype in self.masters.items():
+            masters[dtype].append(slots[weight])
+        region = Region(
+            steps, outputs, [slot for slot, node in enumerate(inputs) if not self._is_steady(node)], masters
+        )
         passed = tuple(self.graph.call_method("clone", (node,)) if node in fleeting else node for node in inputs)
         call = self.graph.call_function(self.wrap(region.call), (self.graph.call_function(_boxed, passed),))
         items = {slot: self.graph.call_function(operator.getitem, (call, index)) for index, slot in enumerate(outputs)}
@@ -98,6 +108,12 @@ class _Emitter:
             operands_of_pool = (items[kept], items[pooled], items[mask])
             results[match.writes[0]] = self.graph.call_function(self.wrap(pooled_from), operands_of_pool)
         return results
+
+    def _step(self, match: Match) -> Step:
+        if not isinstance(match.step, LayerStep) or match.reads[1] not in self.masters:
+            return match.step
+        weight = facts(match.reads[1])
+        return replace(match.step, master_channels_last=is_channels_last(weight.shape, weight.strides))
 
     def _is_steady(self, node: Node) -> bool:
         return node in self.steady or (node.op == "placeholder" and facts(node).fixed)
@@ -110,13 +126,13 @@ class _Emitter:
             first, second, weights = match.reads
             return [first, second, self._cast(weights, real_of(facts(first).dtype))]
         x, weight, bias, _, residual, slopes = match.reads
-        if match.step.upsamples:
-            weight = self._spread(weight, facts(x).dtype)
         dtype = facts(match.nodes[0]).dtype
+        if weight not in self.masters:
+            weight = self._spread(weight, dtype) if match.step.upsamples else self._cast(weight, dtype)
         narrow = not folded and all(facts(each).dtype == dtype for each in (bias, slopes) if each)
         vectors = dtype if narrow else real_of(dtype)
         scale, bias = folded or (None, self._cast(bias, vectors))
-        return [self._cast(x, dtype), self._cast(weight, dtype), bias, scale, residual, self._cast(slopes, vectors)]
+        return [self._cast(x, dtype), weight, bias, scale, residual, self._cast(slopes, vectors)]
 
     def _spread(self, weight: Node, dtype: torch.dtype) -> Node:
         return self.graph.call_method("to", (self.graph.call_function(upsampling.spread, (weight,)), dtype))
@@ -125,10 +141,22 @@ class _Emitter:
         if not known(node) or (facts(node).dtype == dtype and facts(node).sure_dtype):
             return node
         if (node, dtype) not in self.casts:
-            self.casts[node, dtype] = cast = self.graph.call_method("to", (node, dtype))
+            self.casts[node, dtype] = self.graph.call_method("to", (node, dtype))
             if self._is_steady(node):
-                self.steady.add(cast)
+                self.steady.add(self.casts[node, dtype])
         return self.casts[node, dtype]
+
+
+def _masters(matches: Sequence[Match]) -> dict[Node, torch.dtype]:
+    """The float32 inputs that the region reads only as weights, all in the same 16 bits."""
+    uses: dict[Node, set[Any]] = defaultdict(set)
+    for match in matches:
+        layer = isinstance(match.step, LayerStep) and not match.step.upsamples
+        for place, node in enumerate((*match.reads, *match.writes)):
+            uses[node].add(facts(match.nodes[0]).dtype if layer and place == 1 else None)
+    narrow = (node for node, dtypes in uses.items() if dtypes in ({torch.float16}, {torch.bfloat16}))
+    floats = (node for node in narrow if facts(node).dtype is torch.float32 and facts(node).sure_dtype)
+    return {node: uses[node].pop() for node in floats if facts(node).bytes < MAX_COUNT}
 
 
 def _boxed(*inputs: Any) -> list[Any]:

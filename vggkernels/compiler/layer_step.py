@@ -34,6 +34,7 @@ class LayerStep:
     upsamples: bool = False  # its weight is a 3×3 filter that `upsampling` has spread
     leaves_moments: bool = False  # in place of the mask, for a norm
     lends_pool: bool = False  # `Pooled` differentiates the pool, outside the region
+    master_channels_last: bool | None = None  # of the float32 weight, if the region casts that itself
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
         return self.write(operands, None)
@@ -54,6 +55,8 @@ class LayerStep:
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: Note, needs: Sequence[bool]
     ) -> Sequence[Share | None]:
+        if self.master_channels_last is not None:
+            note = note._replace(weight=(note.weight[0], self.master_channels_last), wide_weight=True)
         return self.recipe.backward(shares, saved, note._replace(channels_last=True), needs)
 
     def reference(self, operands: Sequence[Any]) -> Sequence[Any]:

@@ -20,9 +20,10 @@ from vggkernels.compiler.chains import (
 )
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
+from vggkernels.compiler.folding import has_scale
 from vggkernels.compiler.matches import Match, Term
 from vggkernels.compiler.norm_spellings import norm_ending_at
-from vggkernels.ops.activations import ACTIVATIONS, MASKED
+from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.ops.distance import real_of
 from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.simt.norm import Norm, OverChannels, OverGroups
@@ -74,16 +75,19 @@ class _Pass(Chain):
         return states[-1].match() if states else None
 
     def _has_gradient_rule(self) -> bool:
-        if not self.norm:
-            return not self.activation and not any(isinstance(term.operand, Node) for term in self.terms)
-        if not self.effects.unwritten(self.x):  # PyTorch may have saved a copy
+        """It saves its operands where PyTorch may save its result or a copy, so they must not change."""
+        vectors = [term.operand for term in (*self.terms, self.shift) if term and isinstance(term.operand, Node)]
+        vectors = [each for each in vectors if not facts(each).is_input]  # autograd checks these, as it does PyTorch's
+        if not self._step().has_gradient_rule(bool(self.residual)) or not all(map(self.effects.unwritten, vectors)):
             return False
-        masks = not self.residual or self.activation in MASKED
-        return (
-            isinstance(self.norm, OverGroups)
-            and masks
-            and not any(differs_by_image(each, self.x) for each in self.terms)
-        )
+        if self.norm:
+            return self.effects.unwritten(self.x)
+        return self.effects.is_private(self.x) or not self._step().reads_input_again(has_scale(self.terms))
+
+    def _step(self) -> NormPass:
+        shift = self._split(self.terms)[0]
+        numbers = self.alpha, -1.0 if shift and shift.name == "sub" else 1.0, self.slope
+        return NormPass(module_name(self.nodes[0]), self.parts, self.norm, self.activation, numbers)
 
     def _states(self, user: Node | None) -> Iterator[_Pass]:
         yield copy.copy(self)
@@ -165,8 +169,6 @@ class _Pass(Chain):
         shift, terms = self._split(self.terms)
         direct = self._reads_directly(terms)
         vectors = {term.name: term.operand for term in terms if direct and isinstance(term.operand, Node)}
-        numbers = self.alpha, -1.0 if shift and shift.name == "sub" else 1.0, self.slope
-        step = NormPass(module_name(self.nodes[0]), self.parts, self.norm, self.activation, numbers)
         reads = [
             self.x,
             shift and shift.operand,
@@ -176,4 +178,4 @@ class _Pass(Chain):
             None,
             *self.running,
         ]
-        return Match(step, list(self.nodes), self.anchor, reads, [self.value], () if direct else terms)
+        return Match(self._step(), list(self.nodes), self.anchor, reads, [self.value], () if direct else terms)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,8 @@ from vggkernels import _torch
 from vggkernels.compiler.calls import operation
 from vggkernels.compiler.effects import repeatable
 
-_PYTORCH = str(Path(torch.__file__).parent) + "/"
+# Their handlers guard no operation on a tensor. PyTorch's decorators read signatures.
+_HARMLESS = (str(Path(torch.__file__).parent) + "/", inspect.__file__)
 _MATCHES_EXCEPTION = {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"}
 
 
@@ -55,7 +57,7 @@ def guarded(graph: Graph, run: Callable[..., Any], checkpointed: bool) -> Callab
 
 
 def _catches_exceptions(code: CodeType) -> bool:
-    if code.co_filename.startswith(_PYTORCH):
+    if code.co_filename.startswith(_HARMLESS):
         return False
     names = [instruction.opname for instruction in dis.get_instructions(code)]
     bare_except = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names)

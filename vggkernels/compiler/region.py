@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from vggkernels import _torch
 from vggkernels.compiler import observer
 from vggkernels.compiler.homes import Home
 from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.ops.casting import cast_together
 from vggkernels.ops.dispatch import DIRECT, route_for
 from vggkernels.ops.distance import DistanceStep
 from vggkernels.ops.passes import Pass
@@ -56,10 +57,19 @@ class Records:
 
 
 class Region:
-    """`varying` are the inputs whose shapes or strides may differ between calls."""
+    """`varying` are the inputs whose shapes or strides may differ between calls.
 
-    def __init__(self, steps: Sequence[Wired], outputs: Sequence[int], varying: Sequence[int]) -> None:
-        self.steps, self.outputs, self._varying = steps, outputs, varying
+    `masters` are the float32 weights that it casts as it starts, by dtype. Their layers write float32 gradients.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Wired],
+        outputs: Sequence[int],
+        varying: Sequence[int],
+        masters: Mapping[torch.dtype, Sequence[int]],
+    ) -> None:
+        self.steps, self.outputs, self._varying, self._masters = steps, outputs, varying, masters
         self._blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
         last_use = {slot: index for index, wired in enumerate(steps) for slot in (*wired.writes, *wired.reads)}
         self._program = [
@@ -95,9 +105,17 @@ class Region:
             for slot in loose:
                 saved[slot].register_hooks(_with_version, _unless_changed)
 
-    def run(self, inputs: Sequence[Tensor], launch: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        launch: Callable[..., Sequence[Any]] | None = None,
+        cast: Callable[..., Any] = cast_together,
+    ) -> list[Any]:
         """`launch(index, operands, out)` stands in for each step's own `write`."""
         values: list[Any] = [*inputs, *self._blanks]
+        for dtype, slots in self._masters.items():
+            for slot, weight in zip(slots, cast(_fetched(slots, values), dtype), strict=True):
+                values[slot] = weight
         notify = observer.current()
         for index, (step, fetch, results, spent) in enumerate(self._program):
             home = self.steps[index].home
@@ -119,6 +137,7 @@ class Region:
             wired for wired, needs in zip(self.steps, steps, strict=True) if needs and isinstance(wired.step, LayerStep)
         )
         held = {slot for wired in layers for place, slot in enumerate(wired.reads) if place != RESIDUAL}
+        held = held.difference(*self._masters.values())
         return Needs(steps, [slots[slot] for slot in self.outputs], sorted(set(range(len(of_inputs))) - held))
 
     def layouts(self, inputs: Sequence[Tensor]) -> Hashable:
@@ -255,7 +274,7 @@ def _differentiable_gradients(
 
     with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         inputs = [tensor.view_as(tensor) for tensor in inputs]  # one input may depend on another
-        outputs = region.run(inputs, recompute)
+        outputs = region.run(inputs, recompute, lambda weights, dtype: [each.to(dtype) for each in weights])
     live = [gradient is not None and output.requires_grad for output, gradient in zip(outputs, gradients, strict=True)]
     if not any(live) or not any(wanted):
         return [None] * len(inputs)

@@ -1,4 +1,4 @@
-"""Find padding, interpolation, pools and pixel shuffles that need no gradient."""
+"""Find padding, interpolation, pools and pixel shuffles."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _INTERPOLATIONS = {
 
 def match_resampling(node: Node, effects: Effects, taken: Collection[Node]) -> Match | None:
     found = resampling_of(node)
-    if not found or not may_replace(node, found[0]):
+    if not found or not may_replace(node, found[0], found[1].has_gradient):
         return None
     function: Any = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
     options, keywords = node.args[1:], node.kwargs

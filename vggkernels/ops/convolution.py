@@ -26,7 +26,7 @@ from vggkernels.ops.dispatch import (
     route_for,
     text,
 )
-from vggkernels.ops.pointwise import channels_innermost
+from vggkernels.ops.pointwise import channels_innermost, relaid
 from vggkernels.planner.arguments import (
     DEFAULT_NUMBERS,
     Epilogue,
@@ -47,6 +47,7 @@ from vggkernels.planner.describe import (
 )
 from vggkernels.planner.input_mask import masks_while_loading
 from vggkernels.planner.machine import Machine
+from vggkernels.planner.relaying import copies_first
 from vggkernels.runtime.operands import read
 from vggkernels.runtime.precision import allows_tf32
 
@@ -116,15 +117,32 @@ def _masks_while_loading(operands: Operands, extra: ExtraOperands, machine: Mach
 
 
 def weight_gradient(
-    layer: Layer, input: Tensor, gradient: Tensor, shape: Shape, channels_last: bool, route: Route = DIRECT
+    layer: Layer,
+    input: Tensor,
+    gradient: Tensor,
+    shape: Shape,
+    channels_last: bool,
+    route: Route = DIRECT,
+    wide: bool = False,
 ) -> Any:
+    """On the direct route, 16-bit operands can give a `wide` result, in float32."""
     if route is DIFFERENTIABLE:
         return _product(input, gradient, _Wanted(layer, WEIGHT, shape, channels_last))
     if route is DISPATCHED:
         return torch.ops.vggkernels._weight_gradient(input, gradient, text(layer), shape, channels_last)
     fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
-    tensors = (fine, coarse, None, None, None, None, None)
-    return runtime.run(describe_weight_gradient, (layer, shape, channels_last), tensors, DEFAULT_NUMBERS)[0]
+    options, absent = (layer, shape, channels_last, wide), [None] * 5
+    if not (channels_innermost(fine) and channels_innermost(coarse)) and not layer.plan and fine.is_cuda:
+        copies = _copies_first(*read((fine, coarse, *absent)), runtime.machine_of(fine.device), *options)
+        fine, coarse = (
+            relaid(each, True)[0] if copy else each for each, copy in zip((fine, coarse), copies, strict=True)
+        )
+    return runtime.run(describe_weight_gradient, options, (fine, coarse, *absent), DEFAULT_NUMBERS)[0]
+
+
+@lru_cache(maxsize=1024)
+def _copies_first(operands: Operands, extra: ExtraOperands, machine: Machine, *options: Any) -> tuple[bool, bool]:
+    return copies_first(describe_weight_gradient(operands, extra, True, *options).problem, machine)
 
 
 def derived(layer: Layer) -> Layer:

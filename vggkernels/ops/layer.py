@@ -31,6 +31,12 @@ class Note(NamedTuple):
     dtype: torch.dtype
     bias_dtype: torch.dtype | None  # in which its gradient is summed
     channels_last: bool  # of the output
+    wide_weight: bool = False  # its gradient is wanted in float32
+
+
+def is_channels_last(shape: Shape, strides: Shape) -> bool:
+    """Of a weight. One of a single tap may lie in both layouts."""
+    return strides[1] == 1 and (strides[-1] != 1 or shape[1] == 1)
 
 
 class Recipe(NamedTuple):
@@ -67,7 +73,7 @@ class Recipe(NamedTuple):
         )
         note = Note(
             (input.shape, channels_innermost(input)),
-            (weight.shape, channels_innermost(weight) and (weight.stride(-1) != 1 or weight.shape[1] == 1)),
+            (weight.shape, is_channels_last(weight.shape, weight.stride())),
             input.dtype,
             None if bias is None else output.dtype if epilogue.wide else bias.dtype,
             channels_innermost(output if kept is None else kept),
@@ -108,7 +114,7 @@ class Recipe(NamedTuple):
         if needs[0]:
             of_input = InputGradient(layer, gradient, weight, *note.input)
         if needs[1]:
-            of_weight = convolution.weight_gradient(layer, input, gradient, *note.weight, route)
+            of_weight = convolution.weight_gradient(layer, input, gradient, *note.weight, route, note.wide_weight)
         return [of_input, of_weight, of_bias, of_scale, of_residual, of_slopes]
 
     def _before_activation(

@@ -1,4 +1,4 @@
-"""A public call of a norm: its checks, its launch and its operator. PyTorch's own operations give its gradient.
+"""A public call of a norm: its checks, its launch, its gradient and its operator.
 
 Its tensors are the input, the residual, the weight and the bias. Its options are the groups, or None for a norm over
 the columns of a matrix, then whether it centres, its epsilon, its activation and that one's slope.
@@ -18,6 +18,7 @@ from vggkernels.ops.dispatch import DIRECT, define, fake, route_for
 from vggkernels.ops.distance import real_of
 from vggkernels.ops.norm_pass import NormPass
 from vggkernels.ops.out import writable
+from vggkernels.ops.shares import total
 from vggkernels.planner.arguments import DEFAULT_ALPHA, DEFAULT_BETA, Epilogue, check_epilogue, dense
 from vggkernels.planner.simt.norm import MOST_CHANNELS, OverChannels, OverGroups
 from vggkernels.runtime.operands import read
@@ -29,7 +30,10 @@ def run(tensors: Sequence[Any], options: tuple[Any, ...], out: Tensor | None) ->
     """The result may be `out`."""
     traced = is_compiling() or is_tracing() or transformed() or route_for(*tensors) is not DIRECT
     if traced or (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        result: Tensor = torch.ops.vggkernels._norm(*tensors, *options)
+        has_rule = (
+            not traced and tensors[0].numel() and _pass(tensors[0], *options).has_gradient_rule(tensors[1] is not None)
+        )
+        result: Tensor = (_Differentiated.apply if has_rule else torch.ops.vggkernels._norm)(*tensors, *options)
         return result
     fits = out is not None and out.shape == tensors[0].shape
     return _real(*tensors, *options, out=writable(out, tensors[0].dtype, tensors) if fits else None)
@@ -64,12 +68,15 @@ def _real(*arguments: Any, out: Tensor | None = None) -> Tensor:
 
 
 def _step(input: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -> tuple[NormPass, list[Any]]:
-    groups, centres, epsilon, activation, slope = options
     if weight is not None and bias is not None and weight.dtype != bias.dtype:
         weight, bias = weight.float(), bias.float()
+    return _pass(input, *options), [input, None, weight, bias, residual, None]
+
+
+def _pass(input: Tensor, *options: Any) -> NormPass:
+    groups, centres, epsilon, activation, slope = options
     norm = OverChannels(centres, input.shape[1], epsilon) if groups is None else OverGroups(groups, epsilon)
-    step = NormPass("", (), norm, activation, (DEFAULT_ALPHA, DEFAULT_BETA, slope))
-    return step, [input, None, weight, bias, residual, None]
+    return NormPass("", (), norm, activation, (DEFAULT_ALPHA, DEFAULT_BETA, slope))
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
@@ -78,7 +85,8 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    present = {at: each for at, each in enumerate(ctx.saved_tensors) if each is not None}
+    """From PyTorch's own operations, which can be traced and differentiated again."""
+    present = {at: each for at, each in enumerate(ctx.saved_tensors[:TENSORS]) if each is not None}
 
     def in_pytorch(tensors: dict[int, Tensor]) -> Any:
         wide = {at: each.to(real_of(each.dtype)) for at, each in tensors.items()}
@@ -87,6 +95,33 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 
     found = torch.func.vjp(in_pytorch, present)[1](gradient)[0]
     return *map(found.get, range(TENSORS)), *[None] * len(ctx.options)
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        out = _fake(*arguments)
+        ctx.step, operands = _step(*arguments)
+        ctx.save_for_backward(*arguments[:TENSORS], *ctx.step.record(operands, (), out)[1])
+        ctx.options = arguments[TENSORS:]
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() or transformed() or route_for(gradient) is not DIRECT:
+            return _gradients(ctx, gradient)
+        input, residual, weight, bias = ctx.needs_input_grad[:TENSORS]
+        needs = (input, False, weight, bias, residual)
+        of_input, _, of_weight, of_bias, of_residual = ctx.step.backward(
+            [[gradient], []], ctx.saved_tensors[TENSORS:], None, needs
+        )
+        return (
+            total([of_input]) if input else None,
+            of_residual if residual else None,
+            of_weight,
+            of_bias,
+            *[None] * len(ctx.options),
+        )
 
 
 define(

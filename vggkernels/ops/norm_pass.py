@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -12,20 +13,23 @@ from torch import Tensor
 
 from vggkernels import runtime
 from vggkernels.ops import pointwise
-from vggkernels.ops.activations import activated, per_channel
+from vggkernels.ops.activations import MASKED, activated, per_channel
 from vggkernels.ops.dispatch import DIRECT
 from vggkernels.ops.passes import Pass, as_rows, new_rows, through_rows
 from vggkernels.ops.shares import Share, Summed, masked_total, total
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Shape, dense
 from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.simt.norm import (
-    GRADIENT_ROWS,
     Norm,
+    OverChannels,
     OverGroups,
     describe_norm,
     describe_norm_gradient,
+    describe_pixel_terms,
     describe_statistics,
 )
+
+OF_SCALE, OF_BIAS, OF_INPUT = range(3)  # the blocks of a gradient's sums
 
 
 class Operands(NamedTuple):
@@ -45,8 +49,7 @@ class Operands(NamedTuple):
 class NormPass(Pass):
     """activation(alpha * scale * norm(x + beta * shift) + bias + residual).
 
-    A norm over groups has a gradient, unless a residual comes before an activation other than ReLU. It saves x, and
-    computes the rest again. Without a norm, only alpha and the residual have one.
+    Its gradient saves x if a mask will not do, and computes the rest again.
     """
 
     norm: Norm = None
@@ -57,36 +60,51 @@ class NormPass(Pass):
         self._launch(Operands(*operands), out, masks=False)
         return (out,)
 
+    def has_gradient_rule(self, adds: bool) -> bool:
+        """After a residual the activation needs a mask, which a norm over channels does not write."""
+        return not (adds and self.activation) or (self.activation in MASKED and not isinstance(self.norm, OverChannels))
+
+    def reads_input_again(self, scaled: bool) -> bool:
+        """Whether its gradient needs x."""
+        return bool(self.norm) or scaled or self.activation not in MASKED
+
     def record(self, operands: Sequence[Any], needs: Sequence[bool], out: Tensor) -> tuple[Sequence[Any], Any, Any]:
         own = Operands(*operands)
-        statistics, mask = self._launch(own, out, masks=own.residual is not None and self.activation is not None)
-        return (out,), (*own[:4], statistics, mask) if self.norm else (), None
+        again = self.reads_input_again(own.scale is not None)
+        statistics, mask = self._launch(own, out, masks=bool(self.activation) and not (again and own.residual is None))
+        return (out,), (own.x if again else None, *own[1:4], statistics, mask), None
 
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: None, needs: Sequence[bool]
     ) -> Sequence[Share | None]:
         """The last of `shares` are those that x has so far. It takes one out, if it can add that at no cost."""
-        if not self.norm:
-            gradient = total(shares[0], channels_last=True)
-            scaled = pointwise.through_scale(gradient, None, self.numbers[0], gradient.dtype, DIRECT)
-            return Operands(scaled, residual=gradient)[: len(needs)]
-        x, shift, scale, bias, statistics, mask = saved[:6]
+        own, (statistics, mask) = Operands(*saved[:4]), saved[4:6]
         gradient = total(shares[0], True) if mask is None else masked_total((), shares[0], mask, True, None, DIRECT)[0]
-        addend = _addend(shares[-1]) if needs[0] else None
-        out = new_rows(x, tuple(x.shape)) if needs[0] else None
-        tensors = (self._rows(x), addend, bias, scale, self._rows(gradient), shift, statistics)
-        options = (self.norm, self.activation if mask is None else None)
-        sums = runtime.run(describe_norm_gradient, options, tensors, self.numbers, out)[1]
-
-        def row(first: int, shape: Shape) -> Tensor:
-            return runtime.view(sums, shape, dense(shape, 0, False).strides, first * x.shape[1])
-
-        of_x = out if out is None or addend is not None else Summed(out, lambda: row(GRADIENT_ROWS - 1, x.shape[1:2]))
-        of_shift = row(GRADIENT_ROWS - (shift.numel() == x.shape[1]), shift.shape) if needs[1] else None
-        of_scale, of_bias = (
-            row(at, each.shape) if need else None for at, each, need in ((0, scale, needs[2]), (1, bias, needs[3]))
-        )
+        activation, sums = self.activation if mask is None else None, None
+        if own.x is None:
+            of_x: Any = pointwise.through_scale(gradient, None, self.numbers[0], gradient.dtype, DIRECT)
+            if needs[1] or needs[3]:
+                sums = self._differentiate(own._replace(x=gradient), None, None, gradient, None, None)
+        else:
+            addend, of_x = (_addend(shares[-1]), new_rows(own.x, tuple(own.x.shape))) if needs[0] else (None, None)
+            sums = self._differentiate(own, statistics, activation, gradient, addend, of_x)
+            if needs[0] and addend is None:
+                of_x = Summed(of_x, partial(_row, sums, OF_INPUT, of_x.shape[1:2]))
+        blocks = zip((OF_INPUT, OF_SCALE, OF_BIAS), own[1:4], needs[1:4], strict=True)
+        of_shift, of_scale, of_bias = (_row(sums, block, each.shape) if need else None for block, each, need in blocks)
+        if of_shift is not None and self.numbers[1] != 1:
+            of_shift = of_shift * self.numbers[1]
         return Operands(of_x, of_shift, of_scale, of_bias, gradient)[: len(needs)]
+
+    def _differentiate(
+        self, own: Operands, statistics: Any, activation: str | None, gradient: Tensor, addend: Any, out: Any
+    ) -> Any:
+        """Returns the blocks of sums."""
+        x, options = self._rows(own.x), (self.norm, activation)
+        tensors = (own.bias, own.scale, self._rows(gradient), own.shift)
+        if isinstance(self.norm, OverChannels):
+            statistics = runtime.run(describe_pixel_terms, options, (x, None, *tensors, None), self.numbers)[1]
+        return runtime.run(describe_norm_gradient, options, (x, addend, *tensors, statistics), self.numbers, out)[1]
 
     def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
         """It leaves the running statistics alone."""
@@ -119,6 +137,13 @@ class NormPass(Pass):
         with through_rows(out, self._axes) as rows:
             mask = runtime.run(describe_norm, (self.norm, self.activation, masks), tensors, self.numbers, rows)[1]
         return statistics, mask
+
+
+def _row(sums: Any, block: int, shape: Shape) -> Tensor:
+    """A vector's gradient is the sum for all images, or else those for each."""
+    _, rows, channels = sums.shape
+    first = block * rows + (math.prod(shape) > channels)
+    return runtime.view(sums, shape, dense(shape, 0, False).strides, first * channels)
 
 
 def _addend(shares: Any) -> Tensor | None:

@@ -15,7 +15,13 @@ from vggkernels.ops import pointwise
 from vggkernels.ops.shares import Share, total
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Shape, dense
 from vggkernels.planner.problem import Layout
-from vggkernels.planner.simt.resample import Resampling, describe_resampling
+from vggkernels.planner.simt.resample import (
+    SHUFFLES,
+    Method,
+    Resampling,
+    describe_resampling,
+    describe_resampling_gradient,
+)
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,23 @@ class ResamplePass(Pass):
         return self.how.shape(operands[0].shape)
 
     def write(self, operands: Sequence[Any], out: Tensor) -> Sequence[Any]:
-        x = operands[0] if operands[0].stride(1) == 1 else as_rows(operands[0])
-        with through_rows(out) as rows:
-            runtime.run(describe_resampling, (self.how,), (x, *[None] * 6), DEFAULT_NUMBERS, rows)
+        _resample(self.how, operands[0], out, keeps_winners=False)
+        return (out,)
+
+    def record(self, operands: Sequence[Any], needs: Sequence[bool], out: Tensor) -> tuple[Sequence[Any], Any, Any]:
+        return (out,), [_resample(self.how, operands[0], out, self.how.method is Method.max)], tuple(operands[0].shape)
+
+    def backward(
+        self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], shape: Shape, needs: Sequence[bool]
+    ) -> Sequence[Share | None]:
+        upstream = as_rows(total(shares[0], channels_last=True), axes="")
+        out = new_rows(upstream, shape)
+        if reverse := SHUFFLES.get(self.how.method):
+            _resample(self.how._replace(method=reverse), upstream, out, keeps_winners=False)
+        else:
+            runtime.run(
+                describe_resampling_gradient, (self.how,), (upstream, *[None] * 5, saved[0]), DEFAULT_NUMBERS, out
+            )
         return (out,)
 
     def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
@@ -91,6 +111,13 @@ class JoinPass(Pass):
     ) -> Sequence[Share | None]:
         parts: Sequence[Tensor] = total(shares[0], channels_last=True).split_with_sizes(lengths, self.axis)
         return parts
+
+
+def _resample(how: Resampling, x: Tensor, out: Tensor, keeps_winners: bool) -> Any:
+    """Returns the winners, or None."""
+    tensors = (as_rows(x, axes=""), *[None] * 6)
+    with through_rows(out) as rows:
+        return runtime.run(describe_resampling, (how, keeps_winners), tensors, DEFAULT_NUMBERS, rows)[1]
 
 
 def new_rows(like: Tensor, shape: Shape) -> Tensor:

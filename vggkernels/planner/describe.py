@@ -110,13 +110,22 @@ def describe_masked_input_gradient(
 
 
 def describe_weight_gradient(
-    operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, weight_shape: Shape, channels_last: bool
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    layer: Layer,
+    weight_shape: Shape,
+    channels_last: bool,
+    wide: bool = False,
 ) -> Description:
-    """`operands.input` is the fine activation, and `operands.weight` the coarse one."""
+    """`operands.input` is the fine activation, and `operands.weight` the coarse one. A `wide` result is float32."""
     weight = dense(tuple(weight_shape), layer.rank, channels_last)
     problem = _problem(operands._replace(weight=weight), _layout(operands.weight, layer.rank), layer, False)
     return Description(
-        replace(problem, form=Form.weight_gradient), weight, plan=layer.plan, direction="weight_gradient"
+        replace(problem, form=Form.weight_gradient, extras=Extras(wide=wide)),
+        weight,
+        plan=layer.plan,
+        direction="weight_gradient",
     )
 
 
@@ -140,21 +149,18 @@ def describe_pointwise_gradient(
         extras = extras._replace(keep=Keep.saved, kept=_layout(operands.weight, rank))
     if extra.scale and extra.scale.wide != extras.float_channels:
         raise TypeError("scale must have the dtype of the sums")
-    problem = replace(
-        weightless(operands, output),
+    problem = Problem(
+        operands.dtype,
+        _layout(operands.input, rank),
+        Layout.of((output.shape[1], 1), (0, 0)),
+        _layout(output, rank),
         bias_stride=int(channel_sums),
         activation=Activation[activation or "none"],
         extras=extras,
+        linear=not rank,
     )
     planner = partial(pointwise_plan, problem, float_input=False, channel_sums=channel_sums)
     return Description(problem, output if values else None, planner=planner, channel_sums=channel_sums)
-
-
-def weightless(operands: Operands, output: Operand) -> Problem:
-    """The problem of a pass that is no layer."""
-    rank = len(operands.input.shape) - 2
-    nothing = Layout.of((output.shape[1], 1), (0, 0))
-    return Problem(operands.dtype, _layout(operands.input, rank), nothing, _layout(output, rank), linear=not rank)
 
 
 def describe_conv2d(

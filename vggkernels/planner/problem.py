@@ -77,6 +77,11 @@ class Layout(NamedTuple):
         """The distance in elements from the first in memory to the last."""
         return sum((count - 1) * abs(step) for count, step in zip(self.size, self.stride, strict=True))
 
+    @property
+    def pitch(self) -> int:
+        """From one pixel to the next, where they lie at equal steps."""
+        return self.stride.x or self.stride.y or self.stride.z or self.stride.n
+
     def folds(self, axes: str) -> bool:
         """Whether these axes, outermost first, step through memory as one."""
         used = [(getattr(self.size, axis), getattr(self.stride, axis)) for axis in axes]

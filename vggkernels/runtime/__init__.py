@@ -2,7 +2,7 @@
 
 from vggkernels.runtime.cache import call, run
 from vggkernels.runtime.extension import _C, HAS_CUDA, machine_of
-from vggkernels.runtime.launch import CACHED_CALLS, allocate, distance, view
+from vggkernels.runtime.launch import CACHED_CALLS, allocate, cast, distance, view
 from vggkernels.runtime.study import microbench, study_kernel
 from vggkernels.runtime.switches import choosing, observing, overlapped_launch, recording, rehearsing
 
@@ -12,6 +12,7 @@ __all__ = [
     "_C",
     "allocate",
     "call",
+    "cast",
     "choosing",
     "distance",
     "machine_of",

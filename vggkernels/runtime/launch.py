@@ -16,7 +16,7 @@ from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Operand, Shap
 from vggkernels.planner.describe import Description, sums_of
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
-from vggkernels.planner.problem import Form, Keep, Problem
+from vggkernels.planner.problem import Dtype, Form, Keep, Problem
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.distance import DistanceProblem
 from vggkernels.planner.simt.pointwise import pointwise_plan
@@ -116,9 +116,9 @@ class Prepared(NamedTuple):
         return made[0], made[1], made[2]
 
 
-def allocate(like: Tensor, shape: Shape, strides: Shape) -> Tensor:
+def allocate(like: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype | None = None) -> Tensor:
     """An empty tensor for launches to fill. A replay can keep it among its temporaries."""
-    prepared = Prepared([(index_of(like.device), shape, strides, like.dtype), None, None, None])
+    prepared = Prepared([(index_of(like.device), shape, strides, dtype or like.dtype), None, None, None])
     if this_thread.recorder:
         made: Tensor = this_thread.recorder.run(prepared, DEFAULT_NUMBERS, [like], [0])[0]
         return made
@@ -177,6 +177,17 @@ def distance(problem: DistanceProblem, *tensors: Tensor | None) -> None:
     device = index_of(next(tensor for tensor in tensors if tensor is not None).device)
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     _distance_launcher(problem, device)(addresses, *queue_of(device))
+
+
+_cast_launcher = functools.lru_cache(CACHED_CALLS)(_C.cast)
+
+
+def cast(rows: tuple[Shape, ...], dtype: Dtype, buffer: Tensor, *weights: Tensor) -> None:
+    """csrc/runtime/cast.h says what a weight's row holds."""
+    if this_thread.recorder:
+        this_thread.recorder.note(functools.partial(cast, rows, dtype), (buffer, *weights), ())
+    device, sources = index_of(buffer.device), [each.data_ptr() for each in weights]
+    _cast_launcher(rows, dtype, device)(buffer.data_ptr(), sources, *queue_of(device), settings.overlap)
 
 
 def queue_of(device: int) -> tuple[int, int]:

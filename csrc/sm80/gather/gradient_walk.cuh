@@ -18,19 +18,21 @@ struct GradientArguments {
 
   static GradientArguments of(const PatchGradientPlan& plan, const Problem& problem, const Call& call) {
     const Matrix result = Matrix::of_weight(problem);
-    return {
-        Tiling::of(problem, plan.tile, plan.images),
-        {call.input, Steps::of(problem.input.stride, 0), 0, plan.input},
-        {call.output, Steps::of(problem.output.stride, 0), kBothReal, plan.other},
-        plan.split_k > 1 ? target_of_parts<T>(part_of(result), call.workspace) : Target<T>::of(epilogue(call), result),
-        Divisor(ceil_div<int>(problem.output.size.c, plan.channels)),
-        Divisor(plan.tap_sets),
-        int(problem.input.size.c),
-        int(problem.output.size.c),
-        plan.split_k};
+    return {Tiling::of(problem, plan.tile, plan.images),
+            {call.input, Steps::of(problem.input.stride, 0), 0, plan.input},
+            {call.output, Steps::of(problem.output.stride, 0), kBothReal, plan.other},
+            plan.split_k > 1 ? target_of_parts<T>(part_of(result), call.workspace)
+                             : Target<T>::of(epilogue(problem, call), result),
+            Divisor(ceil_div<int>(problem.output.size.c, plan.channels)),
+            Divisor(plan.tap_sets),
+            int(problem.input.size.c),
+            int(problem.output.size.c),
+            plan.split_k};
   }
 
-  static Epilogue<T> epilogue(const Call& call) { return {.outputs = call.weight, .alpha = 1}; }
+  static Epilogue<T> epilogue(const Problem& problem, const Call& call) {
+    return {.outputs = call.weight, .alpha = 1, .wide = problem.extras.wide};
+  }
 };
 
 template <auto kKernel, typename T>
@@ -39,7 +41,7 @@ void run_walk(const PatchGradientPlan& plan, const Problem& problem, const Call&
   launch<kKernel, Start::kOverlapped>(
       {int64_t{plan.split_k} * a.channel_sets.value * plan.tap_sets, kThreads, plan.shared_bytes}, call, a);
   const Matrix result = Matrix::of_weight(problem);
-  if (plan.split_k > 1) add_parts(result, part_of(result), a.epilogue(call), plan.split_k, call);
+  if (plan.split_k > 1) add_parts(result, part_of(result), a.epilogue(problem, call), plan.split_k, call);
 }
 
 template <typename T, Side kSideOf, int kChannels>

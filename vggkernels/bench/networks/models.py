@@ -20,6 +20,7 @@ VIDEO_DECODER = "wan_decoder"  # of diffusers' AutoencoderKLWan: it decodes two 
 UNET = "unet2d"  # diffusers' UNet2DModel as in DDPM, at one timestep
 AUTOENCODER_WIDTHS, UNET_WIDTHS = (128, 256, 512, 512), (128, 128, 256, 256, 512, 512)
 VIDEO_LATENT, VIDEO_SCALE = (16, 2), 8  # its channels and frames, and the pixels along a side of each latent one
+BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 VANISHING = 1e-3  # outputs below this would underflow float16 on their way
 
 
@@ -46,7 +47,7 @@ def is_path(name: str) -> bool:
 
 
 def names() -> list[str]:
-    models = _imported("torchvision.models", "a torchvision that matches this PyTorch")
+    models = imported("torchvision.models", "a torchvision that matches this PyTorch")
     return [*models.list_models(models), LPIPS, AUTOENCODER, VIDEO_DECODER, UNET]
 
 
@@ -61,12 +62,12 @@ def build(name: str) -> Any:
     if is_path(name):
         return _users_own(name).eval()
     if name in (AUTOENCODER, VIDEO_DECODER, UNET):
-        return _from_diffusers(name, _imported("diffusers", "the diffusers package")).eval()
+        return _from_diffusers(name, imported("diffusers", "the diffusers package")).eval()
     if name != LPIPS:
         return importlib.import_module("torchvision.models").get_model(name).eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it calls torchvision with old keywords
-        return _imported(LPIPS, "the lpips package").LPIPS(net="vgg", pnet_rand=True, verbose=False)
+        return imported(LPIPS, "the lpips package").LPIPS(net="vgg", pnet_rand=True, verbose=False)
 
 
 def _from_diffusers(name: str, diffusers: Any) -> Any:
@@ -103,15 +104,21 @@ def calibrate(model: nn.Module, shape: tuple[int, ...], device: torch.device) ->
         model.eval()
 
 
+def train(model: nn.Module) -> None:
+    """Dropout stays off, since its random numbers would defeat the check."""
+    for module in model.modules():
+        module.training = not any(word in type(module).__name__ for word in ("Drop", "Stochastic"))
+
+
 def input_count(name: str) -> int:
     return 2 if name == LPIPS else 1
 
 
-def step(module: Any, backward: bool, *images: Tensor) -> Tensor:
+def step(module: Any, backward: bool, *images: Tensor, autocast: torch.dtype | None = None) -> Tensor:
     """Returns what is checked: the output, or a loss's gradient at the first of its two images."""
     to_image = backward and len(images) > 1
     first = images[0].detach().requires_grad_() if to_image else images[0]
-    with torch.set_grad_enabled(backward):
+    with torch.set_grad_enabled(backward), torch.autocast(first.device.type, autocast, enabled=bool(autocast)):
         output: Tensor = tree_leaves(module(first, *images[1:]))[0]
     if to_image:
         return torch.autograd.grad(output.sum(), first)[0]
@@ -120,7 +127,7 @@ def step(module: Any, backward: bool, *images: Tensor) -> Tensor:
     return output.detach()
 
 
-def _imported(module: str, what: str) -> Any:
+def imported(module: str, what: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, RuntimeError) as error:

@@ -50,10 +50,16 @@ class Request:
     seconds: float
     seed: int
     shape: tuple[int, ...] | None = None  # of one input, in place of a square image
+    train: bool = False  # in train mode, and in 16 bits under autocast. It comes with `backward`
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return self.batch, *(self.shape or models.image_shape(self.name, self.size))
+
+    @property
+    def autocast(self) -> torch.dtype | None:
+        dtype = PRECISIONS[self.precision].dtype
+        return dtype if self.train and dtype.itemsize == 2 else None
 
     @property
     def sides(self) -> str:
@@ -110,6 +116,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
     parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
     parser.add_argument("--backward", action="store_true", help="add the weights' gradients, or for lpips an image's")
+    parser.add_argument("--train", action="store_true", help="the same in train mode, and in 16 bits under autocast")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes long to start")
     parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="of sustained load (default: 2)")
     options.add_seed_option(parser)
@@ -130,8 +137,10 @@ def request_from(given: argparse.Namespace) -> Request:
         raise StudyError(
             f"unknown network {given.name!r}: give an import path as package.module:name, or one of {', '.join(names)}"
         )
-    shape = (given.batch, given.size, given.precision, given.layout)
-    return Request(name, *shape, given.backward, not given.no_compile, given.seconds, given.seed, given.shape)
+    if given.train and name == models.LPIPS:
+        raise StudyError("lpips is a frozen loss, so it takes --backward and not --train")
+    work = (given.batch, given.size, given.precision, given.layout, given.backward or given.train)
+    return Request(name, *work, not given.no_compile, given.seconds, given.seed, given.shape, given.train)
 
 
 def measure(request: Request, say: Callable[[str], None], each_layer: bool = True) -> Result:
@@ -150,13 +159,13 @@ def measure(request: Request, say: Callable[[str], None], each_layer: bool = Tru
         modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
         with switches.changed(torch.backends.cudnn, "benchmark", True):
             steps = {
-                name: partial(models.step, module, request.backward)
+                name: partial(models.step, module, request.backward, autocast=request.autocast)
                 for name, module in modules.items()
                 if module is not None
             }
             contenders = _race(steps, images, exact, request.seconds, say)
             layers = []
-            if each_layer:
+            if each_layer and not request.train:
                 say("Timing each layer")
                 layers = layer_rows(modules[ACCELERATED], images)
     return Result(request, hardware.environment(device), contenders, layers)
@@ -165,7 +174,8 @@ def measure(request: Request, say: Callable[[str], None], each_layer: bool = Tru
 def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
     """The model, its inputs, and its float64 result for the first few images."""
     torch.manual_seed(request.seed)
-    dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
+    dtype = torch.float32 if request.train else PRECISIONS[request.precision].dtype
+    count = models.input_count(request.name)
     model, shape = models.build(request.name).to(device), request.input_shape
 
     def placed(tensor: Tensor) -> Tensor:
@@ -177,16 +187,22 @@ def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images,
             if device.type == "cpu":  # the host's kernel may kill a process where a GPU would refuse an allocation
                 require_room(request, _bytes_needed(model, request, shape), device)
             images = tuple(placed(torch.randn(shape, device=device).to(dtype)) for _ in range(count))
-            if not models.is_path(request.name):
+            if request.train:
+                models.train(model)
+            elif not models.is_path(request.name):
                 models.calibrate(model, (max(request.batch, CHECKED_IMAGES), *shape[1:]), device)
             for tensor in (*model.to(dtype).parameters(), *model.buffers()):
                 tensor.data = placed(tensor.data)
-            few = (each[:CHECKED_IMAGES].double() for each in images)
+            few = (each[: None if _mixes_images(model) else CHECKED_IMAGES].double() for each in images)
             exact = models.step(copy.deepcopy(model).double(), request.backward and count > 1, *few)
-        return model, images, exact
+        return model, images, exact[:CHECKED_IMAGES]
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:  # torchvision asserts an image's size
         size = request.sides if request.shape else request.size
         raise StudyError(f"{request.name} cannot take {request.batch} images of size {size}: {error}") from error
+
+
+def _mixes_images(model: nn.Module) -> bool:
+    return any(each.training and isinstance(each, models.BATCH_NORMS) for each in model.modules())
 
 
 def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:

@@ -11,7 +11,7 @@ from vggkernels.bench.outputs import text
 
 def title(request: Request) -> str:
     images = f"batch {request.batch}, {request.sides}"
-    work = "forward and backward" if request.backward else "forward"
+    work = "training" if request.train else "forward and backward" if request.backward else "forward"
     return f"{request.name}, {images}, {request.precision} {request.layout}, {work}"
 
 

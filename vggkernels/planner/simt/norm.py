@@ -30,9 +30,10 @@ from vggkernels.planner.simt.thread_group import MOST_THREADS
 LEAST_ROUNDS = 2  # so that a block reads more than it spends on adding up its threads' sums
 MOST_COLUMNS = 32  # with more, a block has few lanes, and its partial sums weigh as much as its pixels
 DOUBLE_BYTES = Dtype.float64.bytes
-GRADIENT_BLOCKS, GRADIENT_ROWS = 2, 3  # as in csrc/simt/norm_gradient.cu
-HELD = 3  # as in csrc/simt/channel_norm.cu
+GRADIENT_BLOCKS, GRADIENT_SUMS = 2, 3  # as in csrc/simt/norm_gradient.cu
+HELD, PIXEL_TERMS = 3, 4  # as in csrc/simt/channel_norm.cu
 MOST_CHANNELS = 4096  # of a norm over channels, whose scales and biases must fit in shared memory
+READ_UPSTREAM = ("norm_gradient", "channel_norm_terms")  # these kernels have a gradient in the residual's place
 
 
 class OverGroups(NamedTuple):
@@ -68,6 +69,8 @@ class NormPlan(Plan):
     momentum: float
     given_moments: int
     doubles: int
+    over_channels: bool = False
+    image_sums: bool = False
 
     @property
     def workspace_bytes(self) -> int:
@@ -86,10 +89,10 @@ class ChannelNormPlan(Plan):
     floor: float
     lanes: int
     blocks: int
-    kernel = "channel_norm"
+    kernel: str  # "channel_norm", or for its gradient "channel_norm_terms"
 
     def __str__(self) -> str:
-        return "channel norm"
+        return self.kernel.replace("_", " ")
 
 
 def describe_statistics(operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverGroups) -> Description:
@@ -112,31 +115,46 @@ def describe_norm(
     """`extra.mask` has the statistics. With `masks`, the kept tensor is ReLU's mask."""
     problem = _problem(operands, extra, norm, activation)
     if isinstance(norm, OverChannels):
-        return Description(problem, extra.out, planner=partial(_channel_norm_plan, problem, norm))
+        return Description(problem, extra.out, planner=partial(_channel_norm_plan, "channel_norm", problem, norm))
 
     def plan(machine: Machine | None) -> NormPlan:
-        grid = _grid(problem, machine, RESIDENT_BLOCKS - bool(extra.residual))
+        grid = _grid(problem, machine, RESIDENT_BLOCKS - bool(extra.residual or masks))
         return _plan("norm", "norm" if norm else "scale and shift", grid, operands, extra, doubles=0)
 
     mask = dense(mask_shape(operands.input.shape), 0, False) if masks else None
     return Description(problem, extra.out, mask, planner=plan, kept_dtype="uint8")
 
 
+def describe_pixel_terms(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverChannels, activation: str | None
+) -> Description:
+    """What `describe_norm_gradient` reads in place of statistics. The operands are its own."""
+    problem = _problem(operands, extra, norm, activation)
+    terms = Operand((PIXEL_TERMS * _real(operands).bytes * problem.input.elements // problem.input.size.c,), (1,))
+    planner = partial(_channel_norm_plan, "channel_norm_terms", problem, norm)
+    return Description(problem, None, terms, planner=planner, kept_dtype="uint8")
+
+
 def describe_norm_gradient(
-    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverGroups, activation: str | None
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None
 ) -> Description:
     """csrc/simt/norm_gradient.cu says where the operands lie. Without `extra.out` it only sums."""
     problem = _problem(operands, extra, norm, activation)
-    size = problem.input.size
+    size, dims = problem.input.size, len(operands.input.shape)
+    image_sums = any(_per_image(each, dims).size.n > 1 for each in (extra.slopes, extra.scale, operands.bias))
 
     def plan(machine: Machine | None) -> NormPlan:
         grid = _grid(problem, machine, GRADIENT_BLOCKS)
-        doubles = size.n * (3 * size.c * grid.chunks + 2 * norm.groups)
-        return _plan("norm_gradient", "norm's gradient", grid, operands, extra, doubles)
+        doubles = size.n * (GRADIENT_SUMS * size.c * grid.chunks + 2 * problem.groups)
+        common = _plan("norm_gradient", "norm's gradient", grid, operands, extra, doubles)
+        return replace(common, over_channels=isinstance(norm, OverChannels), image_sums=image_sums)
 
-    rows = dense((GRADIENT_ROWS + size.n * bool(extra.slopes), size.c), 0, False)
-    real = Dtype.float64 if operands.dtype is Dtype.float64 else Dtype.float32
-    return Description(problem, extra.out, rows, planner=plan, kept_dtype=real.name)
+    rows = dense((GRADIENT_SUMS, 1 + size.n * image_sums, size.c), 0, False)
+    return Description(problem, extra.out, rows, planner=plan, kept_dtype=_real(operands).name)
+
+
+def _real(operands: Operands) -> Dtype:
+    return Dtype.float64 if operands.dtype is Dtype.float64 else Dtype.float32
 
 
 def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: str | None) -> Problem:
@@ -167,8 +185,7 @@ def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: s
 
 def _as_one_image(layout: Layout) -> Layout:
     size, stride = layout.size, layout.stride
-    pitch = stride.x or stride.y or stride.z or stride.n
-    return Layout.of((1, size.c, size.n * size.pixels.volume), (0, stride.c, pitch), layout.aligned)
+    return Layout.of((1, size.c, size.n * size.pixels.volume), (0, stride.c, layout.pitch), layout.aligned)
 
 
 def _plan(kernel: str, name: str, grid: RowGrid, operands: Operands, extra: ExtraOperands, doubles: int) -> NormPlan:
@@ -192,7 +209,7 @@ def _grid(problem: Problem, machine: Machine | None, resident: int) -> RowGrid:
     return grid._replace(chunks=min(max(wave // (size.n * grid.slabs), 1), most))
 
 
-def _channel_norm_plan(problem: Problem, norm: OverChannels, machine: Machine | None) -> ChannelNormPlan:
+def _channel_norm_plan(kernel: str, problem: Problem, norm: OverChannels, machine: Machine | None) -> ChannelNormPlan:
     """As few lanes as can hold a pixel in their registers."""
     size, vectors = problem.input.size, has_vectors(problem)
     pixels = size.n * size.pixels.volume
@@ -200,5 +217,8 @@ def _channel_norm_plan(problem: Problem, norm: OverChannels, machine: Machine | 
         raise ValueError(f"input has {pixels} rows of {size.c}, and the limits are 2³⁰ rows of {MOST_CHANNELS}")
     needed = ceil_div(pieces_of(problem, vectors), HELD)
     lanes = min(1 << (needed - 1).bit_length(), WARP) if machine else 1
-    blocks = min(ceil_div(pixels * lanes, MOST_THREADS), wave_of(machine))
-    return ChannelNormPlan(vectors, norm.centres, 1 / norm.divisor, norm.epsilon, norm.floor, lanes, blocks)
+    blocks = min(
+        ceil_div(pixels * lanes, MOST_THREADS),
+        wave_of(machine, RESIDENT_BLOCKS if kernel == "channel_norm" else GRADIENT_BLOCKS),
+    )
+    return ChannelNormPlan(vectors, norm.centres, 1 / norm.divisor, norm.epsilon, norm.floor, lanes, blocks, kernel)

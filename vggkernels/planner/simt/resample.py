@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
-from vggkernels.planner.arguments import ExtraOperands, Margin, Operands, Shape
-from vggkernels.planner.describe import Description, triple, weightless
+from vggkernels.planner.arguments import ExtraOperands, Margin, Operand, Operands, Shape
+from vggkernels.planner.describe import Description, triple
 from vggkernels.planner.limits import MAX_COUNT
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan, ceil_div
@@ -37,7 +38,8 @@ class Method(Enum):
     unshuffle = 14
 
 
-INTERPOLATIONS = (Method.nearest, Method.nearest_exact, Method.linear, Method.linear_aligned)
+SHUFFLES = {Method.shuffle: Method.unshuffle, Method.unshuffle: Method.shuffle}  # each with its reverse
+MOST_WINNERS = 256  # a byte says which tap has won
 
 
 class Resampling(NamedTuple):
@@ -66,6 +68,12 @@ class Resampling(NamedTuple):
         enlarged = (side * factor for side, factor in zip(sides, self.stride, strict=True))
         return images, channels // area if self.method is Method.shuffle else channels, *enlarged
 
+    @property
+    def has_gradient(self) -> bool:
+        return self.method is not Method.adaptive_max and (
+            self.method is not Method.max or math.prod(self.taps) <= MOST_WINNERS
+        )
+
     def _windows(self, side: int, taps: int, stride: int, margin: Margin, dilation: int) -> int:
         """With `ceil_mode`, the last window must still start inside the image."""
         room = side + sum(margin) - (taps - 1) * dilation - 1
@@ -89,29 +97,48 @@ class ResamplePlan(Plan):
     method: Method
     grid: RowGrid
     value: float
-    kernel = "resample"
+    kernel: str = "resample"
 
     def __str__(self) -> str:
-        return f"resample ({'image mean' if self.grid.chunks else self.method.name.replace('_', ' ')})"
+        return f"{self.kernel} ({'image mean' if self.grid.chunks else self.method.name})".replace("_", " ")
 
 
-def describe_resampling(operands: Operands, extra: ExtraOperands, on_gpu: bool, how: Resampling) -> Description:
+def describe_resampling(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, how: Resampling, keeps_winners: bool
+) -> Description:
     """Channels are adjacent in the input and in the output, which the caller brings."""
     assert extra.out
     how.check(operands.input.shape)
-    problem = replace(
-        weightless(operands, extra.out),
-        output=Layout.of(*extra.out[:3]),
-        weight=Layout.of((1, 1, *how.taps), (0, 0, *how.taps)),
+    problem, winners = _problem(operands, extra.out, how), Operand((math.prod(extra.out.shape),), (1,))
+    planner = partial(_plan, problem, how)
+    return Description(problem, extra.out, winners if keeps_winners else None, planner=planner, kept_dtype="uint8")
+
+
+def describe_resampling_gradient(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, how: Resampling
+) -> Description:
+    """`operands.input` is the output's gradient, and `extra.mask` has a max-pool's winners."""
+    assert extra.out
+    problem = _problem(operands._replace(input=extra.out), operands.input, how)
+    plan = ResamplePlan(how.method, RowGrid(has_vectors(problem)), how.value, "resample_gradient")
+    return Description(problem, extra.out, planner=lambda _: plan)
+
+
+def _problem(operands: Operands, output: Operand, how: Resampling) -> Problem:
+    problem = Problem(
+        operands.dtype,
+        Layout.of(*operands.input[:3]),
+        Layout.of((1, 1, *how.taps), (0, 0, *how.taps)),
+        Layout.of(*output[:3]),
         stride=triple(how.stride, 1),
         padding=triple(tuple(margin.before for margin in how.margins), 0),
         dilation=triple(how.dilation, 1),
     )
-    sides = zip(problem.input.size.pixels, problem.output.size.pixels, strict=True)
-    products = [inputs * (outputs + 1) for inputs, outputs in sides if how.sides]
-    if max(problem.output.size.pixels.volume * pieces_of(problem, has_vectors(problem)), *products, 0) > MAX_COUNT:
-        raise ValueError(f"an image of shape {extra.out.shape[1:]} is too large for 32-bit indices")
-    return Description(problem, extra.out, planner=partial(_plan, problem, how))
+    before, after = problem.input.size.pixels, problem.output.size.pixels
+    products = [inputs * (outputs + 1) for inputs, outputs in zip(before, after, strict=True) if how.sides]
+    if max(max(before.volume, after.volume) * pieces_of(problem, has_vectors(problem)), *products, 0) > MAX_COUNT:
+        raise ValueError(f"an image of shape {output.shape[1:]} is too large for 32-bit indices")
+    return problem
 
 
 def _plan(problem: Problem, how: Resampling, machine: Machine | None) -> ResamplePlan:

@@ -43,7 +43,8 @@ def first_layer_plans(problem: Problem, machine: Machine) -> Iterator[FirstLayer
     if problem.pool > 1 and not problem.activation.is_floor:
         return
     patches = _patches(problem)
-    rows = problem.output.has_vectors(problem.dtype) and problem.output.folds("nzyx")
+    rows = problem.output.has_vectors(problem.dtype) and problem.output.folds("nzyxc" if problem.pool > 1 else "nzyx")
+    rows = rows and problem.output.pitch <= MAX_COUNT
     if few_channels and problem.dtype.bytes == 2 and rows and patches <= MAX_COUNT:
         resident = ceil_div(machine.multiprocessors * BLOCKS_PER_SM, ceil_div(problem.output.size.c, GROUP_CHANNELS))
         yield FirstLayerPlan(min(resident, ceil_div(patches, WARPS)))

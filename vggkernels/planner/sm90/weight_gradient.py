@@ -1,9 +1,10 @@
-"""The plans and the cost of the Hopper kernel for weight gradients. csrc/sm90/weight_gradient.cu explains it."""
+"""The plans and the cost of the Hopper kernels for weight gradients. csrc/sm90/weight_gradient.cuh explains them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from vggkernels.planner.estimate import (
     DRAM,
@@ -18,27 +19,59 @@ from vggkernels.planner.estimate import (
 )
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Plan, Settings, ceil_div, round_up
+from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Math, Plan, Settings, ceil_div, even_share, round_up
 from vggkernels.planner.problem import Form, Problem
-from vggkernels.planner.sm90.tiled.loading import tma_reads
+from vggkernels.planner.sm90.tiled.loading import in_tma_range
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES, Pipeline, check_stages
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 
 UNIT = 64  # a unit is this many input channels of one tap
-RUN_PIXELS, STEP_PIXELS = 64, 16
+STEP_BYTES = 32  # the depth of one wgmma
 TILE_WIDTH, TILE_GRAIN, MOST_TILE_ROWS, HALO = 8, 4, 16, 2
 MOST_SLOTS = 8
 WORKSPACE_SLACK = 32 * 2**20
-REGISTERS = (64, 96, 128, 160)  # of a thread, by its warpgroup's units
-# (warpgroups, units of each, whether they have the same output channels)
-WARPGROUP_SHAPES = [(1, 1, True), (1, 2, True)] + [
-    (groups, units, shared) for groups in (2, 3) for units in (1, 2, 3, 4)[: 6 - groups] for shared in (False, True)
-]
+REGISTERS = (64, 96, 128, 160)  # of a thread, by the blocks of 64 × 64 sums that its warpgroup holds
 
-STEP_CYCLES = 32  # to multiply one unit by 16 pixels
+
+class Warpgroups(NamedTuple):
+    """How many there are, and what each sums."""
+
+    groups: int
+    units: int
+    share_outputs: bool = True  # otherwise they have the same units
+    outputs: int = UNIT
+
+    @property
+    def block_outputs(self) -> int:
+        return self.outputs * (1 if self.share_outputs else self.groups)
+
+    @property
+    def block_units(self) -> int:
+        return self.units * (self.groups if self.share_outputs else 1)
+
+
+_IN_16_BITS = [Warpgroups(1, 1), Warpgroups(1, 2)] + [
+    Warpgroups(groups, units, shared)
+    for groups in (2, 3)
+    for units in (1, 2, 3, 4)[: 6 - groups]
+    for shared in (False, True)
+]
+_IN_32_BITS = [Warpgroups(groups, 1, outputs=outputs) for groups in (1, 2) for outputs in (64, 128)] + [
+    Warpgroups(3, 1)
+]
+_WIDER = [
+    Warpgroups(groups, units, True, outputs)
+    for groups, units, outputs in ((3, 1, 128), (2, 2, 128), (1, 1, 256), (2, 1, 256))
+]
+FOR_RUNS = {Math.fp16: _IN_16_BITS, Math.bf16: _IN_16_BITS, Math.tf32: _IN_32_BITS + _WIDER, Math.fp32: _IN_32_BITS}
+FOR_TILES = Warpgroups(3, 3)
+
+STEP_CYCLES = 32  # to multiply one unit by 64 outputs, for one step
 READ_CYCLES = 16  # for shared memory to deliver as much of either operand
 ROW_CYCLES, RAGGED_ROW_CYCLES = 2.6, 5.0  # for TMA's im2col mode to load one pixel's full row, and a short one
 LOAD_CYCLES = 200  # to issue a slot's loads
+FRAGMENT_CYCLES = 80  # in 32 bits, for a warpgroup to load a step's units and await their products
+TRANSPOSE_CYCLES = 200  # for two warps to transpose a slot's 64 outputs
 BUSY_CLOCK = 0.85  # the share of its clock that the card keeps while all tensor cores work
 SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks read the same lines
 PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
@@ -46,9 +79,11 @@ PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
 
 @dataclass(frozen=True)
 class WeightGradientPlan(Plan):
+    math: Math
     groups: int
     units: int
     share_outputs: bool
+    outputs: int
     tile_rows: int
     overhangs: bool
     splits: int
@@ -58,6 +93,10 @@ class WeightGradientPlan(Plan):
     load_bytes: int
     workspace_bytes: int = 0
     kernel = "weight_gradient"
+
+    @property
+    def warpgroups(self) -> Warpgroups:
+        return Warpgroups(self.groups, self.units, self.share_outputs, self.outputs)
 
     @property
     def through_workspace(self) -> bool:
@@ -74,8 +113,7 @@ class WeightGradientPlan(Plan):
     @property
     def tile(self) -> tuple[int, int]:
         """A block's output channels and input channels."""
-        outputs = 1 if self.share_outputs else self.groups
-        return outputs * UNIT, self.groups // outputs * self.units * UNIT
+        return self.warpgroups.block_outputs, self.warpgroups.block_units * UNIT
 
     @property
     def settings(self) -> Settings:
@@ -96,14 +134,16 @@ class WeightGradientPlan(Plan):
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         blocks, loads = self.jobs * self.splits, ceil_div(self.loads, self.splits)
         turns, active = ceil_div(blocks, machine.multiprocessors), min(blocks, machine.multiprocessors)
-        busy, threads = active / machine.multiprocessors, (4 * self.groups + 2) * WARP
-        waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[self.units - 1], self.shared_bytes))
-        cycles = _steps(problem, self.tile_rows) / self.loads * self.groups
-        cycles *= max(STEP_CYCLES * self.units, READ_CYCLES * (1 + self.units))
+        wide, held = problem.dtype.bytes == 4, self.units * self.outputs // UNIT * _products(self.math)
+        busy, threads = active / machine.multiprocessors, (4 * self.groups + 2 + 2 * wide) * WARP
+        waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[held - 1], self.shared_bytes))
+        steps = _steps(problem, self.tile_rows) / self.loads
+        cycles = steps * self.groups * max(STEP_CYCLES * held, READ_CYCLES * (1 + held))
+        cycles = max(cycles, self._staging_cycles(steps, held)) if wide else cycles
         rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active)
         inputs, weights, outputs = operand_bytes(problem)
         written, read = self.workspace_bytes or weights, inputs + outputs
-        unfolded_rows = 0 if self.tile_rows else self.units * RUN_PIXELS * (self.groups if self.share_outputs else 1)
+        unfolded_rows = 0 if self.tile_rows else self.tile[1]
         ragged = (problem.input.size.c % UNIT > 0) / ceil_div(problem.input.size.c, UNIT)
         row_cycles = ROW_CYCLES + ragged * (RAGGED_ROW_CYCLES - ROW_CYCLES)
         bounds = {
@@ -127,56 +167,75 @@ class WeightGradientPlan(Plan):
             read,
         )
 
+    def _staging_cycles(self, steps: float, held: int) -> float:
+        """In 32 bits a slot may wait for shared memory, for the transposing warps, or for a warpgroup's own loads."""
+        products = _products(self.math)
+        shared = steps * self.groups * READ_CYCLES * (held + self.units) + self.outputs * (1 + products)
+        transposing = TRANSPOSE_CYCLES * products * self.outputs / UNIT
+        alone = steps * (FRAGMENT_CYCLES * products + STEP_CYCLES * held)
+        return max(shared + self.load_bytes / ROW_BYTES, transposing, alone)
+
+
+def _products(math: Math) -> int:
+    return 2 if math is Math.fp32 else 1
+
 
 def _steps(problem: Problem, tile_rows: int) -> int:
-    """The wgmmas of one warpgroup, if one block took all pixels."""
-    size = problem.output.size
+    """The steps of one warpgroup, if one block took all pixels."""
+    size, step_pixels = problem.output.size, STEP_BYTES // problem.dtype.bytes
     if tile_rows:
-        return size.n * size.z * round_up(size.y, TILE_GRAIN) * round_up(size.x, TILE_WIDTH) // STEP_PIXELS
-    return round_up(size.n * size.pixels.volume, RUN_PIXELS) // STEP_PIXELS
+        return size.n * size.z * round_up(size.y, TILE_GRAIN) * round_up(size.x, TILE_WIDTH) // step_pixels
+    return round_up(size.n * size.pixels.volume, ROW_BYTES // problem.dtype.bytes) // step_pixels
 
 
 def weight_gradient_plans(problem: Problem, machine: Machine) -> Iterator[WeightGradientPlan]:
-    if problem.form is not Form.weight_gradient or problem.dtype.bytes != 2 or problem.groups > 1:
+    if problem.form is not Form.weight_gradient or problem.groups > 1 or problem.weight.elements > MAX_COUNT:
         return
-    readable = tma_reads(problem.input, problem) and tma_reads(problem.output, problem) and unfolding(problem)
-    if not readable or problem.weight.elements > MAX_COUNT:
+    readable = all(
+        each.has_vectors(problem.dtype) and in_tma_range(each, problem) for each in (problem.input, problem.output)
+    )
+    if not readable or not unfolding(problem):
         return
-    if (problem.filter[1:], problem.stride[1:], problem.dilation[1:]) == ((3, 3), (1, 1), (1, 1)):
-        height = problem.output.size.y
-        yield from _plans(
-            problem, machine, 3, 3, True, round_up(ceil_div(height, ceil_div(height, MOST_TILE_ROWS)), TILE_GRAIN)
-        )
+    math, height = Math.of(problem), problem.output.size.y
+    plain = (problem.filter[1:], problem.stride[1:], problem.dilation[1:]) == ((3, 3), (1, 1), (1, 1))
+    if plain and math is not Math.fp32:
+        rows = even_share(height, TILE_GRAIN if math is Math.tf32 else MOST_TILE_ROWS, TILE_GRAIN)
+        yield from _plans(problem, machine, FOR_TILES, rows)
     if problem.output.folds("nzyx"):
-        for warpgroups in WARPGROUP_SHAPES:
-            yield from _plans(problem, machine, *warpgroups, tile_rows=0)
+        for warpgroups in FOR_RUNS[math]:
+            yield from _plans(problem, machine, warpgroups, tile_rows=0)
 
 
-def _plans(
-    problem: Problem, machine: Machine, groups: int, units: int, share_outputs: bool, tile_rows: int
-) -> Iterator[WeightGradientPlan]:
-    size, weight = problem.output.size, problem.weight
-    output_units, input_units = (1, groups * units) if share_outputs else (groups, units)
-    all_units = problem.filter.volume * ceil_div(weight.size.c, UNIT)
-    if output_units > ceil_div(size.c, UNIT) or input_units >= all_units + groups * share_outputs + (not share_outputs):
+def _plans(problem: Problem, machine: Machine, warpgroups: Warpgroups, tile_rows: int) -> Iterator[WeightGradientPlan]:
+    size, weight, math = problem.output.size, problem.weight, Math.of(problem)
+    outputs, units, all_units = (
+        warpgroups.block_outputs,
+        warpgroups.block_units,
+        problem.filter.volume * ceil_div(weight.size.c, UNIT),
+    )
+    spare_units = warpgroups.groups - 1 if warpgroups.share_outputs else 0
+    if outputs > round_up(size.c, max(UNIT, warpgroups.outputs // 2)) or units > all_units + spare_units:
         return
-    jobs = ceil_div(size.c, output_units * UNIT) * ceil_div(all_units, input_units)
+    jobs, boxes = ceil_div(size.c, outputs) * ceil_div(all_units, units), UNIT * problem.dtype.bytes // ROW_BYTES
     if tile_rows:
         loads = size.n * size.z * ceil_div(size.y, tile_rows) * ceil_div(size.x, TILE_WIDTH)
         rows = tile_rows * TILE_WIDTH + (tile_rows + HALO) * (TILE_WIDTH + HALO)
+        load_bytes, slot_bytes = boxes * rows * ROW_BYTES, boxes * round_up(rows * ROW_BYTES, SWIZZLE_BYTES)
     else:
-        loads, rows = ceil_div(size.n * size.pixels.volume, RUN_PIXELS), (output_units + input_units) * RUN_PIXELS
+        loads = ceil_div(size.n * size.pixels.volume, UNIT // boxes)
+        load_bytes = (outputs + units * UNIT) * ROW_BYTES
+        slot_bytes = (outputs * _products(math) + units * UNIT) * ROW_BYTES
     overhangs = tile_rows > 0 and bool(size.y % TILE_GRAIN or size.x % TILE_WIDTH)
     in_place = weight.has_vectors(problem.dtype) and weight.folds("zyx") and not overhangs
-    slot_bytes = round_up(rows * ROW_BYTES, SWIZZLE_BYTES)
-    for splits in _split_counts(jobs, loads, ceil_div(_steps(problem, tile_rows), MAX_STEPS), machine):
-        pipeline = Pipeline(
-            0, slot_bytes, min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
-        )
+    least = ceil_div(_steps(problem, tile_rows) * _products(math), MAX_STEPS)
+    for splits in _split_counts(jobs, loads, least, machine):
+        slots = min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
         workspace = 0 if in_place and splits == 1 else splits * weight.elements * 4
         if workspace <= WORKSPACE_SLACK + 2 * sum(operand_bytes(problem)) and jobs * splits <= MAX_COUNT:
-            warpgroups = (groups, units, share_outputs, tile_rows, overhangs)
-            yield WeightGradientPlan(*warpgroups, splits, pipeline, jobs, loads, rows * ROW_BYTES, workspace)
+            pipeline = Pipeline(0, slot_bytes, slots)
+            yield WeightGradientPlan(
+                math, *warpgroups, tile_rows, overhangs, splits, pipeline, jobs, loads, load_bytes, workspace
+            )
 
 
 def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[int]:
@@ -189,5 +248,5 @@ def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[in
 KERNEL = Kernel(
     "weight_gradient",
     weight_gradient_plans,
-    takes="16-bit channels_last weight gradients of one group, with multiples of 8 channels",
+    takes="channels_last weight gradients of one group, whose channels fill whole vectors of 16 bytes",
 )

@@ -42,6 +42,7 @@ PICTURES: dict[str, tuple[str, Callable[[Evidence], Figure]]] = {
     "model-dram-h100.png": ("Predicted against measured DRAM reads", pictures.predicted_reads),
     "layers-h100.png": ("Speed-up over cuDNN on each layer", real_work.distribution),
     "networks-h100.png": ("Speed-up over eager PyTorch on whole networks", real_work.network_chart),
+    "learning-h100.png": ("Loss curves with and without vk.accelerate", real_work.loss_curves),
 }
 
 

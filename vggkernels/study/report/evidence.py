@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.measuring.survey import SURVEY, Survey
+from vggkernels.bench.networks.learning import LEARNING, Learning
 from vggkernels.bench.networks.network import NETWORKS, Networks
 from vggkernels.bench.outputs.destination import Content, Kind, content_of
 from vggkernels.bench.records import Measurement, Report, read_report
@@ -52,6 +53,9 @@ class Evidence:
 
     def networks(self) -> Networks:
         return NETWORKS.read(self._path("-networks.json", "networks.py", Kind.NETWORKS))
+
+    def learning(self) -> Learning:
+        return LEARNING.read(self._path("-learning.json", "learning.py", Kind.LEARNING))
 
     def counters(self, suite: str, row: Measurement) -> Counters:
         if suite not in self._counters:

@@ -8,7 +8,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FixedLocator, NullLocator
 
 from vggkernels.bench.measuring.survey import by_mode, each_layer, summary
-from vggkernels.bench.networks import network, network_table
+from vggkernels.bench.networks import learning, network, network_table
 from vggkernels.bench.outputs import text
 from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
 from vggkernels.study.report.evidence import Evidence
@@ -72,6 +72,28 @@ def network_chart(evidence: Evidence) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     legend = [Patch(color=color, label=name) for name, color in colors.items()]
     finish(figure, legend, f"Wall-clock time of a burst. A missing bar was not measured.\n{results[0].environment}.")
+    return figure
+
+
+def loss_curves(evidence: Evidence) -> Figure:
+    stored = evidence.learning()
+    figure = new_figure(11, 4.6, "Training with and without vk.accelerate")
+    styles = (
+        (network.EAGER, INK, "-"),
+        (network.ACCELERATED, PALETTE[0], "--"),
+        ("eager, another seed", PALETTE[1], ":"),
+    )
+    for axes, curves in zip(figure.subplots(1, len(stored.curves), squeeze=False).flat, stored.curves, strict=True):
+        axes.set(yscale="log", xlabel="Step", ylabel=f"Loss, the mean of {learning.WINDOW} steps")
+        axes.set_title(str(curves), size=10)
+        steps = range(learning.WINDOW, len(curves.eager) + 1, learning.WINDOW)
+        legend = [
+            axes.plot(steps, learning.smoothed(losses), style, color=color, label=name)[0]
+            for losses, (name, color, style) in zip(
+                (curves.eager, curves.accelerated, curves.other_seed), styles, strict=True
+            )
+        ]
+    finish(figure, legend, f"The percentages are mean relative differences between the curves.\n{stored.environment}.")
     return figure
 
 

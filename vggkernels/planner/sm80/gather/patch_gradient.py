@@ -88,7 +88,7 @@ class PatchGradientPlan(Plan):
 
 
 def patch_gradient_plans(problem: Problem, machine: Machine) -> Iterator[PatchGradientPlan]:
-    if problem.form is not Form.weight_gradient or Math.of(problem) is Math.fp32 or problem.extras.wide:
+    if problem.form is not Form.weight_gradient or Math.of(problem) is Math.fp32:
         return
     if has_bands(problem):
         kernel, widths, tap_sets = BAND, [BAND_CHANNELS], {ceil_div(problem.filter.volume, BLOCK_TAPS)}

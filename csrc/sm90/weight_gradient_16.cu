@@ -1,0 +1,119 @@
+// The weight gradient in 16 bits. Output channels are M and the units are N. wgmma reads both as TMA has brought them.
+#include "sm90/weight_gradient.cuh"
+#include "wgmma.cuh"
+
+namespace vk::sm90 {
+namespace {
+
+constexpr int kRunPixels = kBoxSide<Math::kFloat16>;
+constexpr int kPairPixels = 2 * kStepRows;        // wgmmas go in pairs
+constexpr int kWidestUnits = 4, kMostGroups = 3;  // registers allow two warpgroups of the widest
+
+template <Math kMath, int kCount>
+__device__ __forceinline__ void accumulate(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
+                                           int group, float (&sums)[kCount]) {
+  using Type = std::conditional_t<kMath == Math::kFloat16, AsFloat16BothAcross, AsBfloat16BothAcross>;
+  const WeightGradientPlan& plan = a.plan;
+  const uint32_t octet = (plan.tile_rows ? kTileWidth + kHalo : 8) * kRowBytes;
+  const uint32_t unit = (plan.tile_rows ? 1 : kRunPixels) * kRowBytes;
+  const uint32_t own_gradient = plan.share_outputs ? 0 : group * kRunPixels * kRowBytes;
+  const uint32_t own_input = a.input_offset + plan.share_outputs * group * (plan.tile_rows ? octet : plan.units * unit);
+  uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
+#pragma unroll 1
+  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
+    const int rows_left = a.height - a.tiles.pixel(load).y * plan.tile_rows;
+    int pixels = plan.tile_rows ? min(a.pixels, rows_left * kTileWidth) : kRunPixels;
+    const uint32_t slot = pipeline.data() & Matrix::kAddressMask;
+    Matrix gradient{slot + own_gradient, 8 * kRowBytes}, input{slot + own_input, octet, unit};
+    pipeline.await_filled();
+#pragma unroll 1
+    do {
+      wgmma_fence();
+      wgmma(Type{}, sums, gradient.descriptor(0), input.descriptor(0), true);
+      wgmma(Type{}, sums, gradient.descriptor(kStepRows * kRowBytes), input.descriptor(2 * octet), true);
+      wgmma_commit();
+      gradient.address += kPairPixels * kRowBytes, input.address += kPairPixels / 8 * octet;
+      wgmma_wait<1>();
+      if (held != 0 && lane_index() == 0) mbarrier_arrive(held);
+      held = 0;
+    } while ((pixels -= kPairPixels) > 0);
+    held = pipeline.empty();
+  }
+  wgmma_await_all(sums);
+}
+
+// Stores one unit of one output channel, of which this lane has two values in every eight.
+template <typename T>
+__device__ __forceinline__ void store_unit(const WeightGradientArguments& a, const float* sums, int64_t offset,
+                                           int channels) {
+  const int lane = lane_index() % 4;
+  if (a.float_result) {
+    float2* to = reinterpret_cast<float2*>(static_cast<float*>(a.result) + offset) + lane;
+#pragma unroll
+    for (int octet = 0; octet < kUnit / 8; ++octet) {
+      if (octet * 8 < channels) to[octet * 4] = {sums[octet * 4], sums[octet * 4 + 1]};
+    }
+    return;
+  }
+#pragma unroll
+  for (int octet = 0; octet < kUnit / 8; octet += 2) {  // neighbours swap halves, so that four lanes fill a sector
+    const float* v = sums + octet * 4;
+    const uint32_t first = pack_pair<T>(v[0], v[1]), second = pack_pair<T>(v[4], v[5]);
+    const uint32_t got = __shfl_xor_sync(~0u, lane % 2 ? first : second, 1);
+    const int channel = (octet + lane % 2) * 8 + lane / 2 * 4;
+    uint2* to = reinterpret_cast<uint2*>(static_cast<T*>(a.result) + offset + channel);
+    if (channel < channels) *to = lane % 2 ? uint2{got, second} : uint2{first, got};
+  }
+}
+
+template <Math kMath, int kUnits>
+__device__ __forceinline__ void multiply_and_store(const WeightGradientArguments& a, const Share& share,
+                                                   Pipeline pipeline, int warp) {
+  const int group = warp / kGroupWarps;
+  float sums[kUnits * kUnit / 2] = {};
+  await_previous_kernel();
+  accumulate<kMath>(a, share, pipeline, group, sums);
+  const int first_output = share.output + (a.plan.share_outputs ? warp % 4 : warp) * 16 + lane_index() / 4;
+#pragma unroll
+  for (int i = 0; i < 2 * kUnits; ++i) {
+    const int unit = share.unit + a.plan.share_outputs * group * kUnits + i / 2, output = first_output + i % 2 * 8;
+    store_unit<Element<kMath>>(a, sums + i / 2 * kUnit / 2 + i % 2 * 2, share.offset(a, unit, output),
+                               output < a.outputs ? a.inputs - a.taps.quotient(unit) * kUnit : 0);
+  }
+}
+
+constexpr int threads_for(int groups) { return groups * kWarpgroup + kCopyingWarps * kWarp; }
+
+template <Math kMath, int kUnits>
+__global__ void __launch_bounds__(threads_for(kMostGroups - (kUnits == kWidestUnits)), 1)
+    weight_gradient(const __grid_constant__ WeightGradientArguments a) {
+  extern __shared__ __align__(1024) char memory[];
+  const uint32_t shared = shared_address(memory);
+  const Pipeline pipeline(a.plan.pipeline, shared, shared + a.plan.barrier_offset);
+  const int warp = warp_index(), multiplying_warps = a.plan.groups * kGroupWarps;
+  const Share share(a);
+  set_up(a, pipeline, warp);
+  if (warp < multiplying_warps) {
+    multiply_and_store<kMath, kUnits>(a, share, pipeline, warp);
+  } else {
+    copy_operands<kMath>(a, share, pipeline, warp - multiplying_warps);
+  }
+}
+
+template <Math kMath, int kUnits = kWidestUnits>
+void launch_with_units(const WeightGradientArguments& a, const Call& call) {
+  if constexpr (kUnits > 1) {
+    if (a.plan.units < kUnits) return launch_with_units<kMath, kUnits - 1>(a, call);
+  }
+  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>(
+      {int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
+}
+
+}  // namespace
+
+void launch_16_bits(const WeightGradientArguments& a, const Call& call) {
+  a.plan.math == Math::kFloat16 ? launch_with_units<Math::kFloat16>(a, call)
+                                : launch_with_units<Math::kBfloat16>(a, call);
+}
+
+}  // namespace vk::sm90
