@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from models import accelerated, conv, outputs_and_gradients
+from models import Written, accelerated, conv, images, outputs_and_gradients
 from oracle import LAYOUTS
-from stock import MARGIN, relative_error
+from stock import DRAWS, MARGIN, errors_beside_pytorchs, relative_error
 from torch import nn
 
 from vggkernels import runtime
@@ -58,3 +58,11 @@ def test_the_weights_may_change_before_the_backward_pass(device):
             each[1].weight.zero_()
         found.append(torch.autograd.grad(loss, x)[0])
     assert relative_error(*found) < 0.02
+
+
+def test_a_gate_gets_its_gradient_in_its_own_dtype(device):
+    model = Written(lambda m, x: m.b((y := m.a(x)) * m.c(y.mean((2, 3), keepdim=True)).sigmoid()), 8).to(device).half()
+    draws = [[images(2, 8, 6, 5, device=device, dtype=torch.float16, grad=True)] for _ in range(DRAWS)]
+    with policy.taking_everything():
+        _, gradients = errors_beside_pytorchs(accelerated(model), model, draws, "fp16")
+    assert all(each.within(0) for each in gradients), list(map(str, gradients))

@@ -5,13 +5,13 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Written, conv, package
+from models import Written, accelerated, check, conv, images, package
 from torch import nn
 
 import vggkernels as vk
 from vggkernels import _torch
 from vggkernels.compiler import capture, facts, policy
-from vggkernels.compiler.calls import name_nodes
+from vggkernels.compiler.calls import name_nodes, operation
 from vggkernels.compiler.folding import fold
 from vggkernels.compiler.rewriting import rewrite
 from vggkernels.planner.machine import H100
@@ -104,3 +104,28 @@ def test_a_model_of_which_nothing_is_taken_runs_as_plain_python(monkeypatch):
     assert torch.equal(model(x), want)
     assert torch.equal(want, F.relu(model[0][1](model[0][0](x))))
     assert _torch.CALL not in vars(model[0][0])
+
+
+class Timed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.ModuleList([conv(4, 4), nn.Linear(6, 4), nn.GroupNorm(2, 4)]) for _ in range(4))
+
+    def forward(self, x, time):
+        time = time.sin()
+        for layer, project, norm in self.blocks:
+            x = norm(layer(x) + project(F.silu(time))[:, :, None, None])
+        return x
+
+
+def test_the_projections_of_a_time_embedding_run_as_one(monkeypatch):
+    def objections(graph, matches, effects):
+        return {match: "it is small" for match in matches if operation(match.nodes[0]) == "linear"}
+
+    monkeypatch.setattr(policy, "objections", objections)
+    model, inputs = Timed().double(), (images(3, 4, 5, 5), images(3, 6, grad=True))
+    fast = accelerated(model)
+    assert len(check(model, *inputs, fast=fast)) == 8
+    with policy.taking_everything(), torch.profiler.profile() as profile:
+        fast(*inputs)
+    assert [sum(event.name == name for event in profile.events()) for name in ("aten::linear", "aten::silu")] == [1, 1]

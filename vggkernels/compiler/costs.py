@@ -72,6 +72,10 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
     if _vendor_transposes(problems[0]) and result.is_dense(False) and not facts(match.reads[1]).is_dense(True):
         theirs += transposes * len(problems)
+    if (weight := facts(match.reads[1])).dtype != result.dtype:  # autocast's kernels, for it and for its gradient
+        theirs += _streaming(weight.bytes * 3 / 2, machine) * (1 + (result.requires_grad and weight.requires_grad))
+    if result.requires_grad and x.requires_grad and len(match.reads[0].users) > 1:
+        theirs += _streaming(2 * x.bytes, machine)  # autograd adds the input's other gradient in a pass of its own
     ours = sum(_ours(problem, machine) for problem in problems)
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last

@@ -100,7 +100,7 @@ class Region:
     def _loosen(self, results: Sequence[Any], inputs: Sequence[Tensor]) -> None:
         """The user may change what PyTorch would not have saved. Autograd leaves a tensor with hooks unchecked."""
         node = next((each.grad_fn for each in results if each is not None and each.grad_fn), None)
-        if node and (loose := self.needs(node.needs_input_grad[1:]).loose):
+        if node and (loose := [slot for slot in self.needs(node.needs_input_grad[1:]).loose if slot not in node.apart]):
             saved = _torch.raw_saved_tensors(node)
             for slot in loose:
                 saved[slot].register_hooks(_with_version, _unless_changed)
@@ -179,12 +179,15 @@ class _Differentiated(torch.autograd.Function):
     def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Any, ...]:
         required, count = ctx.needs_input_grad[1:], len(region.outputs)
         tensors, ctx.records = region.forward(list(inputs), region.layouts(inputs), required)
-        outputs, needs = tensors[:count], region.needs(required).outputs
+        outputs, (_, needs, loose) = tensors[:count], region.needs(required)
         constants = [each for each, need in zip(outputs, needs, strict=True) if each is not None and not need]
         ctx.region = region
         ctx.mark_non_differentiable(*constants)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs, *tensors[count:])
+        # A parameter outlives the graph anyway, and holding it costs less than a pair of hooks.
+        parameters = (slot for slot in loose if type(inputs[slot]) is torch.nn.Parameter)
+        ctx.apart = apart = {slot: (inputs[slot], _torch.version_of(inputs[slot])) for slot in parameters}
+        ctx.save_for_backward(*[None if slot in apart else each for slot, each in enumerate(inputs)], *tensors[count:])
         return tuple(outputs)
 
     @staticmethod
@@ -192,6 +195,8 @@ class _Differentiated(torch.autograd.Function):
         region: Region = ctx.region
         wanted, tensors = _wanted(ctx), list(ctx.saved_tensors)
         if torch.is_grad_enabled() or _torch.transformed() or _needs_pytorch(gradients):
+            for slot, held in ctx.apart.items():
+                tensors[slot] = _unless_changed(held)
             return None, *_differentiable_gradients(region, tensors[: len(wanted)], wanted, gradients)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
         tensors[: len(wanted)] = gradients

@@ -27,6 +27,7 @@ from vggkernels.compiler.matches import Match
 from vggkernels.compiler.norm_patterns import match_norm, match_pointwise
 from vggkernels.compiler.observer import Left
 from vggkernels.compiler.resample_patterns import match_resampling
+from vggkernels.compiler.siblings import find_siblings, merge_siblings
 from vggkernels.planner.machine import H100
 
 # Each looks at the nodes that those before it have left.
@@ -72,7 +73,10 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewr
     choose_layouts(graph, matches, effects)
     share_buffers(regions, effects)
     _show("laid out", graph, matches)
+    families = find_siblings(graph, effects, fused)
     emit(graph, regions, effects, wrap)
+    for family in families:
+        merge_siblings(graph, family)
     graph.lint()
     _show("emitted", graph, ())
     return Rewritten(GraphModule(module, graph), *summary)

@@ -100,7 +100,7 @@ class Recipe(NamedTuple):
             and gradient.shape[1] > 1
         ):
             gradient, of_bias = pointwise.relaid(gradient, note.channels_last, note.bias_dtype if needs[2] else None)
-        gradient = laid_out(gradient, note.channels_last if needs[1] else channels_innermost(gradient))
+        gradient = laid_out(gradient, note.channels_last if needs[1] else channels_innermost(gradient), route)
         of_input = of_weight = of_scale = None
         if needs[2] and of_bias is None:
             assert note.bias_dtype

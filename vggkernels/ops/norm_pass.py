@@ -91,7 +91,7 @@ class NormPass(Pass):
             if needs[0] and addend is None:
                 of_x = Summed(of_x, partial(_row, sums, OF_INPUT, of_x.shape[1:2]))
         blocks = zip((OF_INPUT, OF_SCALE, OF_BIAS), own[1:4], needs[1:4], strict=True)
-        of_shift, of_scale, of_bias = (_row(sums, block, each.shape) if need else None for block, each, need in blocks)
+        of_shift, of_scale, of_bias = (_as_vector(sums, block, each) if need else None for block, each, need in blocks)
         if of_shift is not None and self.numbers[1] != 1:
             of_shift = of_shift * self.numbers[1]
         return Operands(of_x, of_shift, of_scale, of_bias, gradient)[: len(needs)]
@@ -144,6 +144,10 @@ def _row(sums: Any, block: int, shape: Shape) -> Tensor:
     _, rows, channels = sums.shape
     first = block * rows + (math.prod(shape) > channels)
     return runtime.view(sums, shape, dense(shape, 0, False).strides, first * channels)
+
+
+def _as_vector(sums: Any, block: int, vector: Tensor) -> Tensor:
+    return _row(sums, block, vector.shape).to(vector.dtype)
 
 
 def _addend(shares: Any) -> Tensor | None:

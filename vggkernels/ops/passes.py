@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,8 +110,17 @@ class JoinPass(Pass):
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], lengths: Sequence[int], needs: Sequence[bool]
     ) -> Sequence[Share | None]:
-        parts: Sequence[Tensor] = total(shares[0], channels_last=True).split_with_sizes(lengths, self.axis)
-        return parts
+        whole, axis = total(shares[0], channels_last=True), self.axis
+        starts = itertools.accumulate(lengths, initial=0)
+        return [
+            runtime.view(
+                whole,
+                (*whole.shape[:axis], length, *whole.shape[axis + 1 :]),
+                whole.stride(),
+                start * whole.stride(axis),
+            )
+            for start, length in zip(starts, lengths, strict=False)
+        ]
 
 
 def _resample(how: Resampling, x: Tensor, out: Tensor, keeps_winners: bool) -> Any:

@@ -11,6 +11,8 @@ from torch import Tensor
 from vggkernels.ops import convolution, pointwise
 from vggkernels.ops.dispatch import DIRECT, Route
 from vggkernels.planner.arguments import Layer, Shape
+from vggkernels.planner.problem import VECTOR_BYTES, Layout
+from vggkernels.runtime.operands import DTYPES
 
 
 class InputGradient(NamedTuple):
@@ -24,7 +26,7 @@ class InputGradient(NamedTuple):
 
     def compute(self, channels_last: bool | None, residual: Tensor | None, mask: Tensor | None = None) -> Any:
         layout = self.channels_last if channels_last is None else channels_last
-        if residual is not None:  # the fast stores take neither the broadcast gradient of a sum nor a slice
+        if residual is not None:  # the fast stores do not take the broadcast gradient of a sum
             residual = laid_out(residual, pointwise.channels_innermost(residual))
         return convolution.input_gradient(*self[:4], layout, DIRECT, mask, residual)
 
@@ -82,9 +84,18 @@ def masked_total(
     return pointwise.through_mask(total(pooled, channels_last), channels_last, mask, residual, sums, route)
 
 
-def laid_out(gradient: Tensor, channels_last: bool) -> Tensor:
+def laid_out(gradient: Tensor, channels_last: bool, route: Route = DIRECT) -> Tensor:
     if not channels_last:
         return gradient.contiguous()
-    if gradient.dim() == 4 and gradient.is_contiguous(memory_format=torch.channels_last):
+    if route is DIRECT and _has_rows(gradient):
         return gradient
     return gradient.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def _has_rows(gradient: Tensor) -> bool:
+    """Whether it is channels_last, or whole vectors of such a tensor's channels, as a concatenation's shares are."""
+    if gradient.dim() == 4 and gradient.is_contiguous(memory_format=torch.channels_last):
+        return True
+    layout = Layout.of(gradient.shape, gradient.stride(), not gradient.data_ptr() % VECTOR_BYTES)
+    sliced = layout.pitch > layout.size.c and layout.folds("nzyx") and layout.has_vectors(DTYPES[gradient.dtype])
+    return sliced or (layout.folds("nzyxc") and layout.span + 1 == layout.elements)
