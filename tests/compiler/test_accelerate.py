@@ -30,6 +30,7 @@ from torch.utils.checkpoint import checkpoint
 
 import vggkernels as vk
 from vggkernels.compiler import backend, policy
+from vggkernels.compiler.layer_step import LayerStep
 
 
 @pytest.fixture
@@ -256,14 +257,15 @@ def test_on_the_cpu_every_layer_stays_with_pytorch():
 
 
 def test_explain_lists_what_was_fused_and_what_was_left(everything):
-    model = nn.Sequential(small_vgg(), nn.Softmax(1), nn.Linear(4, 2)).eval()
+    model = nn.Sequential(small_vgg(), nn.Softmax(1), nn.Flatten(0, 1), conv(8, 2)).eval()
     text = vk.explain(vk.accelerate(model), torch.rand(1, 3, 8, 8))
     assert text.startswith(
-        "Our kernels ran 4 of 5 captured layers, with 100% of their arithmetic.\nGraphs (1): the whole"
+        "Our kernels ran 4 of 5 captured layers, with 97% of their arithmetic.\nGraphs (1): the whole"
     )
     assert "softmax 4 µs" in text
     assert "2. 0.2 + bias + ReLU + 2×2 max-pool: conv2d, TF32, 1×8×8×8 → 1×8×4×4" in text
-    assert "Left with PyTorch: its input has no batch, or is a linear layer's and no matrix\n   2" in text
+    assert "Left with PyTorch: its input has no batch" in text
+    assert text.rstrip().endswith("\n   3")
     assert "backward" not in text
 
 
@@ -282,8 +284,9 @@ def test_signals_and_volumes(rank, training, device):
     layers = [convolution(2, 4, 3, padding=1), norm(4), nn.LeakyReLU(), transposed(4, 4, 2, 2, groups=2), nn.Tanh()]
     model = nn.Sequential(*layers, nn.ELU(), convolution(4, 3, 1)).to(device, torch.float64).train(training)
     steps = check(model, images(2, 2, *[3] * rank, device=device, grad=True))
+    steps = [step for step in steps if isinstance(step, LayerStep)]
     assert [step.layer.rank for step in steps] == [rank] * 3
-    assert [step.epilogue.channels_last for step in steps] == [rank == 3 or not training, True, False]
+    assert [step.epilogue.channels_last for step in steps] == [True, True, False]
 
 
 @pytest.mark.parametrize(("model", "options"), [(3, {}), (nn.ReLU, {}), (nn.ReLU(), {"inductor": "yes"})])

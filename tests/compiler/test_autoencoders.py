@@ -30,7 +30,8 @@ def test_a_real_picture_is_as_close_to_float32_as_eager_bfloat16s(diffusers, dev
     except hub.errors.LocalEntryNotFoundError as error:
         pytest.skip(f"needs {PRETRAINED} from the Hugging Face hub: {error}")
     vae, side = diffusers.AutoencoderKL.from_pretrained(folder).to(device), 24 if device == "cpu" else 512
-    picture = F.interpolate(torch.rand(1, 3, 5, 5, device=device) * 2 - 1, (side, side), mode="bicubic")
+    # On one small picture, chance moves either side's error by a tenth.
+    picture = F.interpolate(torch.rand(4, 3, 5, 5, device=device) * 2 - 1, (side, side), mode="bicubic")
     latent = vae.encode(picture).latent_dist.mode().bfloat16()
     exact, eager = vae.decode(latent.float()).sample, vae.bfloat16().decode(latent).sample
     with policy.taking_everything(), heard() as (steps, _):

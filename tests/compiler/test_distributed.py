@@ -24,7 +24,7 @@ STEPS = 8
 
 def data_parallel(model, batches):
     plain, fast = (
-        DistributedDataParallel(each, bucket_cap_mb=0.01) for each in (copy.deepcopy(model), accelerated(model))
+        DistributedDataParallel(each, bucket_cap_mb=0.003) for each in (copy.deepcopy(model), accelerated(model))
     )
     with heard() as (steps, left):
         ours = loss_curve(fast, batches, STEPS)
@@ -39,7 +39,7 @@ def data_parallel(model, batches):
     loss = fast(batches[0]).sum()
     with runtime.recording() as plans:
         loss.backward()
-    assert len(set(launched)) >= 3
+    assert len(set(launched)) >= 3, launched
     assert launched[0] < len(plans) / 2
 
 
@@ -55,22 +55,26 @@ def compiled_data_parallel(model, batches):
 
 
 def sharded(model, batches):
-    """In either order, and with the weights gathered in another dtype."""
+    """FSDP's hooks run as Python, so the blocks inside a sharded module are captured."""
     mesh = init_device_mesh(batches[0].device.type, (dist.get_world_size(),))
 
-    def shard(each, dtype):
-        for part in (*each.down, each.middle, *each.up, each):
-            fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, output_dtype=torch.float64))
+    def shard(each, dtype=None):
+        for part in (each.middle, each.head, each):
+            fully_shard(part, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
         return each
 
-    for fast, dtype in (
-        (shard(accelerated(model), None), None),
-        (vk.accelerate(shard(copy.deepcopy(model), torch.float32)), torch.float32),
-    ):
+    def follows(fast, plain, batches, tolerance):
         with heard() as (steps, _), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            ours, theirs = (loss_curve(each, batches, 4) for each in (fast, shard(copy.deepcopy(model), dtype)))
-        assert sum("BatchNorm" in step.parts for step in steps) == 10 * 4
-        torch.testing.assert_close(ours, theirs, rtol=1e-3 if dtype else 1e-7, atol=0)
+            ours, theirs = (loss_curve(each, batches, 4) for each in (fast, plain))
+        assert sum("BatchNorm" in step.parts for step in steps) == 8 * 4
+        assert ours[-1] < ours[0]
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=0)
+
+    follows(shard(accelerated(model)), shard(copy.deepcopy(model)), batches, 1e-7)
+    for parameter in model.bfloat16().parameters():  # BatchNorm needs its statistics in the gathered dtype
+        parameter.data = parameter.data.float()
+    fast, plain = (shard(copy.deepcopy(model), torch.bfloat16) for _ in range(2))
+    follows(vk.accelerate(fast), plain, [batch.bfloat16() for batch in batches], 0.1)
 
 
 def synchronised(model, batches):
@@ -86,7 +90,7 @@ def synchronised(model, batches):
 def train_in_one_process(rank, world, backend, rendezvous):
     device = f"cuda:{rank}" if backend == "nccl" else "cpu"
     dist.init_process_group(backend, f"file://{rendezvous}", timedelta(seconds=120), world, rank)
-    grouping.BUCKET_BYTES = 10_000  # so that even this model's regions are cut
+    grouping.BUCKET_BYTES = 5_000  # so that even this model's regions are cut
     for way in (data_parallel, compiled_data_parallel, sharded, *[synchronised] * (backend == "nccl")):
         torch.manual_seed(0)
         model = UNet(4).to(device, torch.float64)

@@ -133,7 +133,9 @@ def test_image_to_image_networks(build, training, device):
     steps = layers(check(model, images(2, 3, 8, 12, device=device, grad=True), fast=fast))
     assert len(steps) == sum(isinstance(module, nn.modules.conv._ConvNd) for module in model.modules())
     assert any("BatchNorm" in step.parts for step in steps) == (build is UNet and not training)
-    assert [step.epilogue.channels_last for step in steps] == [True] * (len(steps) - 1) + [False]
+    assert [step.epilogue.channels_last for step in steps] == [True] * (len(steps) - 1) + [
+        build is Upscaler
+    ]  # for its shuffle
     assert_same(fast.state_dict(), model.state_dict())
 
 

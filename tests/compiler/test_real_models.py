@@ -25,6 +25,7 @@ from stock import DRAWS, at_nominal, errors_beside_pytorchs, joined, relative_er
 
 from vggkernels import _torch, runtime
 from vggkernels.compiler import policy
+from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.planner.plans import DirectPlan
 
 PRETRAINED = "resnet18.a1_in1k"
@@ -61,7 +62,7 @@ def test_torchvision(name, layers, fused):
         want = model(x)
         with policy.taking_everything(), heard() as (steps, left):
             got = accelerated(model)(x)
-    assert (len(steps), left) == (layers, [])
+    assert (sum(isinstance(step, LayerStep) for step in steps), left) == (layers, [])
     assert {part: count(steps, part) for part in fused} == fused
     assert (got - want).norm() < 1e-5 * want.norm()
 
@@ -69,7 +70,7 @@ def test_torchvision(name, layers, fused):
 def test_lpips():
     """The last feature maps have one pixel, which is not worth the distance kernel."""
     steps = check(lpips_vgg().double(), images(1, 3, 16, 16, grad=True), images(1, 3, 16, 16))
-    assert (len(steps), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (31, 8, 4)
+    assert (count(steps, "ReLU"), count(steps, "2×2 max-pool"), count(steps, "LPIPS distance")) == (26, 8, 4)
 
 
 def test_torchmetrics_lpips(monkeypatch):

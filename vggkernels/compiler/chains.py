@@ -161,7 +161,12 @@ class Chain:
         if other is None or other is self.value or (name in ("sub", "div") and node.args[0] is not self.value):
             return False
         if not is_number(other):
-            return is_vector(other, self.value) and self.absorb_terms(node, _WORDS[name], Term(name, other))
+            residual = name == "add" and known(other) and facts(other).shape == facts(self.value).shape
+            return (
+                is_vector(other, self.value)
+                and not residual
+                and self.absorb_terms(node, _WORDS[name], Term(name, other))
+            )
         if other == (name in ("mul", "div")):
             return self.absorb(node, None)
         if name in ("add", "sub"):  # it becomes a vector beside another

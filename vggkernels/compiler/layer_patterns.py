@@ -45,7 +45,7 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node], adds: boo
         return "an option is a NumPy value or a tensor, which the capture takes for data"
     result, rank = facts(node), len(facts(weight).shape) - 2
     if rank < 0 or len(facts(x).shape) != rank + 2 or (bias and facts(bias).shape != result.shape[1:2]):
-        return "its input has no batch, or is a linear layer's that is no matrix and whose gradient you could ask for"
+        return "its input has no batch, or is a linear layer's and neither a matrix nor a batch of images"
     if result.dtype not in DTYPES or result.device.type not in ("cpu", "cuda"):
         return f"no kernel takes {result.dtype} on {result.device}"
     if 0 in (*result.shape, *facts(x).shape):

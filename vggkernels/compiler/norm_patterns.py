@@ -70,11 +70,11 @@ class _Pass(Chain):
         states = [
             state
             for state in self._states(user)
-            if state.nodes and may_replace(state.value, self.x, state._has_gradient_rule())
+            if state.nodes and may_replace(state.value, self.x, state.is_differentiable())
         ]
         return states[-1].match() if states else None
 
-    def _has_gradient_rule(self) -> bool:
+    def is_differentiable(self) -> bool:
         """It saves its operands where PyTorch may save its result or a copy, so they must not change."""
         vectors = [term.operand for term in (*self.terms, self.shift) if term and isinstance(term.operand, Node)]
         vectors = [each for each in vectors if not facts(each).is_input]  # autograd checks these, as it does PyTorch's
