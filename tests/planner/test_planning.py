@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import torch
 
-from vggkernels.planner.describe import describe_conv2d
+from vggkernels.planner.arguments import ExtraOperands, Layer, Operands, dense
+from vggkernels.planner.describe import describe_conv2d, describe_weight_gradient
 from vggkernels.planner.machine import H100, H200
 from vggkernels.planner.plans import ROW_BYTES, DirectPlan, Pixels
+from vggkernels.planner.problem import Dtype
 from vggkernels.planner.registry import WIDE_CHANNELS, candidates, refusals
+from vggkernels.planner.relaying import copies_first
 from vggkernels.planner.selection import choose, ranked
 from vggkernels.planner.sm90.matvec import MatvecPlan
 from vggkernels.planner.sm90.stream import StreamPlan
@@ -178,3 +181,17 @@ def test_a_pipeline_that_warps_fill_uses_at_most_half_of_its_barriers(precision,
         if isinstance(plan, TiledPlan) and plan.loading.loader is Loader.planes
     ]
     assert max(slots) == 16
+
+
+@pytest.mark.parametrize(("dtype", "tf32"), [(Dtype.bfloat16, False), (Dtype.float32, True), (Dtype.float32, False)])
+def test_a_wide_weight_gradient_runs_on_wgmma_in_every_layout(dtype, tf32):
+    def problem(channels, channels_last):
+        images = dense((16, channels, 28, 28), 2, channels_last)
+        layer, shape = Layer(2, padding=1, tf32=tf32), (channels, channels, 3, 3)
+        return describe_weight_gradient(
+            Operands(dtype, images, images), ExtraOperands(), True, layer, shape, False
+        ).problem
+
+    assert choose(problem(256, True), H100).kernel == "weight_gradient"
+    assert copies_first(problem(256, False), H100) == (True, True)
+    assert copies_first(problem(3, False), H100) == (False, False)
