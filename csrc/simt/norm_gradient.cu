@@ -39,6 +39,12 @@ struct Gradient : NormInput<T, kWidth> {
   Sums<double>* partials;        // for each image, channel and chunk
   Correction* corrections;       // for each image and group
 
+  // From a group's sums of g and of g * d, each times its channel's gain.
+  VK_PORTABLE Correction correction_of(int64_t group, double gradients, double products) const {
+    const double inverse = statistics[group].inverse_deviation, share = inverse / (this->group_channels * this->pixels);
+    return {gradients * share, products * share * inverse * inverse};
+  }
+
   // A round of pixels may be too many for the registers. `action` takes the first of each batch.
   template <int kCount, typename Action>
   VK_PORTABLE void each_batch(const Base::Place& at, const Action& action) const {
@@ -192,9 +198,7 @@ struct CorrectGroups {
   }
 
   VK_PORTABLE void store(const double* totals, int64_t item) const {
-    const double inverse = pass.statistics[item].inverse_deviation,
-                 share = inverse / (pass.group_channels * pass.pixels);
-    pass.corrections[item] = {totals[0] * share, totals[1] * share * inverse * inverse};
+    pass.corrections[item] = pass.correction_of(item, totals[0], totals[1]);
   }
 };
 
@@ -227,6 +231,32 @@ struct SumChannels {
 
   VK_PORTABLE void store(const double* totals, int64_t item) const {
     VK_EACH(block, kWidth) rows[block * items() + item] = totals[block];
+  }
+};
+
+// Where a group is a whole channel, as in BatchNorm, one kernel does both. The input's gradient then adds up to zero.
+template <typename Pass>
+struct FinishChannels {
+  static constexpr int kWidth = 2;
+  Pass pass;
+  Pass::Real* rows;
+
+  VK_PORTABLE int64_t items() const { return pass.channels; }
+
+  VK_PORTABLE void add(double* totals, int64_t channel, int lane, int lanes) const {
+    for (int chunk = lane; chunk < pass.grid.chunks; chunk += lanes) {
+      const Sums<double> sums = pass.partials[channel * pass.grid.chunks + chunk];
+      totals[0] += sums.gradients, totals[1] += sums.products;
+    }
+  }
+
+  VK_PORTABLE void store(const double* totals, int64_t channel) const {
+    const double gain = pass.gain(0, channel);
+    const Correction correction = pass.corrections[channel] =
+        pass.correction_of(channel, gain * totals[0], gain * totals[1]);
+    rows[channel] = pass.epilogue.alpha * pass.statistics[channel].inverse_deviation * totals[1];
+    rows[items() + channel] = totals[0];
+    rows[2 * items() + channel] = correction.slope - correction.slope;  // it keeps a NaN
   }
 };
 
@@ -295,9 +325,14 @@ template <typename T, int kWidth>
 void run_with_groups(const Gradient<T, kWidth>& pass, const Problem& problem, const Call& call) {
   const SumGradients<T, kWidth> sum{pass};
   run_phases(sum, pass.blocks(), sum.shared_floats(), call);
-  const CorrectGroups<Gradient<T, kWidth>> correct{pass};
-  run_reduction(correct, correct.terms(), call);
-  sum_channels(pass, call);
+  if (pass.images * pass.group_channels == 1) {
+    const FinishChannels<Gradient<T, kWidth>> finish{pass, static_cast<RealOf<T>*>(call.extras.kept)};
+    run_reduction(finish, pass.grid.chunks, call);
+  } else {
+    const CorrectGroups<Gradient<T, kWidth>> correct{pass};
+    run_reduction(correct, correct.terms(), call);
+    sum_channels(pass, call);
+  }
   if (!call.output) return;
   call.weight ? write_input_gradient<true>(pass, problem, call) : write_input_gradient<false>(pass, problem, call);
 }

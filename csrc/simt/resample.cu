@@ -73,7 +73,7 @@ struct Resample : PixelWalk<T, kWidth> {
   }
 
   VK_PORTABLE Values shuffled(const Spot& to) const {
-    const int side = x.stride, area = side * side;
+    const int side = x.stride.value, area = side * side;
     Values values;
     VK_EACH(c, kWidth) {
       const int own = to.channel + c;

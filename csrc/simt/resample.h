@@ -17,7 +17,9 @@ struct Taps {
 template <typename Real>
 struct Axis {
   Divisor outputs;
-  int inputs, taps, stride, padding, dilation;
+  int inputs, taps;
+  Divisor stride;
+  int padding, dilation;
   int64_t input_step, output_step;
   float scale;  // of nearest interpolation, which PyTorch computes in floats whatever the dtype
   Real linear_scale;
@@ -66,7 +68,7 @@ struct Axis {
     if (method == Resampling::kLinearAligned) return between(output * linear_scale);
     if (method == Resampling::kLinear)
       return between(std::fmax((output + Real(.5)) * linear_scale - Real(.5), Real(0)));
-    int first = output * stride - padding, end = first + (taps - 1) * dilation + 1;
+    int first = output * int(stride.value) - padding, end = first + (taps - 1) * dilation + 1;
     if (method >= Resampling::kAdaptiveMax) {
       first = outputs.quotient(output * inputs), end = outputs.ceiling((output + 1) * inputs);
     }

@@ -20,8 +20,8 @@ struct Readers {
       first = 0, last = method == Resampling::kConstant ? 0 : outputs - axis.inputs;
     } else if (method >= Resampling::kMax && method <= Resampling::kMeanInside) {
       const int reach = input + axis.padding - (axis.taps - 1) * axis.dilation;
-      first = reach <= 0 ? 0 : ceil_div(reach, axis.stride),
-      last = lesser((input + axis.padding) / axis.stride, outputs - 1);
+      first = reach <= 0 ? 0 : axis.stride.ceiling(reach);
+      last = lesser<int>(axis.stride.quotient(input + axis.padding), outputs - 1);
     } else {
       const Real step = method == Resampling::kLinearAligned ? axis.linear_scale : Real(axis.scale);
       const Real ratio = step > 0 ? 1 / step : outputs;
@@ -59,11 +59,35 @@ struct Readers {
   }
 };
 
-template <typename T, int kWidth>
+// The same for a max-pool without dilation, where every window in reach has read the pixel.
+template <typename Real>
+struct Windows {
+  const Axis<Real>& axis;
+  int input, first, last;
+
+  VK_PORTABLE Windows(const Axis<Real>& along, Resampling, int pixel) : axis(along), input(pixel) {
+    const int reach = input + axis.padding - axis.taps + 1;
+    first = reach <= 0 ? 0 : axis.stride.ceiling(reach);
+    last = lesser<int>(axis.stride.quotient(input + axis.padding), axis.outputs.value - 1);
+  }
+
+  template <typename Action>
+  VK_PORTABLE void each(const Action& action) const {
+    VK_ROLLED
+    for (int output = first; output <= last; ++output) {
+      const int start = output * axis.stride.value - axis.padding;
+      action(output, start < 0 ? input : input - start, Real(1));
+    }
+  }
+};
+
+template <typename T, int kWidth, template <typename> typename Along>
 struct Gather : PixelWalk<T, kWidth> {
   using Base = PixelWalk<T, kWidth>;
   using Base::method, typename Base::Real, typename Base::Spot, typename Base::Values;
-  static constexpr int kResidentBlocks = sizeof(T) > sizeof(float) ? 2 : 3;
+  static constexpr int kResidentBlocks = sizeof(T) > sizeof(float)                    ? 2
+                                         : std::is_same_v<Along<Real>, Windows<Real>> ? 4
+                                                                                      : 3;
 
   const T* upstream;
   const uint8_t* winners;  // may be null
@@ -82,7 +106,7 @@ struct Gather : PixelWalk<T, kWidth> {
   VK_PORTABLE void work(float*, int block, int thread) const {
     Spot at;
     if (!this->locate(block, thread, at)) return;
-    const Readers<Real> planes(this->z, method, at.z), rows(this->y, method, at.y), columns(this->x, method, at.x);
+    const Along<Real> planes(this->z, method, at.z), rows(this->y, method, at.y), columns(this->x, method, at.x);
     Real sums[kWidth] = {};
     planes.each([&](int z, int i, Real of_plane) {
       rows.each([&](int y, int j, Real of_row) {
@@ -95,16 +119,22 @@ struct Gather : PixelWalk<T, kWidth> {
   }
 };
 
+template <template <typename> typename Along>
+void run_as(const ResamplePlan& plan, const Problem& problem, const Call& call) {
+  with_width(problem.dtype, plan.grid.vectors, [&]<typename T, int kWidth>() {
+    const Gather<T, kWidth, Along> body{{plan.method, problem, problem.input.size},
+                                        static_cast<const T*>(call.input),
+                                        static_cast<const uint8_t*>(call.extras.mask),
+                                        static_cast<T*>(call.output)};
+    run_phases(body, body.blocks(), 0, call);
+  });
+}
+
 }  // namespace
 
 void run_resample_gradient(const ResamplePlan& plan, const Problem& problem, const Call& call) {
-  with_width(problem.dtype, plan.grid.vectors, [&]<typename T, int kWidth>() {
-    const Gather<T, kWidth> body{{plan.method, problem, problem.input.size},
-                                 static_cast<const T*>(call.input),
-                                 static_cast<const uint8_t*>(call.extras.mask),
-                                 static_cast<T*>(call.output)};
-    run_phases(body, body.blocks(), 0, call);
-  });
+  const auto [z, y, x] = problem.dilation;
+  (plan.method == Resampling::kMax && z * y * x == 1 ? run_as<Windows> : run_as<Readers>)(plan, problem, call);
 }
 
 }  // namespace vk::simt

@@ -11,7 +11,7 @@ struct ReduceArguments {
   Divisor quads;
   Raster taps;
   Divisor all_taps;
-  bool overhangs, vectors;
+  bool overhangs, vectors, taps_innermost;
 };
 
 // A 3x3 tile that overhangs the image multiplies its zeros of the gradient with real input. Should that input not be
@@ -59,20 +59,30 @@ struct Recount {
   }
 };
 
-// An item is four input channels of one tap.
+// An item is four input channels of one tap. Neighbouring items are neighbours in the weights, so that stores fill
+// lines.
 template <typename T, typename Stored>
 struct WeightSink : ReduceArguments {
   static constexpr int kWidth = kQuad;
 
-  VK_PORTABLE int place(int item) const { return item; }
+  VK_PORTABLE int place(int item) const {
+    if (!taps_innermost) return item;
+    const int tap = all_taps.take(item), quad = quads.take(item);
+    return (item * all_taps.value + tap) * quads.value + quad;
+  }
 
   VK_PORTABLE void store(int item, Vector<float, kQuad> sums) const {
+    item = place(item);
     const int channel = quads.take(item) * kQuad;
     const Pixels tap = taps.pixel(all_taps.take(item));
     Stored* to = static_cast<Stored*>(weight) + problem.weight.offset(item, channel, tap.n, tap.y, tap.x);
     auto& [a, b, c, d] = sums.at;
     if (vectors && !std::isnan(a + b + c + d)) {
       *reinterpret_cast<Vector<Stored, kQuad>*>(to) = {Stored(a), Stored(b), Stored(c), Stored(d)};
+      return;
+    }
+    if (!std::isnan(a + b + c + d)) {
+      VK_EACH(i, kQuad) to[i * problem.weight.stride.c] = Stored(sums.at[i]);
       return;
     }
     VK_ROLLED
@@ -95,6 +105,7 @@ void run_reduce_splits(const WeightGradientPlan& plan, const Problem& problem, c
   a.overhangs = plan.overhangs;
   const int bytes = problem.extras.wide || problem.dtype == Dtype::kFloat32 ? 4 : 2;
   const int64_t starts = stride.n | stride.z | stride.y | stride.x | reinterpret_cast<int64_t>(call.weight) / bytes;
+  a.taps_innermost = stride.c > 1;
   a.vectors = stride.c == 1 && starts % kQuad == 0;
   const int64_t items = size.n * a.taps.count * a.quads.value;
   with_float_dtype(problem.dtype, [&]<typename T>() {

@@ -20,10 +20,20 @@ constexpr int kGatherSide = 3, kGatherTaps = 9;  // the filter that Loader::kGat
 template <Math kMath>
 constexpr int kChunkChannels = kMath == Math::kSplit ? 16 : kRowBytes / sizeof(Element<kMath>);
 
+// The tensor cores truncate each sum, which shrinks a run of products by about this share. Over a deep network that
+// adds up, so a weight's correction makes it good. One that bf16 holds exactly is left alone, and exact results stay
+// exact.
+constexpr float kTruncationLoss = 0x1p-22f;
+
+__device__ __forceinline__ float unbiased_low(Split weight) {
+  const bool exact = (__float_as_uint(weight.low) & 0xffff) == 0;
+  return exact ? weight.low : fmaf(weight.high, kTruncationLoss, weight.low);
+}
+
 // The two bf16 values that one fp32 value adds to the second half of a split row.
 // Infinity and NaN live in the TF32 product alone: a correction could only turn infinity into NaN.
 __device__ __forceinline__ uint32_t correction(Split value, Role role) {
-  const float first = role == Role::kInput ? value.high : value.low;
+  const float first = role == Role::kInput ? value.high : unbiased_low(value);
   const float second = role == Role::kInput ? value.low : value.high;
   uint32_t word;
   asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));

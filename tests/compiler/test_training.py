@@ -34,11 +34,11 @@ class Lora(nn.Module):
         return self.base(x) + self.up(self.down(x)) * 0.5
 
 
-def network(wrap=lambda layer: layer):
+def network(wrap=lambda layer: layer, activation=nn.ReLU):
     torch.manual_seed(0)
     first = wrap(conv(3, WIDTH)), nn.GroupNorm(2, WIDTH), nn.SiLU()
     return nn.Sequential(
-        *first, wrap(conv(WIDTH, WIDTH, bias=False)), nn.BatchNorm2d(WIDTH), nn.ReLU(), wrap(conv(WIDTH, 2))
+        *first, wrap(conv(WIDTH, WIDTH, bias=False)), nn.BatchNorm2d(WIDTH), activation(), wrap(conv(WIDTH, 2))
     )
 
 
@@ -92,7 +92,7 @@ def test_a_scaler_with_accumulation_clipping_and_an_average(device):
         with torch.no_grad():
             return joined(average.parameters()) - start, average.eval()(batches[0])
 
-    model = network().to(device)
+    model = network(activation=nn.SiLU).to(device)  # one flipped ReLU would outweigh all rounding
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact, eager = (train(copy.deepcopy(model), dtype) for dtype in (torch.float32, torch.float16))
         with heard() as (steps, _):

@@ -22,6 +22,7 @@ from oracle import (
 )
 from stock import at_nominal
 
+import vggkernels as vk
 from vggkernels import runtime
 from vggkernels.planner.plans import Math
 
@@ -174,3 +175,14 @@ def test_precision_flags_are_read_on_each_call():
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.conv.fp32_precision = "tf32"
         assert maths() == [Math.tf32, Math.fp32]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("make", [torch.rand, torch.randn])
+def test_full_fp32_does_not_shrink_a_result(make):
+    """Truncated sums alone would lose 2.4e-7 in each layer, which adds up over a network."""
+    x, weight = make(4, 128, 24, 24, device="cuda"), make(128, 128, 3, 3, device="cuda")
+    with following("fp32"):
+        got = vk.conv2d(x, weight, plan=vk.Plan(kernel="tiled")).double()
+    exact = F.conv2d(x.double(), weight.double())
+    assert abs(((got - exact) * exact).sum() / exact.square().sum()) < 1.2e-7

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import enum
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from vggkernels.compiler.calls import operation
 from vggkernels.compiler.effects import repeatable
 
 # Their handlers guard no operation on a tensor. PyTorch's decorators read signatures.
-_HARMLESS = (str(Path(torch.__file__).parent) + "/", inspect.__file__)
+_HARMLESS = (str(Path(torch.__file__).parent) + "/", inspect.__file__, enum.__file__)
 _MATCHES_EXCEPTION = {"CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH"}
 
 

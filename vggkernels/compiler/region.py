@@ -29,6 +29,8 @@ RESIDUAL = 4  # its place among a layer's operands
 ABSENT = -1  # the slot that always holds None
 MOST_SIGNATURES = 256
 
+_training_pass: int | None = None  # the latest backward pass that has asked for a parameter's gradient
+
 
 class Wired(NamedTuple):
     """A step and its slots. The region's inputs fill the first slots, and each step's results follow in order."""
@@ -251,12 +253,14 @@ def _step_back(
 def _wanted(ctx: Any) -> tuple[bool, ...]:
     """`torch.autograd.grad` may ask for only some of the inputs that require a gradient.
 
-    Of a leaf that it does ask for, the engine tells only by a slow exception. So one parameter speaks for the rest.
+    Of a leaf that it does ask for, the engine tells only by a slow exception. So one parameter speaks for the rest,
+    throughout that backward pass.
     """
+    global _training_pass
     required: tuple[bool, ...] = ctx.needs_input_grad[1:]
     if sum(required) == 1 or _torch.in_plain_backward():
         return required
-    wanted, trains = [], False
+    wanted, trains = [], _training_pass == _torch.current_backward()
     for node, _ in ctx.next_functions:
         parameter = isinstance(getattr(node, "variable", None), torch.nn.Parameter)
         try:
@@ -264,6 +268,7 @@ def _wanted(ctx: Any) -> tuple[bool, ...]:
         except RuntimeError:
             wanted.append(True)
             trains |= parameter
+    _training_pass = _torch.current_backward() if trains else _training_pass
     return tuple(wanted)
 
 

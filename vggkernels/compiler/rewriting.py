@@ -28,6 +28,7 @@ from vggkernels.compiler.norm_patterns import match_norm, match_pointwise
 from vggkernels.compiler.observer import Left
 from vggkernels.compiler.resample_patterns import match_resampling
 from vggkernels.compiler.siblings import find_siblings, merge_siblings
+from vggkernels.ops.norm_pass import NormPass
 from vggkernels.planner.machine import H100
 
 # Each looks at the nodes that those before it have left.
@@ -74,9 +75,11 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewr
     share_buffers(regions, effects)
     _show("laid out", graph, matches)
     families = find_siblings(graph, effects, fused)
+    shifts = {match.reads[1] for match in matches if isinstance(match.step, NormPass)}
+    shifts = {node for node in shifts if node and len(node.users) == 1}
     emit(graph, regions, effects, wrap)
     for family in families:
-        merge_siblings(graph, family)
+        merge_siblings(graph, family, shifts)
     graph.lint()
     _show("emitted", graph, ())
     return Rewritten(GraphModule(module, graph), *summary)

@@ -20,6 +20,7 @@ from vggkernels.compiler.chains import activation_of
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.views import ELEMENTWISE, SPLITS
+from vggkernels.ops.distance import real_of
 
 LEAST_SIBLINGS = 3
 
@@ -41,13 +42,14 @@ def find_siblings(graph: Graph, effects: Effects, fused: Collection[Node]) -> li
     return [family for family in families.values() if len(family) >= LEAST_SIBLINGS and _may_move(family, effects)]
 
 
-def merge_siblings(graph: Graph, family: Sequence[Sibling]) -> None:
+def merge_siblings(graph: Graph, family: Sequence[Sibling], shifts: Collection[Node]) -> None:
+    """Our norms read their `shifts` in float32 too, and their gradients then need no cast."""
+    view = facts(family[0].view)
+    dtype = real_of(view.dtype) if view.requires_grad and all(each.view in shifts for each in family) else view.dtype
     layers = [sibling.layer for sibling in family]
     weights, biases = ([layer.args[place] for layer in layers] for place in (1, 2))
     with graph.inserting_before(layers[0]):
-        call = graph.call_function(
-            projections, (layers[0].args[0], weights, biases, len(facts(family[0].view).shape) - 2)
-        )
+        call = graph.call_function(projections, (layers[0].args[0], weights, biases, len(view.shape) - 2, dtype))
         for index, sibling in enumerate(family):
             sibling.view.replace_all_uses_with(graph.call_function(operator.getitem, (call, index)))
     for node in (node for sibling in family for node in sibling[::-1] if node):
@@ -55,8 +57,8 @@ def merge_siblings(graph: Graph, family: Sequence[Sibling]) -> None:
             graph.erase_node(node)
 
 
-def projections(x: Tensor, weights: list[Tensor], biases: list[Tensor], axes: int) -> Any:
-    joined = F.linear(x, torch.cat(weights), torch.cat(biases))
+def projections(x: Tensor, weights: list[Tensor], biases: list[Tensor], axes: int, dtype: torch.dtype) -> Any:
+    joined = F.linear(x, torch.cat(weights), torch.cat(biases)).to(dtype)
     return joined.view(*joined.shape, *[1] * axes).split_with_sizes([bias.shape[0] for bias in biases], 1)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -36,6 +36,12 @@ def empty(like: Tensor, device: int, shape: Shape, strides: Shape, dtype: torch.
         if device == current_gpu():
             return empty_on_current_gpu(shape, strides, dtype)
     return like.new_empty_strided(shape, strides, dtype=dtype)
+
+
+def allocator(like: Tensor, device: int) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
+    """`empty` for several tensors in a row."""
+    direct = device != HOST and device == current_gpu() and not deterministic()
+    return empty_on_current_gpu if direct else functools.partial(empty, like, device)
 
 
 class Launch:

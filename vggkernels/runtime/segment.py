@@ -11,7 +11,7 @@ import torch
 from vggkernels.planner.arguments import Numbers
 from vggkernels.planner.plans import round_up
 from vggkernels.runtime.extension import _C, machine_of
-from vggkernels.runtime.launch import Prepared, empty, numbers_for, queue_of
+from vggkernels.runtime.launch import Prepared, allocator, numbers_for, queue_of
 from vggkernels.runtime.switches import settings
 
 ALIGNMENT = 512  # bytes, as in PyTorch's allocator
@@ -42,7 +42,7 @@ class Segment:
             slot: each for call in calls for slot, each in zip(call.writes, call.prepared.allocations, strict=False)
         }
         self._outputs = [
-            (slot, allocation) for slot, allocation in made.items() if slot is not None and slot in lasting
+            (slot, allocation[1:]) for slot, allocation in made.items() if slot is not None and slot in lasting
         ]
         inputs = dict.fromkeys(slot for call in calls for slot in call.reads if slot not in made)
         self._slots = [*inputs, *(slot for slot, _ in self._outputs)]
@@ -82,10 +82,11 @@ class Segment:
         if settings.observer:
             for launch in self._launches:
                 settings.observer(launch.plan, launch.problem, machine_of(like.device))
+        empty = allocator(like, self._device)
         for slot, allocation in self._outputs:
-            values[slot] = tensor = empty(like, *allocation)
+            values[slot] = tensor = empty(*allocation)
             addresses[slot] = tensor.data_ptr()
-        arena = empty(like, self._device, (self._arena_bytes,), (1,), torch.uint8) if self._arena_bytes else None
+        arena = empty((self._arena_bytes,), (1,), torch.uint8) if self._arena_bytes else None
         stream, threads = queue_of(self._device)
         bases = [0, 0 if arena is None else arena.data_ptr(), *map(addresses.__getitem__, self._slots)]
         self._start(bases, stream, settings.overlap, threads)
