@@ -15,7 +15,7 @@ from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
-OTHERS = ("efficientnet_b0", "mobilenet_v2", "resnet50", "densenet121")
+OTHERS = ("efficientnet_b0", "resnet50", "densenet121")
 RUNS = (
     "autoencoder_kl --size 1024 --precision bf16",
     "wan_decoder --size 640 --precision bf16",

@@ -20,14 +20,15 @@ constexpr int kGatherSide = 3, kGatherTaps = 9;  // the filter that Loader::kGat
 template <Math kMath>
 constexpr int kChunkChannels = kMath == Math::kSplit ? 16 : kRowBytes / sizeof(Element<kMath>);
 
-// The tensor cores truncate each sum, which shrinks a run of products by about this share. Over a deep network that
-// adds up, so a weight's correction makes it good. One that bf16 holds exactly is left alone, and exact results stay
-// exact.
-constexpr float kTruncationLoss = 0x1p-22f;
+// The tensor cores truncate each sum, which shrinks a run of products by about 2^-22. Over a deep network that adds up,
+// so the weights' corrections make it good on average. Those that bf16 holds exactly take no part, so exact results
+// stay exact. Nor do the largest, which round worst. That leaves about half, and each gets this share of its weight.
+constexpr float kTruncationShare = 0x1.8p-22f;
 
 __device__ __forceinline__ float unbiased_low(Split weight) {
   const bool exact = (__float_as_uint(weight.low) & 0xffff) == 0;
-  return exact ? weight.low : fmaf(weight.high, kTruncationLoss, weight.low);
+  const bool small = fabsf(weight.low) < 0x1p-12f * fabsf(weight.high);
+  return small && !exact ? fmaf(weight.high, kTruncationShare, weight.low) : weight.low;
 }
 
 // The two bf16 values that one fp32 value adds to the second half of a split row.

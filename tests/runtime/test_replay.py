@@ -90,6 +90,10 @@ def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatc
     model = nn.Sequential(*(conv(4, 4) for _ in range(8))).to(device, torch.float64).requires_grad_(False)
     fast, x, sizes = accelerated(model), images(1, 4, 8, 8, device=device), []
     fast(x)
-    monkeypatch.setattr(segment, "empty", lambda *given: sizes.append((made := launch.empty(*given)).nbytes) or made)
+
+    def allocator(*where):
+        return lambda *given: sizes.append((made := launch.allocator(*where)(*given)).nbytes) or made
+
+    monkeypatch.setattr(segment, "allocator", allocator)
     assert_same(fast(x), model(x))
     assert {1: [1] * 8, 6200: [1, 2, 1, 2, 1, 1]}.get(segment_bytes, [1, 2]) == [size // x.nbytes for size in sizes]

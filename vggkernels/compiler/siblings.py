@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ class Sibling(NamedTuple):
 
 
 def find_siblings(graph: Graph, effects: Effects, fused: Collection[Node]) -> list[list[Sibling]]:
-    families: dict[Hashable, list[Sibling]] = defaultdict(list)
+    families: dict[Any, list[Sibling]] = defaultdict(list)
     for node in graph.nodes:
         if sibling := _sibling_at(node, effects, fused):
             activation, _, view = sibling

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math, ceil_div
-from vggkernels.planner.problem import Problem
+from vggkernels.planner.problem import Form, Problem
 
 if TYPE_CHECKING:
     from vggkernels.planner.sm90.tiled.plan import TiledPlan
@@ -18,7 +18,7 @@ class Work(NamedTuple):
     machine: Machine
     blocks: int  # that run at once
     jobs: int
-    chunks: int  # of each job
+    chunks: float  # of an average job
     groups: int  # warpgroups that share a job
     channels: float  # of the input, in an average chunk
     products: float  # whole rows of wgmmas in an average chunk
@@ -36,8 +36,10 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
     channels = whole - short * (-problem.input.size.c % whole)
     products = loading.taps * groups * (1 - short / 2 * (loading.half_last_chunk and plan.math is not Math.fp32))
     busy = plan.jobs * plan.ranks / jobs / machine.multiprocessors
+    # The phases of a strided transposed layer share the taps, and some may have none.
+    share = problem.filter.volume / problem.stride.volume / loading.taps if problem.form is Form.transposed else 1
     return Work(
-        plan, problem, machine, blocks, jobs, chunks, groups, channels, products, busy, _lopsided(plan, machine)
+        plan, problem, machine, blocks, jobs, chunks * share, groups, channels, products, busy, _lopsided(plan, machine)
     )
 
 
