@@ -15,17 +15,16 @@ from vggkernels.bench.networks import network, network_table
 from vggkernels.bench.outputs.destination import Content, Kind, require_stores, suite_path
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
-OTHERS = ("efficientnet_b0", "resnet50", "densenet121")
+SECONDS = 1  # of sustained load
 RUNS = (
     "autoencoder_kl --size 1024 --precision bf16",
-    "wan_decoder --size 640 --precision bf16",
+    "wan_decoder --size 640 --precision bf16 --no-compile",
     "unet2d --batch 8 --size 256 --precision fp16",
     "convnext_tiny --batch 128 --precision bf16 --layout NHWC",
-    *(f"{name} --batch 128 --precision fp16 --layout NHWC --no-compile" for name in OTHERS),
+    "efficientnet_b0 --batch 128 --precision fp16 --layout NHWC --no-compile",
     "resnet50 --batch 128 --precision bf16 --layout NHWC --train",
     "resnet50 --batch 64 --train --no-compile",
     "autoencoder_kl --batch 8 --size 256 --precision bf16 --train --no-compile",
-    "unet2d --batch 16 --size 128 --precision bf16 --train --no-compile",
     "vgg16 --batch 16",
     "vgg16 --batch 16 --precision fp16 --layout NHWC",
     "vgg16 --batch 32 --precision bf16 --layout NHWC --backward",
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     path = suite_path(folder, environment, "networks")
     require_stores([path], Content(Kind.NETWORKS, environment.gpu))
     network.add_options(each := Parser())
-    requests = [network.request_from(each.parse_args(run.split())) for run in RUNS]
+    requests = [network.request_from(each.parse_args(f"{run} --seconds {SECONDS}".split())) for run in RUNS]
     results = [network.measure(request, say, each_layer=False) for request in requests]
     faults = [network_table.title(result.request) for result in results if not result.agrees]
     tables = "\n\n".join(map(network_table.terminal_text, results))

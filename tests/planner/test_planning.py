@@ -194,4 +194,5 @@ def test_a_wide_weight_gradient_runs_on_wgmma_in_every_layout(dtype, tf32):
 
     assert choose(problem(256, True), H100).kernel == "weight_gradient"
     assert copies_first(problem(256, False), H100) == (True, True)
+    assert (choose(problem(8, True), H100).kernel == "weight_gradient") <= (tf32 or dtype is Dtype.bfloat16)
     assert copies_first(problem(3, False), H100) == (False, False)

@@ -7,6 +7,7 @@ MAX_COUNT = 2**30
 MAX_OFFSET = 2**31 - 1  # in elements, for the gathering kernels and their packer
 # Rounding error grows with the length of a sum. Up to this many steps, it stays within each precision's limit.
 MAX_STEPS, MAX_SPLIT_STEPS, MAX_MATVEC_STEPS = 4096, 7200, 512
+WIDE_CHANNELS = 16  # with fewer channels, most of a wgmma is padding
 
 
 def packed_weight_limit(problem: Problem) -> int:

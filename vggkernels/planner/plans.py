@@ -125,4 +125,4 @@ class Kernel(NamedTuple):
     name: str  # as users write it in `vk.Plan(kernel=...)`
     plans: Callable[[Problem, Machine], Iterator[Plan]]  # yields nothing for a problem that the kernel cannot take
     takes: str  # completes the sentence "it takes only …" for such a problem
-    shortlist: Callable[[Problem, Machine], Iterator[Plan]] | None = None  # of a kernel with too many plans to model
+    shortlist: Callable[[Problem, Machine], Iterator[Plan]] | None = None  # the plans worth modelling, if not all

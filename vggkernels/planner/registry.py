@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import chain
 
-from vggkernels.planner.limits import MAX_COUNT
+from vggkernels.planner.limits import MAX_COUNT, WIDE_CHANNELS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import DirectPlan, Kernel, Math, Plan
 from vggkernels.planner.problem import Dtype, Problem
@@ -24,8 +24,6 @@ HOPPER_KERNELS: Family = (matvec.KERNEL, stream.KERNEL, first_layer.KERNEL, tile
 GENERAL_KERNELS: Family = (depthwise.KERNEL, gather.KERNEL)
 PORTABLE_KERNELS: Family = (*GENERAL_KERNELS, mma.KERNEL)
 KERNELS: Family = HOPPER_KERNELS + PORTABLE_KERNELS
-
-WIDE_CHANNELS = 16  # with fewer channels, most of a wgmma is padding
 
 
 def families(problem: Problem, machine: Machine) -> list[Family]:

@@ -17,7 +17,7 @@ from vggkernels.planner.estimate import (
     operand_bytes,
     slowest,
 )
-from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS
+from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, WIDE_CHANNELS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Math, Plan, Settings, ceil_div, even_share, round_up
 from vggkernels.planner.problem import Form, Problem
@@ -206,6 +206,12 @@ def weight_gradient_plans(problem: Problem, machine: Machine) -> Iterator[Weight
             yield from _plans(problem, machine, warpgroups, tile_rows=0)
 
 
+def _promising_plans(problem: Problem, machine: Machine) -> Iterator[WeightGradientPlan]:
+    """On a few channels in full fp32, wgmma gains nothing for its coarser corrections. mma.sync's are in TF32."""
+    if Math.of(problem) is not Math.fp32 or min(problem.input.size.c, problem.output.size.c) >= WIDE_CHANNELS:
+        yield from weight_gradient_plans(problem, machine)
+
+
 def _plans(problem: Problem, machine: Machine, warpgroups: Warpgroups, tile_rows: int) -> Iterator[WeightGradientPlan]:
     size, weight, math = problem.output.size, problem.weight, Math.of(problem)
     outputs, units, all_units = (
@@ -249,4 +255,5 @@ KERNEL = Kernel(
     "weight_gradient",
     weight_gradient_plans,
     takes="channels_last weight gradients of one group, whose channels fill whole vectors of 16 bytes",
+    shortlist=_promising_plans,
 )
