@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from models import Written, accelerated, conv, images, outputs_and_gradients
+from models import Written, accelerated, conv, heard, images, outputs_and_gradients
 from oracle import LAYOUTS
 from stock import DRAWS, MARGIN, errors_beside_pytorchs, relative_error
 from torch import nn
@@ -66,3 +66,18 @@ def test_a_gate_gets_its_gradient_in_its_own_dtype(device):
     with policy.taking_everything():
         _, gradients = errors_beside_pytorchs(accelerated(model), model, draws, "fp16")
     assert all(each.within(0) for each in gradients), list(map(str, gradients))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_layer_reads_a_pass_in_float32(device, grad):
+    model = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), conv(4, 4), nn.ReLU(), conv(4, 4)).to(device)
+    x = torch.randn(2, 4, 6, 6, device=device)
+    with (
+        torch.set_grad_enabled(grad),
+        torch.autocast(device, torch.bfloat16),
+        policy.taking_everything(),
+        heard() as (steps, _),
+    ):
+        got, want = accelerated(model)(x), model(x)
+    assert [step.parts for step in steps] == [("GroupNorm", "SiLU"), ("bias", "ReLU"), ("bias",)]
+    assert relative_error(got, want) < 0.02

@@ -13,17 +13,17 @@ from stock import DRAWS, errors_beside_pytorchs
 from torch.utils._pytree import tree_leaves
 
 from vggkernels import runtime
-from vggkernels.compiler import policy
+from vggkernels.compiler import observer, policy
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 OVERWRITTEN = "modified by an inplace operation"
 
 
-def random_program(rng):
+def random_program(rng, more=()):
     """Instructions that each make a tensor from earlier ones of one size, and the tensors to return."""
     kinds = ["conv"] * 7 + ["relu", "relu_", "relu_", "leaky_", "silu", "prelu", "norm", "norm", "scale", "add", "add"]
-    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse", "offset", "gelu"]
+    kinds += ["add_", "pool", "pool", "tanh", "alias", "detach", "l1", "mse", "offset", "gelu", *more]
     levels, program = [0], []
     for _ in range(rng.randint(10, 18)):
         kind = rng.choice(kinds) if program else "conv"
@@ -70,10 +70,32 @@ INSTRUCTIONS = {
 }
 
 
-def random_graph(seed, width, side, dtype, device):
+def over_channels(function, a, *given):
+    return function(a.permute(0, 2, 3, 1), *given).permute(0, 3, 1, 2)
+
+
+BETWEEN_LAYERS = {
+    # On the CPU, PyTorch's GroupNorm keeps channels_last while its fake tensors do not.
+    "group": lambda m, a, b, which: F.group_norm(a.contiguous(), 2, m.a.bias, m.c.bias if which % 2 else None),
+    "batch": lambda m, a, b, which: F.batch_norm(a, None, None, m.a.bias, m.d.bias, training=True),
+    "layer": lambda m, a, b, which: over_channels(F.layer_norm, a, a.shape[1:2], m.c.bias),
+    "rms": lambda m, a, b, which: a * (a.square().mean(1, keepdim=True) + 0.1).rsqrt(),
+    "linear": lambda m, a, b, which: over_channels(F.linear, a, m.convs[which].weight[:, :, 0, 0]),
+    "gate": lambda m, a, b, which: a * m.convs[which](b.mean((2, 3), keepdim=True)).sigmoid(),
+    "shift": lambda m, a, b, which: a + F.adaptive_avg_pool2d(b, 1),
+    "cat": lambda m, a, b, which: F.conv2d(torch.cat([a, b], 1), m.convs[which].weight.repeat(1, 2, 1, 1), padding=1),
+    "chunk": lambda m, a, b, which: torch.cat([a.chunk(2, 1)[1], b.chunk(2, 1)[0]], 1),
+    "reflect": lambda m, a, b, which: F.conv2d(F.pad(a, (0, 2, 2, 0), "replicate"), m.convs[which].weight),
+    "resample": lambda m, a, b, which: F.avg_pool2d(m.convs[which](F.interpolate(a, scale_factor=2)), 2),
+    "widen": lambda m, a, b, which: a + m.a.bias.view(-1, 1, 1),
+}
+INSTRUCTIONS |= BETWEEN_LAYERS
+
+
+def random_graph(seed, width, side, dtype, device, more=()):
     """A model, and a function that draws its inputs."""
     rng = random.Random(seed)
-    model, height = Written(interpreter(*random_program(rng)), width), side + rng.randint(-2, 1)
+    model, height = Written(interpreter(*random_program(rng, more)), width), side + rng.randint(-2, 1)
     model.offsets = torch.nn.ParameterList(torch.randn(2, width, height, side) for _ in range(2))
     model.to(device, dtype)
     model.to(memory_format=rng.choice([torch.contiguous_format] * 3 + [torch.channels_last]))
@@ -104,6 +126,29 @@ def test_in_float64(seed, device):
     # A region saves less than PyTorch does. Where it gets by without the copies, it must still be right.
     with policy.taking_everything(), differentiable(fast, inputs):
         assert_same(outputs_and_gradients(fast, inputs), want)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_with_what_lies_between_layers(seed):
+    model, draw = random_graph(seed, WIDTH, 8, torch.float64, "cpu", [*BETWEEN_LAYERS] * 2)
+    inputs = draw()
+    with differentiable(model, inputs):
+        assert check(model, *inputs)
+    with torch.no_grad():
+        assert check(model, *inputs)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_autocast_keeps_the_graph_whole_and_every_dtype(seed):
+    model, draw = random_graph(seed, WIDTH, 8, torch.float32, "cpu", [*BETWEEN_LAYERS] * 2)
+    inputs, events = draw(), []
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=False), differentiable(model, inputs):
+        want = outputs_and_gradients(model, inputs)
+        with policy.taking_everything(), observer.observing(events.append):
+            got = outputs_and_gradients(accelerated(model), inputs)
+    assert [event for event in events if isinstance(event, observer.InPython)] == []
+    assert list(map(form, got[0])) == list(map(form, want[0]))
+    assert [each is None for each in got[1]] == [each is None for each in want[1]]
 
 
 def session(model, inputs, hooked):

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from itertools import combinations
 
 import torch.distributed
+from torch.fx import Node
 
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match
+from vggkernels.ops.passes import Pass
 
 # A region hands over all its gradients at once. DistributedDataParallel sends buckets of this size meanwhile.
 BUCKET_BYTES = 25 << 20
@@ -34,7 +36,7 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
             maker = makers.get(operand)
             if maker in region:
                 lent = isinstance(maker.step, LayerStep) and maker.step.lends_pool
-                if lent or effects.watched(operand) or operand in match.folded:
+                if lent or effects.watched(operand) or operand in match.folded or _is_cast(operand, maker, match):
                     return False
             elif (place(regions[maker][0]) if maker else effects.position[operand]) >= start:
                 return False
@@ -53,6 +55,12 @@ def group(matches: Sequence[Match], effects: Effects) -> list[list[Match]]:
                 regions.update(dict.fromkeys(merged, merged))
                 break
     return [region for match, region in regions.items() if region[0] is match]
+
+
+def _is_cast(operand: Node, maker: Match, reader: Match) -> bool:
+    """Whether autocast changes its dtype on the way, which PyTorch does between regions. A pass writes its input's."""
+    written = facts(maker.reads[0] if isinstance(maker.step, Pass) else operand).dtype
+    return isinstance(reader.step, LayerStep) and written != facts(reader.nodes[0]).dtype
 
 
 def _trained_bytes(region: Sequence[Match]) -> int:
