@@ -61,11 +61,13 @@ def test_lpips_is_checked_by_its_gradient(monkeypatch, tmp_path):
     assert any("LPIPS distance" in layer.fused for layer in result.layers)
 
 
-def test_torch_compile_takes_part(monkeypatch, capsys):
+def test_torch_compile_takes_part_only_on_a_gpu(monkeypatch, capsys):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda model, **options: real(model, **{"backend": "eager"} | options))
     assert cli.main(["network", "vgg16", *QUICK[:-1]]) == 0
-    assert "\ntorch.compile " in capsys.readouterr().out
+    assert ("\ntorch.compile " in capsys.readouterr().out) == torch.cuda.is_available()
+    result = network.measure(network.Request("vgg16", 1, 8, "tf32", "NCHW", False, True, 0.01, 0), print)
+    assert [each.name for each in result.contenders] == ["eager", "torch.compile", "vk.accelerate"]
 
 
 def test_a_wrong_result_fails(monkeypatch, capsys):

@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -151,3 +152,10 @@ def test_the_markdown_tables_have_every_kind_of_figure(path):
         assert f"| Conv1 | fp32 NCHW | 1 | {figures} |" in text
     assert "| Conv1 | fp32 NHWC | 1 | 50,000 | 100.0 | 0.0020× |" in text
     assert "1,000 GB/s" in text
+
+
+def test_the_table_is_followed_by_each_plans_whole_name():
+    report = read_report(Path(__file__).parents[2] / "reports" / "h100.json")
+    printed = " ".join(terminal_table(report).split())
+    assert all(row.kernel in printed for row in report.of("ours"))
+    assert "..." not in printed

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import Counter, OrderedDict
 from dataclasses import replace
 from itertools import product
@@ -169,3 +170,10 @@ def test_explain_shows_the_models_choice(monkeypatch):
     assert f"kernel: {first}, with ReLU fused" in text
     assert f"next: {second}" in text
     assert "bottleneck" in text
+
+
+def test_a_plans_name_comes_with_a_key_and_a_short_kernel_has_no_bottleneck(capsys):
+    assert cli.main(["model", "--kernel", "Conv2"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"\n\w+: a style of tile.*\n(alternate|channels|pixels): the two warpgroups", printed)
+    assert "No bottleneck: its stages run in turn" in printed

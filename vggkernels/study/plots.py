@@ -73,7 +73,9 @@ def measured_roofline(report: Report) -> Figure:
         panels[axes] = _measured_points(axes, points)
     note = (
         "Intensity counts unavoidable traffic: each operand read once and the output written once. "
-        f"b is the batch.\n{report.environment}; {report.date}."
+        f"b is the batch. The slope is {report.ceilings.copy_gbs / 1000:.2f} TB/s.\n"
+        "Our fp32 lies above the fp32 units' roof: it runs on the tensor cores, as split products at half TF32's rate."
+        f"\n{report.environment}; {report.date}."
     )
     keys = [key("ours", "Ours"), key("vendor", "cuDNN or cuBLAS"), key("study", "The study's kernel")]
     finish(figure, [*roofs, *keys, key("ours", "Hollow: NCHW", hollow=True)], note)
@@ -122,17 +124,19 @@ def _bar(axes: Axes, x: float, width: float, ratio: float, color: str) -> None:
 
 
 def _measured_roofs(axes: Axes, ceilings: Ceilings, points: Sequence[Measurement]) -> list[Line2D]:
-    """Set the limits and draw all three roofs: our fp32 runs on tensor cores, so its own roof does not bound it."""
+    """Set the limits and draw the roofs. Split fp32 takes two products, each as long as one in TF32."""
     terabytes = ceilings.copy_gbs / 1000
     intensities = [*(row.intensity for row in points), ceilings.fp16_tflops / terabytes]
     rates = [*(row.tflops for row in points), ceilings.fp16_tflops]
     spans = [(min(values) / 3, max(values) * 3) for values in (intensities, rates)]
     log_axes(axes, "FLOP per byte", "TFLOP/s", *spans)
-    peaks = (("fp16", ceilings.fp16_tflops, "-"), ("TF32", ceilings.tf32_tflops, "--"))
-    return [
-        roof(axes, terabytes, peak, style, f"{terabytes:.2f} TB/s, up to {peak:.0f} TFLOP/s in {name}")
-        for name, peak, style in (*peaks, ("fp32", ceilings.fp32_tflops, ":"))
-    ]
+    peaks = {
+        "fp16": (ceilings.fp16_tflops, "-"),
+        "TF32": (ceilings.tf32_tflops, "--"),
+        "split fp32": (ceilings.tf32_tflops / 2, "-."),
+        "fp32": (ceilings.fp32_tflops, ":"),
+    }
+    return [roof(axes, terabytes, peak, style, f"{name}: {peak:.0f} TFLOP/s") for name, (peak, style) in peaks.items()]
 
 
 def _measured_points(axes: Axes, points: Sequence[Measurement]) -> list[Label]:

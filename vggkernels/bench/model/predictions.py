@@ -9,6 +9,7 @@ from vggkernels.bench.files import Format
 from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import Case
 from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.plan_key import plan_key
 from vggkernels.bench.outputs.table import heading
 from vggkernels.planner import selection
 from vggkernels.planner.estimate import Estimate, Level
@@ -26,6 +27,7 @@ class Predictions:
     predictions: list[dict[str, object]]
 
 
+LEAST_BOTTLENECK_SHARE = 0.5  # of the whole time
 PREDICTIONS = Format("vggkernels-predictions", 1, "predictions", Predictions)
 
 
@@ -84,12 +86,21 @@ def terminal_text(rows: Sequence[Modelled], machine: Machine) -> str:
         ]
         lines += [
             f"{text.microseconds(modelled.nanoseconds / 1e3)} us on {_busy(modelled, machine)} of "
-            f"{machine.multiprocessors} SMs. Bottleneck: {modelled.bottleneck}.",
+            f"{machine.multiprocessors} SMs. {_limit(modelled)}.",
             "Each alone (us): " + ", ".join(f"{name} {text.microseconds(ns / 1e3)}" for name, ns in bounds[:4]),
             *text.columns(table, text_columns=1),
         ]
         blocks.append("\n  ".join(lines))
-    return "\n\n".join(blocks)
+    key = "\n".join(plan_key(str(row.kernel) for row in rows))
+    return "\n\n".join(filter(None, (*blocks, key)))
+
+
+def _limit(modelled: Estimate) -> str:
+    """A short kernel's start, products and stores follow one another, and then no resource is its bottleneck."""
+    share = max(modelled.bounds.values()) / modelled.nanoseconds
+    if share >= LEAST_BOTTLENECK_SHARE:
+        return f"Bottleneck: {modelled.bottleneck}"
+    return f"No bottleneck: its stages run in turn, and the largest ({modelled.bottleneck}) takes {share:.0%}"
 
 
 def _busy(modelled: Estimate, machine: Machine) -> int:

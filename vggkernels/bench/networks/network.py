@@ -140,7 +140,10 @@ def request_from(given: argparse.Namespace) -> Request:
     if given.train and name == models.LPIPS:
         raise StudyError("lpips is a frozen loss, so it takes --backward and not --train")
     work = (given.batch, given.size, given.precision, given.layout, given.backward or given.train)
-    return Request(name, *work, not given.no_compile, given.seconds, given.seed, given.shape, given.train)
+    compiles = (
+        not given.no_compile and hardware.device().type == "cuda"
+    )  # on the host it would take minutes for nothing
+    return Request(name, *work, compiles, given.seconds, given.seed, given.shape, given.train)
 
 
 def measure(request: Request, say: Callable[[str], None], each_layer: bool = True) -> Result:

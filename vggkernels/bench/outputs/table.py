@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import textwrap
+
 from vggkernels.bench.inputs.layer_text import layer_cells
 from vggkernels.bench.layers import LAYERS, Layer
 from vggkernels.bench.outputs import text
+from vggkernels.bench.outputs.plan_key import plan_key
 from vggkernels.bench.records import Measurement, Report
 
-KERNEL_WIDTH = 36
+KERNEL_WIDTH, LINE_WIDTH = 36, 110
 
 
 def describe_failure(measurement: Measurement) -> str:
@@ -36,7 +39,8 @@ def terminal_table(report: Report) -> str:
     ]
     headings = [heading(row.layer, row.shape, row.batch) for row in report.measurements]
     note = "Ratio: the vendor's time over this row's. GB/s: unavoidable traffic. Error: relative, to float64."
-    return "\n\n".join([str(report.environment), text.grouped(header, rows, headings, text_columns=2), note])
+    table = text.grouped(header, rows, headings, text_columns=2)
+    return "\n\n".join([str(report.environment), table, note, *_our_plans(report)])
 
 
 def heading(name: str, layer: Layer | None, batch: int) -> str:
@@ -68,5 +72,14 @@ def sheet_rows(report: Report) -> list[dict[str, object]]:
 
 
 def _kernel(row: Measurement) -> str:
-    name = {"study": "study", "ours": f"ours: {row.kernel}", "trial": row.step}.get(row.contender) or row.kernel
-    return name if len(name) <= KERNEL_WIDTH else name[: KERNEL_WIDTH - 3] + "..."
+    names = {"study": "study", "ours": f"ours: {row.kernel.partition(' (')[0]}", "trial": row.step}
+    return textwrap.shorten(names.get(row.contender) or row.kernel, KERNEL_WIDTH)
+
+
+def _our_plans(report: Report) -> list[str]:
+    """Their settings are too long for a column, so they follow the table."""
+    rows = [row for row in report.of("ours") if " (" in row.kernel]
+    plans = [text.printable(f"  {row.layer}, batch {row.batch}, {row.variant}: {row.kernel}") for row in rows]
+    plans = [textwrap.fill(line, LINE_WIDTH, subsequent_indent="    ", break_on_hyphens=False) for line in plans]
+    blocks = (["Our plans:", *plans] if plans else [], plan_key(row.kernel for row in rows))
+    return ["\n".join(lines) for lines in blocks if lines]

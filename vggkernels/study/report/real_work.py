@@ -10,10 +10,11 @@ from matplotlib.ticker import FixedLocator, NullLocator
 from vggkernels.bench.measuring.survey import by_mode, each_layer, summary
 from vggkernels.bench.networks import learning, network, network_table
 from vggkernels.bench.outputs import text
-from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, finish, new_figure
+from vggkernels.study.figures import INK, PALETTE, PLAIN_NUMBERS, Label, finish, new_figure, place_labels
 from vggkernels.study.report.evidence import Evidence
 
 TICKS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 16, 32)
+LABEL_ROOM = 0.2  # of an axis, beyond the points
 BAR = 0.4  # of the distance between two networks
 
 
@@ -30,18 +31,23 @@ def every_layer(evidence: Evidence) -> str:
 
 def distribution(evidence: Evidence) -> Figure:
     survey = evidence.survey()
-    figure = new_figure(10, 5, "Speed-up over cuDNN on layers of real networks")
+    figure = new_figure(12, 6, "Speed-up over cuDNN on layers of real networks")
     axes = figure.subplots()
     axes.set(yscale="log", xlabel="Layers, from the worst to the best in each mode", ylabel="cuDNN's time over ours")
     legend: list[Line2D] = []
+    labels = []
     for (mode, races), color in zip(by_mode(survey).items(), PALETTE, strict=False):
         ratios = sorted(race.speedup for race in races)
         legend += axes.plot(range(1, len(ratios) + 1), ratios, "o", ms=3.5, color=color, label=mode)
+        worst, *_, best = sorted(races, key=lambda race: race.speedup)
+        labels += [Label(race.layer.name, (at, race.speedup), color) for at, race in ((1, worst), (len(races), best))]
     axes.axhline(1, color=INK, linewidth=1)
     axes.yaxis.set(major_locator=FixedLocator(TICKS), minor_locator=NullLocator(), major_formatter=PLAIN_NUMBERS)
     axes.grid(color="#ECECEC")
     axes.set_axisbelow(True)
-    finish(figure, legend, f"{survey.environment}.")
+    axes.margins(y=LABEL_ROOM)
+    finish(figure, legend, f"Each mode's worst and best layer are named.\n{survey.environment}.")
+    place_labels(axes, labels)
     return figure
 
 
@@ -69,6 +75,7 @@ def network_chart(evidence: Evidence) -> Figure:
     axes.set_yticks(range(len(results)), [network_table.title(result.request) for result in results])
     axes.set(xlabel="Eager PyTorch's time over the contender's", ylim=(len(results) - 0.5, -0.5))
     axes.axvline(1, color=INK, linewidth=1)
+    axes.margins(x=LABEL_ROOM / 2)
     axes.spines[["top", "right"]].set_visible(False)
     legend = [Patch(color=color, label=name) for name, color in colors.items()]
     finish(figure, legend, f"Wall-clock time of a burst. A missing bar was not measured.\n{results[0].environment}.")
