@@ -163,3 +163,17 @@ def test_random_graphs(device, seed):
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
     x = images(2, WIDTH, 5, 4, device=device).to(memory_format=layout)
     assert check(written(body, device).to(memory_format=layout), x)
+
+
+@pytest.mark.parametrize(
+    "copy", [lambda leaf, y: leaf.clone() + y, lambda leaf, y: torch.cat([leaf, y])], ids=["clone", "cat"]
+)
+def test_two_copied_leaves_accumulate_apart(copy):
+    model = Written(lambda m, x: m.b(copy(m.leaves[1], m.c(x)) + copy(m.leaves[0], m.a(x))))
+    model.leaves = torch.nn.ParameterList(images(2, WIDTH, 5, 5) for _ in range(2))
+    model.leaves.to(memory_format=torch.channels_last)
+    fast, x = accelerated(model), images(2, WIDTH, 5, 5)
+    for each in [model, fast] * 3:
+        with policy.taking_everything():
+            each(x).square().sum().backward()
+    torch.testing.assert_close(*([leaf.grad for leaf in each.leaves] for each in (fast, model)))

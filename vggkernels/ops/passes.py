@@ -111,6 +111,8 @@ class JoinPass(Pass):
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], lengths: Sequence[int], needs: Sequence[bool]
     ) -> Sequence[Share | None]:
         whole, axis = total(shares[0], channels_last=True), self.axis
+        if len(lengths) == 1:  # autograd would take an alias for a tensor that no one else has, and add into it
+            return [whole]
         starts = itertools.accumulate(lengths, initial=0)
         return [
             runtime.view(
