@@ -1,11 +1,12 @@
 """`python -m vggkernels run` and perf/compare.py."""
 
+import itertools
 import runpy
 import subprocess
 import sys
-import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -109,11 +110,13 @@ def test_the_module_exits_with_the_status():
 
 
 def test_a_gpu_step_names_the_faster_vendor_and_our_plan(monkeypatch):
-    """On host tensors, with the wall clock standing in for graphs."""
+    """On host tensors, with a clock that ticks once at each reading and once more in the fused call."""
+    ticks = itertools.count(1)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks) * 0.01))
     monkeypatch.setattr(measure, "GraphTimer", timing.wall_timer)
     monkeypatch.setattr(measure, "EAGER_CALLS", 1)
     fused = torch._addmm_activation
-    monkeypatch.setattr(torch, "_addmm_activation", lambda *operands: time.sleep(0.03) or fused(*operands))
+    monkeypatch.setattr(torch, "_addmm_activation", lambda *operands: next(ticks) and fused(*operands))
     case = Case(LAYERS["Classifier2"], 1, PRECISIONS["fp32"], None)
     sets = random_operands(case, 1, 0, torch.device("cpu"))
     ours, vendor = measure._ours_and_vendor(case, sets, thorough=True, progress=pytest.fail)
