@@ -74,6 +74,11 @@ def over_channels(function, a, *given):
     return function(a.permute(0, 2, 3, 1), *given).permute(0, 3, 1, 2)
 
 
+def over_replicated_edges(a, weight):
+    """On the CPU, PyTorch 2.11's padding keeps channels_last while its fake tensors do not, so the layout is named."""
+    return F.conv2d(F.pad(a, (0, 2, 2, 0), "replicate"), weight).contiguous()
+
+
 BETWEEN_LAYERS = {
     # On the CPU, PyTorch's GroupNorm keeps channels_last while its fake tensors do not.
     "group": lambda m, a, b, which: F.group_norm(a.contiguous(), 2, m.a.bias, m.c.bias if which % 2 else None),
@@ -85,7 +90,7 @@ BETWEEN_LAYERS = {
     "shift": lambda m, a, b, which: a + F.adaptive_avg_pool2d(b, 1),
     "cat": lambda m, a, b, which: F.conv2d(torch.cat([a, b], 1), m.convs[which].weight.repeat(1, 2, 1, 1), padding=1),
     "chunk": lambda m, a, b, which: torch.cat([a.chunk(2, 1)[1], b.chunk(2, 1)[0]], 1),
-    "reflect": lambda m, a, b, which: F.conv2d(F.pad(a, (0, 2, 2, 0), "replicate"), m.convs[which].weight),
+    "replicate": lambda m, a, b, which: over_replicated_edges(a, m.convs[which].weight),
     "resample": lambda m, a, b, which: F.avg_pool2d(m.convs[which](F.interpolate(a, scale_factor=2)), 2),
     "widen": lambda m, a, b, which: a + m.a.bias.view(-1, 1, 1),
 }
