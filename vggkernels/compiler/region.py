@@ -182,7 +182,7 @@ def _gradient(shares: Sequence[Share], channels_last: bool | None) -> Any:
 def _is_dense_part(gradient: Tensor) -> bool:
     """A leaf would keep such a share of a concatenation and add into it, although another leaf may have it too."""
     layout = Layout.of(gradient.shape, gradient.stride())
-    dense = layout.size.pixels.volume > 1 and layout.span + 1 == layout.elements
+    dense = layout.size.pixels.volume > 1 and layout.is_dense
     return dense and gradient.untyped_storage().nbytes() > gradient.nbytes
 
 

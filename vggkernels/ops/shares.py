@@ -98,4 +98,4 @@ def _has_rows(gradient: Tensor) -> bool:
         return True
     layout = Layout.of(gradient.shape, gradient.stride(), not gradient.data_ptr() % VECTOR_BYTES)
     sliced = layout.pitch > layout.size.c and layout.folds("nzyx") and layout.has_vectors(DTYPES[gradient.dtype])
-    return sliced or (layout.folds("nzyxc") and layout.span + 1 == layout.elements)
+    return sliced or (layout.folds("nzyxc") and layout.is_dense)

@@ -18,7 +18,7 @@ def packed_weight_limit(problem: Problem) -> int:
 def row_vectors(problem: Problem) -> int:
     """The vectors in a row of a linear layer whose weights can go straight into registers; 0 for any other problem."""
     vectors = problem.input.has_vectors(problem.dtype) and problem.weight.has_vectors(problem.dtype)
-    dense = problem.output.folds("xc") and problem.output.span + 1 == problem.output.elements
+    dense = problem.output.folds("xc") and problem.output.is_dense
     return (
         (problem.linear and problem.plain and vectors and dense)
         * problem.input.size.c

@@ -78,6 +78,11 @@ class Layout(NamedTuple):
         return sum((count - 1) * abs(step) for count, step in zip(self.size, self.stride, strict=True))
 
     @property
+    def is_dense(self) -> bool:
+        """Whether it spans as many places in memory as it has elements."""
+        return self.span + 1 == self.elements
+
+    @property
     def pitch(self) -> int:
         """From one pixel to the next, where they lie at equal steps."""
         return self.stride.x or self.stride.y or self.stride.z or self.stride.n

@@ -140,9 +140,8 @@ def request_from(given: argparse.Namespace) -> Request:
     if given.train and name == models.LPIPS:
         raise StudyError("lpips is a frozen loss, so it takes --backward and not --train")
     work = (given.batch, given.size, given.precision, given.layout, given.backward or given.train)
-    compiles = (
-        not given.no_compile and hardware.device().type == "cuda"
-    )  # on the host it would take minutes for nothing
+    # On the host, torch.compile would take minutes for nothing.
+    compiles = not given.no_compile and hardware.device().type == "cuda"
     return Request(name, *work, compiles, given.seconds, given.seed, given.shape, given.train)
 
 
