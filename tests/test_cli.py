@@ -88,6 +88,7 @@ def test_a_mismatch_is_printed_and_stored_and_fails_the_run(no_gpu, monkeypatch,
         pytest.param(f"run -b {10**400}", "is too large", id="beyond-float"),
         ("run --precision fp8", "unknown precision 'fp8'"),
         ("run --layout chwn", "unknown layout 'chwn'"),
+        ("run --every-plan fp7", "unknown precision 'fp7'"),
         ("run --seed -1", "seed must be"),
         ("run --tn 33", "tn must be"),
         ("run --prec fp16", "unrecognized"),
@@ -102,6 +103,12 @@ def test_a_bad_request_gets_one_line_before_any_work(monkeypatch, tmp_path, caps
     out, err = capsys.readouterr()
     assert cause in err
     assert (out, err.count("\n"), list(tmp_path.iterdir())) == ("", 1, [])
+
+
+def test_every_plan_names_its_package(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cudnn", None)
+    assert cli.main(["run", "--every-plan"]) == 2
+    assert "nvidia-cudnn-frontend" in capsys.readouterr().err
 
 
 def test_the_module_exits_with_the_status():
@@ -119,7 +126,8 @@ def test_a_gpu_step_names_the_faster_vendor_and_our_plan(monkeypatch):
     monkeypatch.setattr(torch, "_addmm_activation", lambda *operands: next(ticks) and fused(*operands))
     case = Case(LAYERS["Classifier2"], 1, PRECISIONS["fp32"], None)
     sets = random_operands(case, 1, 0, torch.device("cpu"))
-    ours, vendor = measure._ours_and_vendor(case, sets, thorough=True, progress=pytest.fail)
+    request = measure.Request([], [], [], 0, torch.device("cpu"), thorough=True)
+    ours, vendor = measure._ours_and_vendor(case, sets, request, progress=pytest.fail)
     assert (ours.passed, vendor.kernel, vendor.error.within(1e-5)) == (True, "cuBLAS bare", True)
     assert all([ours.kernel, ours.eager_time, ours.time_without_overlap, vendor.eager_time])
 
@@ -162,3 +170,14 @@ def test_compare_on_the_gpu(compare, tmp_path):
     assert all(row.eager_time and row.time_without_overlap for row in report.of("ours"))
     assert report.environment.device == torch.cuda.get_device_name()
     assert all(row.tflops < report.ceilings.fp16_tflops for row in report.measurements)
+
+
+@pytest.mark.gpu
+def test_every_plan_of_the_graph_api_races_too(tmp_path):
+    pytest.importorskip("cudnn")
+    path = tmp_path / "run.json"
+    layer = "--inputs 64 --outputs 64 --size 16 --precision fp16 --every-plan"
+    assert cli.main(["run", *layer.split(), "--json", str(path)]) == 0
+    (vendor,) = read_report(path).of("vendor")
+    assert vendor.time == min(vendor.pytorch_time, vendor.graph_api_time, key=lambda each: each.median_us)
+    assert vendor.error.within(1e-2)

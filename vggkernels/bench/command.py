@@ -15,7 +15,7 @@ from typing import Any, TextIO
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.files import Format, Record
 from vggkernels.bench.inputs.options import workloads_from
-from vggkernels.bench.measuring import hardware
+from vggkernels.bench.measuring import cudnn_plans, hardware
 from vggkernels.bench.measuring.measure import Request, measure
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.outputs.destination import failed_path
@@ -81,6 +81,9 @@ def exit_status(command: Callable[[], int]) -> int:
 def request_from(flags: argparse.Namespace) -> Request:
     """The request behind the flags of `add_case_options`, once every case of it is known to fit in memory."""
     request = Request(workloads_from(flags, say), flags.precision, flags.layout, flags.seed, hardware.device())
+    if flags.every_plan:
+        cudnn_plans.require_frontend()
+        request = replace(request, every_plan=flags.every_plan)
     for _, case in request.steps():
         hardware.require_memory(case, request.device)
     return request

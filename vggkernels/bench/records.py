@@ -66,6 +66,8 @@ class Measurement:
     shape: Layer | None = None
     step: str | None = None  # its place in a suite of trials
     prediction: Prediction | None = None
+    pytorch_time: Timing | None = None  # where cuDNN's graph API raced too, the best of each side
+    graph_api_time: Timing | None = None
 
     def __post_init__(self) -> None:
         _require_positive(self, "batch", "flop", "traffic_bytes")

@@ -67,6 +67,15 @@ def add_case_options(parser: argparse.ArgumentParser, *, batches: str, layouts: 
     add_workload_options(parser, batches=batches, own_layers=own_layers)
     add_format_options(parser, precisions="all", layouts=layouts)
     add_seed_option(parser)
+    parser.add_argument(
+        "--every-plan",
+        type=_names("precision", PRECISIONS),
+        nargs="?",
+        const="all",
+        default=(),
+        metavar="PRECISIONS",
+        help="also race every plan of cuDNN's graph API, in these precisions or in all (needs nvidia-cudnn-frontend)",
+    )
 
 
 def add_suite_options(parser: argparse.ArgumentParser, suites: Iterable[str], folder: Path) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vggkernels import runtime
 from vggkernels.bench.layers import Case, Workload, cases, channels_last
-from vggkernels.bench.measuring import checking, hardware, peers
+from vggkernels.bench.measuring import checking, cudnn_plans, hardware, peers
 from vggkernels.bench.measuring.memory import allocating
 from vggkernels.bench.measuring.peers import Contender, Operands, random_operands
 from vggkernels.bench.measuring.switches import autotuning, computing_in
@@ -32,7 +32,10 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Request:
-    """What to measure. `thorough` adds eager times, and batch 1 without overlapped launch."""
+    """What to measure. `thorough` adds eager times, and batch 1 without overlapped launch.
+
+    In the precisions of `every_plan`, cuDNN's graph API races too.
+    """
 
     workloads: Sequence[Workload]
     precisions: Sequence[str]
@@ -41,6 +44,7 @@ class Request:
     device: torch.device
     launch: StudyLaunch = field(default_factory=StudyLaunch)
     thorough: bool = False
+    every_plan: Sequence[str] = ()
 
     @property
     def on_gpu(self) -> bool:
@@ -93,7 +97,7 @@ def _step(
     role: Role, case: Case, sets: list[Operands], request: Request, progress: Callable[[str], None]
 ) -> list[Measurement]:
     if role == "ours" and request.on_gpu:
-        return _ours_and_vendor(case, sets, request.thorough, progress)
+        return _ours_and_vendor(case, sets, request, progress)
     who = peers.study(case.layer, request.launch) if role == "study" else peers.forced(case, DirectPlan())
     return _study_on_gpu(case, sets, who) if request.on_gpu else _on_host(case, sets, who, role)
 
@@ -128,25 +132,31 @@ def _study_on_gpu(case: Case, sets: list[Operands], study: Contender) -> list[Me
 
 
 def _ours_and_vendor(
-    case: Case, sets: list[Operands], thorough: bool, progress: Callable[[str], None]
+    case: Case, sets: list[Operands], request: Request, progress: Callable[[str], None]
 ) -> list[Measurement]:
     ours = peers.ours(case.layer)
     with runtime.recording() as plans:
         outputs = {ours: ours.call(*sets[0])}
     outputs |= vendor_outputs(case, sets[0], progress)
+    entrants = list(outputs)
+    every_plan = case.precision.name in request.every_plan and case.layer.is_conv
+    if strongest := cudnn_plans.fastest(case, sets) if every_plan else None:
+        outputs[strongest] = strongest.call(*sets[0])
     errors = checking.errors(case.layer, sets[0], outputs)
     outputs.clear()
 
-    entrants = list(errors)
     vendors = entrants[1:]
     serialized = Contender("ours without overlap", peers.without_overlap(ours.call))
-    timed = [*entrants, serialized] if thorough and case.batch == 1 else entrants
+    timed = [*errors, serialized] if request.thorough and case.batch == 1 else list(errors)
     times = race({who: GraphTimer(who.call, sets) for who in timed})
-    vendor = min(vendors, key=lambda who: times[who].median_us)
+    in_pytorch = min(vendors, key=lambda who: times[who].median_us)
+    vendor = min(in_pytorch, strongest or in_pytorch, key=lambda who: times[who].median_us)
 
     our_result = record(case, "ours", "; ".join(map(str, plans)), times[ours], errors[ours])
     vendor_result = record(case, "vendor", vendor.name, times[vendor], errors[vendor])
-    if not thorough:
+    if strongest:
+        vendor_result = replace(vendor_result, pytorch_time=times[in_pytorch], graph_api_time=times[strongest])
+    if not request.thorough:
         return [our_result, vendor_result]
     eager = race({who: wall_timer(who.call, sets, EAGER_CALLS) for who in entrants})
     return [
