@@ -25,6 +25,7 @@ RUNS = (
     "resnet50 --batch 128 --precision bf16 --layout NHWC --train",
     "resnet50 --batch 64 --train --no-compile",
     "autoencoder_kl --batch 8 --size 256 --precision bf16 --train --no-compile",
+    "unet2d --batch 16 --size 128 --precision bf16 --train --no-compile",
     "vgg16 --batch 16",
     "vgg16 --batch 16 --precision fp16 --layout NHWC",
     "vgg16 --batch 32 --precision bf16 --layout NHWC --backward",

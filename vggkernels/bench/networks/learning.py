@@ -19,7 +19,7 @@ from vggkernels.compiler import policy
 
 CLASSES, BRIGHTEST = 10, 16  # of the digits
 WINDOW = 10  # steps whose losses are averaged
-LEARNING_RATE = 1e-3
+LEARNING_RATE = 1e-3  # at first. It decays along a cosine, as in most recipes
 
 
 class Scale(NamedTuple):
@@ -110,6 +110,7 @@ def curves(network: str, scale: Scale, device: torch.device) -> Curves:
         torch.manual_seed(seed)
         model = prepare(NETWORKS[network](scale.width).to(device))
         optimiser, losses = torch.optim.AdamW(model.parameters(), LEARNING_RATE), []
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, scale.steps)
         for batch in torch.randint(len(images), (scale.steps, scale.batch)).to(device):
             with torch.autocast(device.type, torch.bfloat16):
                 output = model(images[batch]).float()
@@ -117,6 +118,7 @@ def curves(network: str, scale: Scale, device: torch.device) -> Curves:
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
+            schedule.step()
             losses.append(loss.detach())
         return [float(f"{each:.4g}") for each in torch.stack(losses).tolist()]
 
