@@ -7,7 +7,7 @@ from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.microbench import MicrobenchPlan
 
 class Launcher:
-    # The extras are scale, residual, slopes, kept, mask, alpha, beta and slope.
+    # The extras are scale, residual, slopes, kept, mask, second, alpha, beta and slope.
     def start(
         self,
         input: int,

@@ -21,10 +21,9 @@ inline void check(CUresult status, const char* action) {
 }
 
 template <typename Function>
-Function* driver_function(const char* name) {
-  constexpr unsigned kInterfaceVersion = 12000;
+Function* driver_function(const char* name, unsigned interface_version = 12000) {
   void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, kInterfaceVersion, cudaEnableDefault), name);
+  check(cudaGetDriverEntryPointByVersion(name, &address, interface_version, cudaEnableDefault), name);
   if (address == nullptr) throw std::runtime_error(std::string("the CUDA driver has no ") + name);
   return reinterpret_cast<Function*>(address);
 }

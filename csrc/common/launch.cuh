@@ -2,8 +2,10 @@
 #pragma once
 
 #include <atomic>
+#include <type_traits>
 
 #include "common/device.cuh"
+#include "common/kernel_graph.h"
 #include "common/problem.h"
 
 namespace vk {
@@ -66,6 +68,15 @@ class KernelSetup {
   std::atomic<int> target_ = 0;
 };
 
+template <typename... Parameters>
+void submit(void (*kernel)(Parameters...), const cudaLaunchConfig_t& config, KernelGraph* graph,
+            const std::type_identity_t<Parameters>&... arguments) {
+  void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+  const void* function = reinterpret_cast<const void*>(kernel);
+  if (graph != nullptr) return graph->add(function, config, addresses);
+  check(cudaLaunchKernelExC(&config, function, addresses), "launching a kernel");
+}
+
 template <auto kKernel, Start kStart = Start::kSerial, typename... Arguments>
 void launch(const LaunchShape& shape, const Call& call, const Arguments&... arguments) {
   constexpr int kDefaultSharedBytes = 48 << 10;
@@ -89,7 +100,7 @@ void launch(const LaunchShape& shape, const Call& call, const Arguments&... argu
                                   .stream = static_cast<cudaStream_t>(call.stream),
                                   .attrs = attributes,
                                   .numAttrs = count};
-  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
+  submit(kKernel, config, call.graph, arguments...);
 }
 
 // The blocks of an overlapped launch crowd onto the first multiprocessors that come free. Where they are few, asking

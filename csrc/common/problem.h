@@ -95,13 +95,16 @@ VK_PORTABLE constexpr int64_t moments_pitch(int64_t channels) { return 2 * chann
 // A kernel rounds once, when it stores. Pooling and masks compare values as they would be stored.
 struct Extras {
   bool scaled;  // alpha is not 1, or there is a scale
-  bool has_residual;
+  bool has_residual, has_second;
   bool wide;            // 16-bit operands give float outputs, and the residual is float too
   bool float_channels;  // bias, scale and slopes are floats although the operands have 16 bits
   bool moments;         // they take the place of the mask. Only the tiled kernel's packed store writes them
   Keep keep;
   Mask mask;
   Layout residual, kept;  // before pooling; with Mask::kUnpool the residual has the output's size
+  // A second activation. A forward layer's holds the frames that come before its input along z, where they stand in
+  // for the last of the padding. Only the tiled and the direct kernel read those.
+  Layout second;
   int64_t scale_stride, slope_stride;
 };
 
@@ -124,9 +127,11 @@ constexpr int kWarp = 32, kVectorBytes = 16;
 
 // The operands of the extras. Any pointer may be null.
 struct ExtraOperands {
-  void *scale, *residual, *slopes, *kept, *mask;
+  void *scale, *residual, *slopes, *kept, *mask, *second;
   double alpha = 1, beta = 1, slope;  // `slope` is Activation::kLeaky's, and `slopes` Activation::kPrelu's
 };
+
+class KernelGraph;
 
 // What changes from call to call. For a weight gradient, `output` is read and `weight` is written.
 struct Call {
@@ -140,6 +145,7 @@ struct Call {
   bool overlap;  // let a kernel start while the kernel before it ends
   int host_threads;
   ExtraOperands extras;
+  KernelGraph* graph;  // if there is one, the kernels join it and do not start
 };
 
 template <typename T>

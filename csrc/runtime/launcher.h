@@ -37,6 +37,8 @@ inline void read(py::handle from, Extras& to) {
   VK_READ(moments), VK_READ(scale_stride), VK_READ(slope_stride);
   to.has_residual = !from.attr("residual").is_none();
   if (to.has_residual) VK_READ(residual);
+  to.has_second = !from.attr("second").is_none();
+  if (to.has_second) VK_READ(second);
   if (to.keep != Keep::kNothing) VK_READ(kept);
 }
 
@@ -59,11 +61,13 @@ using Kernel = std::function<void(const Call&)>;
 inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 // The fields of ExtraOperands, in order.
-using ExtraTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, double, double, double>;
+using ExtraTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, double, double, double>;
 
 inline ExtraOperands extra_operands(const ExtraTuple& values) {
-  const auto [scale, residual, slopes, kept, mask, alpha, beta, slope] = values;
-  return {pointer(scale), pointer(residual), pointer(slopes), pointer(kept), pointer(mask), alpha, beta, slope};
+  const auto [scale, residual, slopes, kept, mask, second, alpha, beta, slope] = values;
+  return {pointer(scale), pointer(residual), pointer(slopes), pointer(kept),
+          pointer(mask),  pointer(second),   alpha,           beta,
+          slope};
 }
 
 // A kernel bound to its problem and device, so that a call passes only what changes.

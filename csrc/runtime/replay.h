@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "runtime/graph_cache.h"
 #include "runtime/launcher.h"
 
 namespace vk {
@@ -12,23 +13,54 @@ class Replay {
  public:
   // An operand lies this many bytes after one of the addresses that a call brings.
   using Place = std::pair<int, int64_t>;
-  // The places of input, weight, bias, output, scale, residual, slopes, kept, mask and workspace; alpha, beta and
-  // slope.
-  using Step = std::tuple<Launcher, std::array<Place, 10>, std::array<double, 3>>;
+  // The places of input, weight, bias, output, scale, residual, slopes, kept, mask, second and workspace; alpha, beta
+  // and slope.
+  using Step = std::tuple<Launcher, std::array<Place, 11>, std::array<double, 3>>;
+  using Addresses = std::vector<uintptr_t>;
 
   explicit Replay(std::vector<Step> steps) : steps_(std::move(steps)) {}
 
-  void operator()(const std::vector<uintptr_t>& addresses, uintptr_t stream, bool overlap, int host_threads) const {
-    for (const auto& [launcher, places, numbers] : steps_) {
-      const auto at = [&, &places = places](int i) { return addresses.at(places[i].first) + places[i].second; };
-      const auto [alpha, beta, slope] = numbers;
-      launcher(at(0), at(1), at(2), at(3), at(9), stream, overlap, host_threads,
-               ExtraTuple{at(4), at(5), at(6), at(7), at(8), alpha, beta, slope});
-    }
+  void operator()(const Addresses& addresses, uintptr_t stream, bool overlap, int host_threads) {
+    const Call queue{.stream = pointer(stream), .overlap = overlap, .host_threads = host_threads};
+    if (!start_as_graph(addresses, queue)) launch_each(addresses, queue);
   }
 
  private:
+  // A graph's first kernel cannot overlap the one before it. That is repaid only where it saves several launches.
+  static constexpr int kLeastGraphSteps = 6;
+
+  void launch_each(const Addresses& addresses, Call call) const {
+    for (const auto& [launcher, places, numbers] : steps_) {
+      const auto at = [&, &places = places](int i) {
+        return pointer(addresses.at(places[i].first) + places[i].second);
+      };
+      const auto [alpha, beta, slope] = numbers;
+      call.input = at(0), call.weight = at(1), call.bias = at(2), call.output = at(3), call.workspace = at(10);
+      call.extras = {at(4), at(5), at(6), at(7), at(8), at(9), alpha, beta, slope};
+      call.device = launcher.device;
+      launcher.kernel(call);
+    }
+  }
+
+  bool start_as_graph(const Addresses& addresses, Call queue) {
+#if VK_CUDA
+    const int device = steps_.size() < kLeastGraphSteps ? kHost : std::get<Launcher>(steps_[0]).device;
+    if (device == kHost || !queue.overlap) return false;
+    GraphCache::Key key = addresses;
+    key.push_back(KernelGraph::context_for(device, queue.stream));
+    return key.back() != 0 && graphs_.start(key, device, queue.stream, [&](KernelGraph* graph) {
+      queue.graph = graph;
+      launch_each(addresses, queue);
+    });
+#else
+    return false;
+#endif
+  }
+
   std::vector<Step> steps_;
+#if VK_CUDA
+  GraphCache graphs_;
+#endif
 };
 
 inline void bind_replay(py::module_& module) {

@@ -82,9 +82,9 @@ struct Taps {
   }
 
   template <typename Action>
-  VK_PORTABLE void each(const Action& action) const {
+  VK_PORTABLE void each(const Action& action, int64_t first = 0) const {
     for (int64_t t = tap, at = pixel; t < end; t += tap_step, at += pixel_step) {
-      if (at >= 0 && at < limit) action(t, at);
+      if (at >= first && at < limit) action(t, at);
     }
   }
 };
@@ -98,6 +98,7 @@ struct Convolution {
   Windows<T> windows;
   const T *input, *weight;
   bool pointwise = false, float_input = false;
+  const T* earlier = nullptr;  // the frames before the input, of a layer that has one group
 
   VK_PORTABLE int64_t items() const { return windows.pixels() * windows.count.c; }
 
@@ -114,14 +115,18 @@ struct Convolution {
     const Taps rows(p, &Triple::y, p.weight.size.y, p.input.size.y, pixel.y);
     const Taps columns(p, &Triple::x, p.weight.size.x, p.input.size.x, pixel.x);
     Sums<T> sums;
-    slices.each([&](int64_t tap_z, int64_t z) {
+    const int64_t earlier_frames = p.extras.second.size.z;
+    const auto add_slice = [&](int64_t tap_z, int64_t z) {
+      const Layout& layout = z < 0 ? p.extras.second : p.input;
+      const T* slice = (z < 0 ? earlier : input) + layout.offset(pixel.n, 0, z < 0 ? z + earlier_frames : z, 0, 0);
       rows.each([&](int64_t tap_y, int64_t y) {
         columns.each([&](int64_t tap_x, int64_t x) {
-          sums.add(channels, input + p.input.offset(pixel.n, 0, z, y, x), p.input.stride.c, channels.weight,
+          sums.add(channels, slice + layout.offset(0, 0, y, x), layout.stride.c, channels.weight,
                    weight + p.weight.offset(0, 0, tap_z, tap_y, tap_x), p.weight.stride.c, p.weight.size.c);
         });
       });
-    });
+    };
+    slices.each(add_slice, -earlier_frames);
     sums.settle();
     Quad<Real> result;
     for (int i = 0; i < kQuad; ++i) result.at[i] = static_cast<Real>(sums.total[i]);
@@ -245,7 +250,8 @@ void run_direct(const Problem& problem, const Call& call) {
       const WeightGradient<T> body{problem, input, static_cast<const T*>(call.output), weight};
       return run_reduction(body, size.n * size.z * size.y * size.x, call);
     }
-    const Convolution<T> body{problem, Windows<T>::of(problem, call, before_pooling(problem)), input, weight};
+    Convolution<T> body{problem, Windows<T>::of(problem, call, before_pooling(problem)), input, weight};
+    body.earlier = static_cast<const T*>(call.extras.second);
     run_grid(body, {0, body.kMaxThreads}, call);
   });
 }

@@ -3,14 +3,15 @@
 // With d = input - mean and g the gradient before the activation, one pass sums g, g * d and d for each channel.
 // Two small kernels turn those into each group's correction and the vectors' gradients. A second pass then writes
 //
-//   scale * g - constant - slope * d + addend
+//   scale * g - constant - slope * d + addends
 //
 // Without groups nothing waits for the sums, so one pass does both. A norm over channels gives it each pixel's terms in
 // place of the statistics.
 //
-// The upstream gradient lies in the residual's place, and the addend, another share of the input's gradient, in the
-// weight's, with the output's layout. The kept tensor gets three blocks of reals: the gradients of the scale and the
-// bias, and the channels' sums of the input's gradient. Each has a row for all images, and perhaps one for each.
+// The upstream gradient lies in the residual's place. The addends are other shares of the input's gradient. One is the
+// second activation. With groups another may lie in the weight's place, with the output's layout. The kept tensor gets
+// three blocks of reals: the gradients of the scale and the bias, and the channels' sums of the input's gradient. Each
+// has a row for all images, and perhaps one for each.
 #include "simt/norm.h"
 
 namespace vk::simt {
@@ -95,13 +96,24 @@ struct SumGradients : Gradient<T, kWidth> {
     });
   }
 
-  // It starts at the end, which the layer after has left in L2.
-  VK_PORTABLE void work(float* shared, int block, int thread) const {
+  // `walk` is given the thread's place and its channels, and adds to their sums.
+  template <typename Walk>
+  VK_PORTABLE void sum_with(float* shared, int block, int thread, const Walk& walk) const {
     const Place at = this->place(block, thread);
     if (at.channel >= this->channels) return;
     Channel own[kWidth];
     Sums<Real> sums[kWidth] = {};
     VK_EACH(c, kWidth) own[c] = reinterpret_cast<const Channel*>(shared)[thread % grid.columns * kWidth + c];
+    walk(at, own, sums);
+    VK_EACH(c, kWidth) sums_in(shared)[thread * kWidth + c] = sums[c];
+  }
+
+  VK_PORTABLE void work(float* shared, int block, int thread) const {
+    sum_with(shared, block, thread, [&](auto&... state) { add_pixels(state...); });
+  }
+
+  // It starts at the end, which the layer after has left in L2.
+  VK_PORTABLE void add_pixels(const Place& at, const Channel (&own)[kWidth], Sums<Real> (&sums)[kWidth]) const {
     VK_ROLLED
     for (int64_t pixel = this->last_round(at); pixel >= 0; pixel -= this->step()) {
       Values inputs[kInFlight], given[kInFlight];
@@ -118,7 +130,6 @@ struct SumGradients : Gradient<T, kWidth> {
         }
       }
     }
-    VK_EACH(c, kWidth) sums_in(shared)[thread * kWidth + c] = sums[c];
   }
 
   VK_PORTABLE void after(float* shared, int block, int thread) const {
@@ -158,11 +169,10 @@ struct WholeGradient : SumGradients<T, kWidth> {
   }
 
   VK_PORTABLE void work(float* shared, int block, int thread) const {
-    const Place at = this->place(block, thread);
-    if (at.channel >= this->channels) return;
-    Channel own[kWidth];
-    Sums<Real> sums[kWidth] = {};
-    VK_EACH(c, kWidth) own[c] = reinterpret_cast<const Channel*>(shared)[thread % grid.columns * kWidth + c];
+    this->sum_with(shared, block, thread, [&](auto&... state) { write_pixels(state...); });
+  }
+
+  VK_PORTABLE void write_pixels(const Place& at, const Channel (&own)[kWidth], Sums<Real> (&sums)[kWidth]) const {
     this->template each_batch<kHalfRound>(at, [&](int64_t pixel) {
       Values inputs[kHalfRound], given[kHalfRound], others[kHalfRound];
       const int count = this->load(inputs, this->input, at, pixel);
@@ -176,7 +186,6 @@ struct WholeGradient : SumGradients<T, kWidth> {
         if (output.data) output.at(at.image, own_pixel, at.channel) = results;
       }
     });
-    VK_EACH(c, kWidth) this->sums_in(shared)[thread * kWidth + c] = sums[c];
   }
 };
 
@@ -270,7 +279,7 @@ struct InputGradient : Gradient<T, kWidth> {
     Real constant, slope;
   };
 
-  Rows<T, kWidth> output, addend;
+  Rows<T, kWidth> output, addend, further_addend;  // the last may be null
 
   VK_PORTABLE void before(float* shared, int block, int thread) const {
     this->each_channel(block, thread, [&](const Place& at, int own) {
@@ -289,10 +298,11 @@ struct InputGradient : Gradient<T, kWidth> {
     VK_EACH(c, kWidth) own[c] = table[c], constants[c] = table[c].constant, slopes[c] = table[c].slope;
     constexpr int kHeld = kAdds ? kHalfRound : kInFlight;
     this->template each_batch<kHeld>(at, [&](int64_t pixel) {
-      Values inputs[kHeld], given[kHeld], others[kHeld];
+      Values inputs[kHeld], given[kHeld], others[kHeld], further[kHeld] = {};
       const int count = this->load(inputs, this->input, at, pixel);
       this->load(given, this->upstream, at, pixel);
       if (kAdds) this->load(others, addend, at, pixel);
+      if (kAdds && further_addend.data) this->load(further, further_addend, at, pixel);
       VK_EACH(i, kHeld) {
         Real distances[kWidth], gradients[kWidth];
         this->centre(own, inputs[i], distances);
@@ -300,7 +310,7 @@ struct InputGradient : Gradient<T, kWidth> {
         Values results;
         VK_EACH(c, kWidth) {
           const Real value = own[c].scale * gradients[c] - constants[c] - slopes[c] * distances[c];
-          results.at[c] = T(kAdds ? value + Real(others[i].at[c]) : value);
+          results.at[c] = T(kAdds ? value + Real(others[i].at[c]) + Real(further[i].at[c]) : value);
         }
         if (i < count) output.at(at.image, pixel + i * grid.lanes, at.channel) = results;
       }
@@ -311,7 +321,8 @@ struct InputGradient : Gradient<T, kWidth> {
 template <bool kAdds, typename T, int kWidth>
 void write_input_gradient(const Gradient<T, kWidth>& pass, const Problem& problem, const Call& call) {
   using Body = InputGradient<T, kWidth, kAdds>;
-  const Body body{pass, {call.output, problem.output}, {call.weight, problem.output}};
+  const Body body{
+      pass, {call.output, problem.output}, {call.extras.second, problem.extras.second}, {call.weight, problem.output}};
   run_phases(body, pass.blocks(), pass.grid.columns * kWidth * sizeof(typename Body::Corrected) / sizeof(float), call);
 }
 
@@ -334,14 +345,15 @@ void run_with_groups(const Gradient<T, kWidth>& pass, const Problem& problem, co
     sum_channels(pass, call);
   }
   if (!call.output) return;
-  call.weight ? write_input_gradient<true>(pass, problem, call) : write_input_gradient<false>(pass, problem, call);
+  call.extras.second ? write_input_gradient<true>(pass, problem, call)
+                     : write_input_gradient<false>(pass, problem, call);
 }
 
 template <bool kOverChannels, typename T, int kWidth>
 void run_without_groups(const Gradient<T, kWidth>& pass, const Problem& problem, const Call& call) {
   const WholeGradient<T, kWidth, kOverChannels> whole{{pass},
                                                       {call.output, problem.output},
-                                                      {call.weight, problem.output},
+                                                      {call.extras.second, problem.extras.second},
                                                       static_cast<const PixelTerms<RealOf<T>>*>(call.extras.mask)};
   run_phases(whole, pass.blocks(), whole.shared_floats(), call);
   sum_channels(pass, call);

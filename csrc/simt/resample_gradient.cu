@@ -6,6 +6,14 @@
 namespace vk::simt {
 namespace {
 
+// The outputs of a pool whose windows span one input pixel, along one axis.
+template <typename Real>
+VK_PORTABLE void find_windows(const Axis<Real>& axis, int input, int& first, int& last) {
+  const int reach = input + axis.padding - (axis.taps - 1) * axis.dilation;
+  first = reach <= 0 ? 0 : axis.stride.ceiling(reach);
+  last = lesser<int>(axis.stride.quotient(input + axis.padding), axis.outputs.value - 1);
+}
+
 // The outputs that may have read one input pixel, along one axis.
 template <typename Real>
 struct Readers {
@@ -19,9 +27,7 @@ struct Readers {
     if (pads()) {  // its own copy, and perhaps the margins
       first = 0, last = method == Resampling::kConstant ? 0 : outputs - axis.inputs;
     } else if (method >= Resampling::kMax && method <= Resampling::kMeanInside) {
-      const int reach = input + axis.padding - (axis.taps - 1) * axis.dilation;
-      first = reach <= 0 ? 0 : axis.stride.ceiling(reach);
-      last = lesser<int>(axis.stride.quotient(input + axis.padding), outputs - 1);
+      find_windows(axis, input, first, last);
     } else {
       const Real step = method == Resampling::kLinearAligned ? axis.linear_scale : Real(axis.scale);
       const Real ratio = step > 0 ? 1 / step : outputs;
@@ -66,9 +72,7 @@ struct Windows {
   int input, first, last;
 
   VK_PORTABLE Windows(const Axis<Real>& along, Resampling, int pixel) : axis(along), input(pixel) {
-    const int reach = input + axis.padding - axis.taps + 1;
-    first = reach <= 0 ? 0 : axis.stride.ceiling(reach);
-    last = lesser<int>(axis.stride.quotient(input + axis.padding), axis.outputs.value - 1);
+    find_windows(axis, input, first, last);
   }
 
   template <typename Action>

@@ -95,9 +95,11 @@ __device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pip
       for (int load = 0; load < a.loads; ++load, pipeline.advance()) {
         const auto [z, y, x] = a.load[load] + Pixels{tile.z * a.stride.n, tile.y * a.stride.y, tile.x * a.stride.x};
         const int inner = a.plan.transposed ? y : x, outer = a.plan.transposed ? x : y;
+        const int earlier = z < 0 ? a.earlier_frames : 0;
         pipeline.await_vacant();
         mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
-        tma_load(pipeline.data(), a.input_map, pipeline.full(), {chunk * kRowElements<kMath>, inner, outer, tile.n, z});
+        tma_load(pipeline.data(), earlier > 0 ? a.earlier_map : a.input_map, pipeline.full(),
+                 {chunk * kRowElements<kMath>, inner, outer, tile.n, z + earlier});
       }
     }
   }

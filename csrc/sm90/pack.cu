@@ -3,12 +3,14 @@
 #include "common/divisor.h"
 #include "common/launch.cuh"
 #include "sm90/pack.h"
+#include "sm90/preload.cuh"
 #include "sm90/rows.cuh"
+#include "sm90/tensor_map.cuh"
 
 namespace vk::sm90 {
 namespace {
 
-constexpr int kPackWarps = 4, kPackBytes = kPackWarps * kWarp * kRowBytes;
+constexpr int kPackWarps = 4, kPackBytes = kPackWarps * kWarp * kRowBytes + sizeof(uint64_t);  // with a barrier
 
 struct Operand {
   Source source;
@@ -21,6 +23,7 @@ struct Operand {
 struct PackArguments {
   Operand operands[2];  // indexed by Role
   Divisor chunks;
+  SharedPreload preload;
 };
 
 template <Math kMath>
@@ -55,6 +58,10 @@ template <Math kMath>
 __global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant__ PackArguments a) {
   extern __shared__ __align__(1024) char rows[][kWarp * kRowBytes];
   const int warp = warp_index();
+  const uint32_t barrier = shared_address(rows[kPackWarps]);
+  if (threadIdx.x == 0) mbarrier_init(barrier, 1);
+  __syncthreads();
+  if (warp < 2) a.preload.run(barrier, warp == 0);
   const unsigned task = blockIdx.x * kPackWarps + warp, input_tasks = a.operands[int(Role::kInput)].tasks;
   const Role role = task < input_tasks ? Role::kInput : Role::kWeight;
   const unsigned own_task = role == Role::kInput ? task : task - input_tasks;
@@ -89,6 +96,7 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
     if (plan.loader == Loader::kGather) weight.loader = Loader::kGather;
   }
   const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
+  if (plan.pack_weight) arguments.preload = SharedPreload::of(problem, call, element_bytes(plan.math), blocks);
   const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
   with_math(plan.math, [&](auto math) { launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments); });
 }

@@ -46,6 +46,7 @@ struct TiledPlan {
   bool pack_input, pack_weight;  // convert into the workspace first
   bool weights_across;           // their rows run along the output channels, as those of an input gradient do
   bool float_stage;
+  bool stages_residual;  // TMA brings the residual into the stage, and the accumulators take it from there
   Pair input_mask;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller;
                     // or 0
   int64_t packed_input_offset;  // in the workspace, after the weights

@@ -60,6 +60,15 @@ __device__ __forceinline__ void mbarrier_wait(uint32_t barrier, uint32_t parity)
 #endif
 }
 
+__device__ __forceinline__ bool mbarrier_test(uint32_t barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+               : "=r"(done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return done;
+}
+
 __device__ __forceinline__ void named_sync(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -196,6 +205,16 @@ __device__ __forceinline__ void store_transposed(uint32_t address, uint32_t firs
           address),
       "r"(first), "r"(second), "r"(int{wanted})
       : "memory");
+}
+
+// The reverse. It gives zeros if it is not wanted.
+__device__ __forceinline__ uint2 load_transposed(uint32_t address, bool wanted) {
+  uint2 v{};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];}"
+               : "+r"(v.x), "+r"(v.y)
+               : "r"(address), "r"(int{wanted})
+               : "memory");
+  return v;
 }
 
 // ---- wgmma

@@ -1,3 +1,4 @@
+#include "common/epilogue.h"
 #include "common/split_sums.h"
 #include "sm90/reduce_splits.h"
 
@@ -7,7 +8,8 @@ namespace {
 struct ReduceArguments {
   Problem problem;
   const void *input, *gradient;
-  void* weight;
+  void *weight, *bias;
+  int weight_items;  // those of the bias follow
   Divisor quads;
   Raster taps;
   Divisor all_taps;
@@ -66,12 +68,17 @@ struct WeightSink : ReduceArguments {
   static constexpr int kWidth = kQuad;
 
   VK_PORTABLE int place(int item) const {
-    if (!taps_innermost) return item;
+    if (!taps_innermost || item >= weight_items) return item;
     const int tap = all_taps.take(item), quad = quads.take(item);
     return (item * all_taps.value + tap) * quads.value + quad;
   }
 
+  VK_PORTABLE void store_bias(int quad, Vector<float, kQuad> sums) const {
+    VK_EACH(i, kQuad) Epilogue<T>::store(bias, quad * kQuad + i, problem.extras.float_channels, sums.at[i]);
+  }
+
   VK_PORTABLE void store(int item, Vector<float, kQuad> sums) const {
+    if (item >= weight_items) return store_bias(item - weight_items, sums);
     item = place(item);
     const int channel = quads.take(item) * kQuad;
     const Pixels tap = taps.pixel(all_taps.take(item));
@@ -98,7 +105,7 @@ struct WeightSink : ReduceArguments {
 
 void run_reduce_splits(const WeightGradientPlan& plan, const Problem& problem, const Call& call) {
   const auto [size, stride] = problem.weight;
-  ReduceArguments a{problem, call.input, call.output, call.weight};
+  ReduceArguments a{problem, call.input, call.output, call.weight, call.bias};
   a.quads = Divisor(size.c / kQuad);
   a.taps = Raster::of({int(size.z), int(size.y), int(size.x)});
   a.all_taps = Divisor(a.taps.count);
@@ -107,7 +114,8 @@ void run_reduce_splits(const WeightGradientPlan& plan, const Problem& problem, c
   const int64_t starts = stride.n | stride.z | stride.y | stride.x | reinterpret_cast<int64_t>(call.weight) / bytes;
   a.taps_innermost = stride.c > 1;
   a.vectors = stride.c == 1 && starts % kQuad == 0;
-  const int64_t items = size.n * a.taps.count * a.quads.value;
+  a.weight_items = size.n * a.taps.count * a.quads.value;
+  const int64_t items = a.weight_items + (call.bias ? size.n / kQuad : 0);
   with_float_dtype(problem.dtype, [&]<typename T>() {
     if (problem.extras.wide) return add_splits(WeightSink<T, float>{a}, items, plan.splits, call);
     add_splits(WeightSink<T, T>{a}, items, plan.splits, call);

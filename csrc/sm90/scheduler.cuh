@@ -6,6 +6,7 @@
 
 #include "sm90/destination.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/preload.cuh"
 #include "sm90/rows.cuh"
 
 namespace vk::sm90 {
@@ -16,7 +17,8 @@ constexpr int kGroupWarps = kWarpgroup / kWarp;
 constexpr int kMaxLoads = 12, kMaxTaps = 50;
 
 struct TiledArguments {
-  CUtensorMap input_map, weight_map, output_map;
+  CUtensorMap input_map, weight_map, output_map, residual_map;
+  CUtensorMap earlier_map;  // of the frames that come before the input
   TiledPlan plan;
   Source input;
   InputMask input_mask;
@@ -29,6 +31,9 @@ struct TiledArguments {
   bool weights_once;  // all blocks read them at the same time and never again, so L2 may drop them first
   Divisor depth;      // a tile's n counts the planes of all images
   Pixels stride;      // along z, y and x
+  int earlier_frames;
+  SharedPreload preload;
+  int run_taps, across_shift, skew;
 
   // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
   int loads, taps;
@@ -72,6 +77,20 @@ struct TileScheduler {
     const Pixels at = a.tiles.pixel(a.channel_blocks.quotient(id)), tile = a.plan.tile;
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
   }
+
+  // One warpgroup's part of a job.
+  __device__ __forceinline__ Job part(int index, int group) const {
+    Job part = job(index);
+    if (group == 1) part.origin = part.origin + a.plan.second_part;
+    if (group == 1 && a.plan.schedule == Schedule::kCooperativeChannels) part.channel += kGroupChannels;
+    return part;
+  }
+
+  // A warpgroup takes every `job_step`-th job from its first.
+  __device__ __forceinline__ int first_job(int group) const {
+    return a.plan.schedule == Schedule::kPingPong ? group : 0;
+  }
+  __device__ __forceinline__ int job_step() const { return a.plan.schedule == Schedule::kPingPong ? kGroups : 1; }
 
   // Numbers the warpgroups' parts of the pixels, tile by tile.
   __device__ __forceinline__ int part_number(int index, int group) const {

@@ -41,6 +41,13 @@ __device__ __forceinline__ void each_octet(int columns, const Action& action) {
   }
 }
 
+// The row that a lane names for stmatrix or ldmatrix, in the first octet of a 16-bit stage.
+template <typename S>
+__device__ __forceinline__ uint32_t matrix_row_offset(int columns) {
+  const uint32_t lane = group_lane();
+  return stage_offset<S>(columns, lane % 8, first_channel_of_thread() / 16 * 2 + lane / 8 % 2);
+}
+
 // What a thread does to its two channels while they are still in its registers. The main loop leaves room only for
 // the bias to be fetched ahead.
 template <typename T>
@@ -52,10 +59,13 @@ class ChannelTerms {
   }
 
   template <typename List, int kCount>
-  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount],
-                                        int columns) const {
+  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount], int columns,
+                                        bool adds, uint32_t buffer) const {
     typename Epilogue<T>::Channel own[2];
     VK_EACH(i, 2) own[i] = a.output.epilogue.as<T>().channel(channel(a.output, group_channel, i), bias_[i]);
+    if constexpr (sizeof(T) == 2) {
+      if (__builtin_expect(adds, false)) add_residual(own, a.output.epilogue.beta, d, columns, buffer);
+    }
     List::with(a.output.early, [&](auto function) {
       each_octet<kCount>(columns, [&](int octet) {
         VK_EACH(i, 4) {
@@ -67,6 +77,21 @@ class ChannelTerms {
   }
 
  private:
+  // The residual lies in the stage as TMA has brought it. It follows the scale and the bias, so those are used up here.
+  template <int kCount>
+  static __device__ __forceinline__ void add_residual(typename Epilogue<T>::Channel (&own)[2], float beta,
+                                                      float (&d)[kCount], int columns, uint32_t buffer) {
+    const uint32_t first = buffer + matrix_row_offset<T>(columns);
+    each_octet<kCount>(columns, [&](int octet) {
+      const uint2 words = load_transposed(first + octet * 8 * kRowBytes, octet * 8 < columns);
+      const float2 upper = unpack_pair<T>(words.x), lower = unpack_pair<T>(words.y);
+      const float residuals[] = {upper.x, upper.y, lower.x, lower.y};
+      VK_EACH(i, 4)
+      d[octet * 4 + i] = fmaf(beta, residuals[i], fmaf(d[octet * 4 + i], own[i / 2].scale, own[i / 2].bias));
+    });
+    VK_EACH(i, 2) own[i].scale = 1, own[i].bias = -0.f;
+  }
+
   static __device__ __forceinline__ int channel(const Destination& out, int group_channel, int which) {
     return min(group_channel + first_channel_of_thread() + 8 * which, out.channels - 1);
   }
@@ -78,7 +103,7 @@ template <typename S, int kCount>
 __device__ __forceinline__ void stage(const float (&d)[kCount], int columns, bool for_tma, uint32_t buffer) {
   const uint32_t twists = for_tma ? 0 : 7 * kVectorBytes, lane = group_lane();
   const int channel = first_channel_of_thread();
-  const uint32_t first = sizeof(S) == 2 ? stage_offset<S>(columns, lane % 8, channel / 16 * 2 + lane / 8 % 2)
+  const uint32_t first = sizeof(S) == 2 ? matrix_row_offset<S>(columns)
                                         : stage_offset<S>(columns, lane % 4 * 2, channel / kPerVector<S>) +
                                               channel % kPerVector<S> * sizeof(S);
   each_octet<kCount>(columns, [&](int octet) {

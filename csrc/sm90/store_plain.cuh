@@ -14,6 +14,7 @@ class PlainStore {
         out_(s.a.output),
         rank_(s.rank),
         ranks_(s.a.plan.ranks),
+        across_shift_(s.a.across_shift),
         channels_(out_.channels - part.channel),
         data_(static_cast<T*>(out_.output.data) + part.channel * out_.output.stride_c) {}
 
@@ -54,20 +55,25 @@ class PlainStore {
     }
   }
 
-  // Neighbouring threads take neighbouring pixels.
+  // Neighbouring threads take neighbouring pixels. Another block's memory is slow in pieces of one vector, so in a
+  // cluster a few threads share each pixel.
   template <int kPieces>
   __device__ __forceinline__ void run_planes() const {
-    constexpr int kBatches = kVectors / kPieces;
-    const int tasks = ceil_div(out_.part.count, kWarp) * kBatches, warp = group_thread() / kWarp;
+    const int shift = sizeof(S) == 4 && ranks_ > 1 ? across_shift_ : 0, pixels = kWarp >> shift;
+    constexpr int kBatches = kVectors / kPieces;  // of a pixel
+    const int tasks = ceil_div(out_.part.count << shift, kWarp) * (kBatches >> shift), warp = group_thread() / kWarp;
 #pragma unroll 1
     for (int task = warp * ranks_ + rank_; task < tasks; task += kGroupWarps * ranks_) {
       Place place[1];
       Piece pieces[kPieces];
       uint4 values[kPieces];
-      staged_.locate(task / kBatches * kWarp + group_lane(), 0, place);
+      const int batch = task << shift;
+      staged_.locate(batch / kBatches * pixels + (group_lane() >> shift), 0, place);
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i)
-        pieces[i] = piece_of(place[0], task % kBatches * kPieces + i, out_.output.stride_c);
+      for (int i = 0; i < kPieces; ++i) {
+        const int vector = batch % kBatches * kPieces + (i << shift) + (group_lane() & ((1 << shift) - 1));
+        pieces[i] = piece_of(place[0], vector, out_.output.stride_c);
+      }
       collect(pieces, values);
 #pragma unroll
       for (int i = 0; i < kPieces; ++i) store_elements(pieces[i], values[i]);
@@ -143,7 +149,7 @@ class PlainStore {
 
   const Staged staged_;
   const Destination& out_;
-  int rank_, ranks_, channels_;
+  int rank_, ranks_, across_shift_, channels_;
   T* data_;
 };
 

@@ -43,9 +43,11 @@ __device__ __forceinline__ void stage_planes(const float (&d)[kCount], int width
   }
 }
 
-// Called by one warp. A part whose columns have gaps leaves row by row.
-template <typename T>
-__device__ __forceinline__ void copy_stage(const TileScheduler& s, const Job& part, uint32_t buffer) {
+// One warp calls `action` with each box's place in the stage and in the tensor. A part whose columns have gaps moves
+// row by row.
+template <typename T, typename Action>
+__device__ __forceinline__ void each_box(const TileScheduler& s, const Job& part, uint32_t buffer,
+                                         const Action& action) {
   const TiledArguments& a = s.a;
   const Raster& copies = a.output.copies;
 #pragma unroll 1
@@ -57,8 +59,13 @@ __device__ __forceinline__ void copy_stage(const TileScheduler& s, const Job& pa
     Coordinates to{channel, at.x, at.y, at.n, at.z};
     if (a.plan.transposed) to = {channel, at.y, at.x, at.n, at.z};
     if (a.plan.store == Store::kTmaPlanes) to = {at.x, at.y, channel, at.n, at.z};
-    tma_store(a.output_map, from, to);
+    action(from, to);
   }
+}
+
+template <typename T>
+__device__ __forceinline__ void copy_stage(const TileScheduler& s, const Job& part, uint32_t buffer) {
+  each_box<T>(s, part, buffer, [&](uint32_t from, Coordinates to) { tma_store(s.a.output_map, from, to); });
   commit_stores();
 }
 

@@ -22,6 +22,7 @@ void describe_weights(TiledArguments& a, const Problem& p, const Call& call) {
   weight.layout = in_one_row(weight.layout);
   const Dims box{plan.weights_across ? kGroupChannels : a.job_channels, row, 1, 1, 1};
   weight.encode_boxes(a.weight_map, box, plan.weights_across ? kByOutputs : kByRows);
+  if (!plan.pack_weight) a.preload = SharedPreload::of(p, call, element_bytes(plan.math), plan.blocks);
 }
 
 void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
@@ -30,11 +31,16 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
   TmaTensor input{call.input, p.input, plan.math};
   if (plan.pack_input)
     input = packed(static_cast<char*>(call.workspace) + plan.packed_input_offset, p.input.size, plan);
+  const auto encode_boxes = [&](const TmaTensor& tensor, CUtensorMap& map) {
+    tensor.encode_boxes(map, {plan.box.n, row, 1, plan.box.y, plan.box.x}, plan.transposed ? kByColumns : kByRows,
+                        kRowBytes, {1, 1, 1, p.stride.y, p.stride.x});
+  };
   if (plan.loader == Loader::kIm2col) {
     input.encode_runs(a.input_map, a.unfolding, plan.box.x);
   } else if (plan.loader == Loader::kTma) {
-    input.encode_boxes(a.input_map, {plan.box.n, row, 1, plan.box.y, plan.box.x},
-                       plan.transposed ? kByColumns : kByRows, kRowBytes, {1, 1, 1, p.stride.y, p.stride.x});
+    encode_boxes(input, a.input_map);
+    if (p.extras.has_second) encode_boxes({call.extras.second, p.extras.second, plan.math}, a.earlier_map);
+    a.earlier_frames = p.extras.second.size.z;
   } else if (plan.loader == Loader::kTranspose) {
     input.encode_boxes(a.input_map, {1, vector, 1, plan.box.y, plan.raw_box_width}, kByPlanes, 0);
   }
@@ -46,21 +52,21 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
   a.box = Raster::of(plan.box);
 }
 
-void describe_copies(TiledArguments& a, const Problem& p, const Call& call) {
+// Between the stage and a tensor of the output's size.
+void describe_copies(TiledArguments& a, CUtensorMap& map, void* data, const Layout& layout) {
   const TiledPlan& plan = a.plan;
   const Pixels part = plan.part, step = plan.column_step;
   const int bytes = element_bytes(plan.math);
-  const TmaTensor output{call.output, plan.loader == Loader::kIm2col ? all_in_one_row(p.output) : p.output, plan.math,
-                         false};
+  const TmaTensor tensor{data, plan.loader == Loader::kIm2col ? all_in_one_row(layout) : layout, plan.math, false};
   if (plan.store == Store::kTmaPlanes) {
     const int swizzle_bytes = plane_swizzle(part.x * bytes) ? part.x * bytes : 0;
-    output.encode_boxes(a.output_map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
+    tensor.encode_boxes(map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
     a.output.copies = Raster::of({1, 1, 1});
     return;
   }
   const bool whole_image = plan.transposed || step.y == part.x, whole = whole_image && step.n == part.y * part.x;
   const Dims box{whole ? part.n : 1, kRowBytes / bytes, 1, whole_image ? part.y : 1, part.x};
-  output.encode_boxes(a.output_map, box, plan.transposed ? kByColumns : kByRows);
+  tensor.encode_boxes(map, box, plan.transposed ? kByColumns : kByRows);
   a.output.copies = Raster::of({int(part.n / box.n), int(part.y / box.y), int(kGroupChannels / box.c)});
 }
 
@@ -142,7 +148,8 @@ bool stores_floats(const TiledPlan& plan, const Problem& p) {
   return plan.float_stage && (p.pool == 1 || plan.store == Store::kGeneral);
 }
 
-Destination destination_of(const TiledPlan& plan, const Problem& p, const Call& call) {
+Destination destination_of(const TiledPlan& plan, Problem p, const Call& call) {
+  if (plan.stages_residual) p.extras.has_residual = false;  // it is in the sums before any store sees them
   Destination out = {};
   out.output = Target<int64_t>::of(call.output, p.output, element_bytes(plan.math));
   out.channels = p.output.size.c;
@@ -172,7 +179,11 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   }
   describe_weights(a, problem, call);
   describe_input(a, problem, call);
-  if (plan.copies()) describe_copies(a, problem, call);
+  if (plan.copies()) describe_copies(a, a.output_map, call.output, problem.output);
+  if (plan.stages_residual) describe_copies(a, a.residual_map, call.extras.residual, problem.extras.residual);
+  a.skew = getenv("VK_SKEW") ? atoi(getenv("VK_SKEW")) : 0;
+  a.run_taps = getenv("VK_RUN") ? atoi(getenv("VK_RUN")) : 3;
+  a.across_shift = getenv("VK_ACROSS") ? atoi(getenv("VK_ACROSS")) : 2;
   if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
   with_math(plan.math, [&](auto math) { launch_tiled<math.value>(a, call); });
 }

@@ -6,6 +6,7 @@
 #include "common/launch.cuh"
 #include "sm90/loaders.cuh"
 #include "sm90/mainloop.cuh"
+#include "sm90/residual.cuh"
 #include "sm90/store_general.cuh"
 #include "sm90/store_packed.cuh"
 #include "sm90/store_plain.cuh"
@@ -30,6 +31,11 @@ constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_war
 // Named barriers; 0 is __syncthreads. All but the last come in pairs, one for each warpgroup.
 enum NamedBarrier { kMultiplyTurn = 1, kWithinGroup = 3, kBothGroups = 5 };
 
+// Where the barriers lie that follow those of the two pipelines.
+constexpr int kStageFreeOffset = 2 * kPipelineBarrierBytes, kPreloadOffset = kStageFreeOffset + kBarrierBytes;
+constexpr int kResidualOffset = kPreloadOffset + kBarrierBytes;
+constexpr int kRawBoxOffset = kResidualOffset + kGroups * ResidualStage::kBarriers * kBarrierBytes;
+
 // The values of wgmma's N that a kernel has. The planner lists the same ones.
 template <int... kColumns>
 struct Widths {
@@ -49,6 +55,10 @@ using WidthsOf =
                        std::conditional_t<kInputWarps == kManyInputWarps, Widths<64, 104, 112, 128, 160, 192, 200>,
                                           Widths<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>>>;
 
+// TMA needs only one of the three input warps, and the others then bring the residual.
+template <Math kMath, int kInputWarps>
+constexpr bool kMayStageResidual = sizeof(Element<kMath>) == 2 && kInputWarps == kFewInputWarps;
+
 // One of the two warpgroups that multiply and store.
 template <Math kMath, int kInputWarps, typename List>
 struct Group {
@@ -62,24 +72,28 @@ struct Group {
 
   __device__ __forceinline__ bool ping_pong() const { return plan.schedule == Schedule::kPingPong; }
 
+  __device__ __forceinline__ bool stages_residual() const {
+    return kMayStageResidual<kMath, kInputWarps> && plan.stages_residual;
+  }
+  __device__ __forceinline__ ResidualStage residual() const {
+    return {stage_free - kStageFreeOffset + kResidualOffset, group};
+  }
+
   __device__ __forceinline__ void run() const {
-    const int first = ping_pong() ? group : 0, step = ping_pong() ? kGroups : 1;
+    const int first = s.first_job(group);
     if (first >= s.jobs) return;
-    Job part = part_of(first);
+    Job part = s.part(first, group);
     uint32_t rounds = first > 0 ? s.rounds(0) : 0;  // of the block's earlier jobs
     await_previous_kernel();
-    for (int job = first; job < s.jobs; job += step, part = part_of(job)) {
+    if (s.a.skew > 0 && group == 1 && !ping_pong()) {
+      inputs.await_filled();
+      for (const uint32_t began = clock(); uint32_t(clock()) - began < s.a.skew;);
+    }
+    for (int job = first; job < s.jobs; job += s.job_step(), part = s.part(job, group)) {
       run_job(job, part, rounds);
       rounds += s.rounds(job) + (ping_pong() ? s.rounds(job + 1) : 0);
     }
     await_stores_read();
-  }
-
-  __device__ __forceinline__ Job part_of(int job) const {
-    Job part = s.job(job);
-    if (group == 1) part.origin = part.origin + plan.second_part;
-    if (group == 1 && plan.schedule == Schedule::kCooperativeChannels) part.channel += kGroupChannels;
-    return part;
   }
 
   __device__ __forceinline__ Turn multiply_turn(int job) const {
@@ -107,7 +121,7 @@ struct Group {
       });
       fill_stage(widest, plan.columns, channels, job, part);
     }
-    if (plan.copies()) fence_async_proxy();
+    if (plan.copies() || stages_residual()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
     store(job, part);
   }
@@ -115,7 +129,8 @@ struct Group {
   template <int kCount>
   __device__ __forceinline__ void fill_stage(float (&sums)[kCount], int columns, const ChannelTerms<T>& channels,
                                              int job, const Job& part) const {
-    channels.template apply<List>(s.a, part.channel, sums, columns);
+    if (stages_residual()) residual().await_filled(ping_pong() ? job / kGroups : job);
+    channels.template apply<List>(s.a, part.channel, sums, columns, stages_residual(), buffer);
     await_stage(job);
     if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, plan.part.x, buffer);
     if (floats()) return stage<float>(sums, columns, plan.copies(), buffer);
@@ -124,7 +139,7 @@ struct Group {
 
   __device__ __forceinline__ void store(int job, const Job& part) const {
     if (plan.copies()) {
-      if (threadIdx.x % kWarpgroup < kWarp) copy_stage<T>(s, part, buffer);
+      if (threadIdx.x % kWarpgroup < kWarp && !stages_residual()) copy_stage<T>(s, part, buffer);
       if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.store == Store::kGeneral) {
       GeneralStore<T, List>(s.anew(), part, buffer).run();
@@ -138,6 +153,7 @@ struct Group {
     __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
     if (plan.stages.slots == 1) mbarrier_arrive(stage_free);
+    if (stages_residual()) residual().release();
   }
 
   // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the pipelines.
@@ -181,24 +197,33 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   const int warp = warp_index(), readers = (plan.schedule == Schedule::kPingPong ? 1 : kGroups) * kGroupWarps;
   if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
   if (warp == 1) weights.initialize(1, readers);
-  const uint32_t stage_free = barriers + 2 * kPipelineBarrierBytes, raw_box_barriers = stage_free + kBarrierBytes;
+  const uint32_t stage_free = barriers + kStageFreeOffset, raw_box_barriers = barriers + kRawBoxOffset;
   if (warp == 2 && lane_index() < plan.raw_boxes.slots)
     mbarrier_init(raw_box_barriers + lane_index() * kBarrierBytes, 1);
   if (warp == 3 && lane_index() == 0) mbarrier_init(stage_free, kWarpgroup);
+  if (warp == 4 && lane_index() == 0) mbarrier_init(barriers + kPreloadOffset, 1);
+  if (warp == 5 && lane_index() < kGroups) ResidualStage(barriers + kResidualOffset, lane_index()).initialize();
   const TileScheduler s(a);
   fence_async_proxy();
   __syncthreads();
 
+  if (warp >= kWeightWarp - 2 && warp < kWeightWarp) a.preload.run(barriers + kPreloadOffset, warp % 2 == 0);
+
+  const auto stage_of = [&](int group) {
+    return shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
+  };
   constexpr bool kMovesRegisters = kInputWarps == kManyInputWarps || !std::is_same_v<List, Floors>;
   if (warp < kWeightWarp) {
     if constexpr (kMovesRegisters) grow_registers<group_registers(kInputWarps)>();
     const int group = warp / kGroupWarps;
-    const uint32_t buffer = shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
-    Group<kMath, kInputWarps, List>{s, plan, inputs, weights, buffer, stage_free, group}.run();
+    Group<kMath, kInputWarps, List>{s, plan, inputs, weights, stage_of(group), stage_free, group}.run();
   } else {
     if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps)>();
     if (warp == kWeightWarp) {
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
+    } else if (kMayStageResidual<kMath, kInputWarps> && plan.stages_residual && warp > kFirstInputWarp) {
+      const int group = warp - kFirstInputWarp - 1;
+      ResidualStage(barriers + kResidualOffset, group).serve<Element<kMath>>(s, group, stage_of(group));
     } else if (plan.loader == Loader::kTma) {
       if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
     } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {

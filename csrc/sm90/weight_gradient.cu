@@ -38,7 +38,10 @@ void describe_jobs(WeightGradientArguments& a, const Problem& p, const Call& cal
   a.float_result = plan.through_workspace || p.extras.wide;
   a.stride_tap = plan.through_workspace ? a.inputs : weight.stride.x;
   a.stride_output = plan.through_workspace ? weight.size.x * a.inputs : weight.stride.n;
-  a.stride_split = a.outputs * a.stride_output;
+  a.stride_split = a.outputs * a.stride_output + (call.bias ? a.outputs : 0);
+  a.bias_result = call.bias;
+  if (call.bias && plan.through_workspace) a.bias_result = static_cast<float*>(a.result) + a.outputs * a.stride_output;
+  a.float_bias = plan.through_workspace || p.extras.float_channels;
 }
 
 }  // namespace

@@ -36,6 +36,8 @@ struct WeightGradientArguments {
   void* result;                    // the weights, or the workspace
   bool float_result;
   int64_t stride_split, stride_output, stride_tap;
+  void* bias_result;  // the bias, or its place after the weights in the first split's sums; may be null
+  bool float_bias;
 };
 
 struct Share {

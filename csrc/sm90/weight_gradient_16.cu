@@ -1,4 +1,6 @@
 // The weight gradient in 16 bits. Output channels are M and the units are N. wgmma reads both as TMA has brought them.
+// The bias is a weight whose input is always one, so its gradient takes one more wgmma, of the narrowest kind.
+#include "common/epilogue.h"
 #include "sm90/weight_gradient.cuh"
 #include "wgmma.cuh"
 
@@ -9,9 +11,17 @@ constexpr int kRunPixels = kBoxSide<Math::kFloat16>;
 constexpr int kPairPixels = 2 * kStepRows;        // wgmmas go in pairs
 constexpr int kWidestUnits = 4, kMostGroups = 3;  // registers allow two warpgroups of the widest
 
-template <Math kMath, int kCount>
+constexpr int kBiasSums = 4;                        // of a thread, in a wgmma of eight columns
+constexpr int kOnesOffset = kPipelineBarrierBytes;  // from the barriers
+
+// Without a swizzle and with strides of 0, a descriptor reads the same 128 bytes for all of an operand.
+__device__ __forceinline__ uint64_t repeating_descriptor(uint32_t address) {
+  return (address & Matrix::kAddressMask) >> 4;
+}
+
+template <Math kMath, bool kWithBias, int kCount>
 __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
-                                           int group, float (&sums)[kCount]) {
+                                           int group, uint64_t ones, float (&sums)[kCount], float (&bias)[kBiasSums]) {
   using Type = std::conditional_t<kMath == Math::kFloat16, AsFloat16BothAcross, AsBfloat16BothAcross>;
   const WeightGradientPlan& plan = a.plan;
   const uint32_t octet = (plan.tile_rows ? kTileWidth + kHalo : 8) * kRowBytes;
@@ -31,6 +41,10 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
       wgmma_fence();
       wgmma(Type{}, sums, gradient.descriptor(0), input.descriptor(0), true);
       wgmma(Type{}, sums, gradient.descriptor(kStepRows * kRowBytes), input.descriptor(2 * octet), true);
+      if constexpr (kWithBias) {
+        wgmma(Type{}, bias, gradient.descriptor(0), ones, true);
+        wgmma(Type{}, bias, gradient.descriptor(kStepRows * kRowBytes), ones, true);
+      }
       wgmma_commit();
       gradient.address += kPairPixels * kRowBytes, input.address += kPairPixels / 8 * octet;
       wgmma_wait<1>();
@@ -40,6 +54,7 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
     held = pipeline.empty();
   }
   wgmma_await_all(sums);
+  if constexpr (kWithBias) wgmma_await_all(bias);
 }
 
 // Stores one unit of one output channel, of which this lane has two values in every eight.
@@ -66,14 +81,30 @@ __device__ __forceinline__ void store_unit(const WeightGradientArguments& a, con
   }
 }
 
+// All eight columns hold the same sums.
+template <typename T>
+__device__ __forceinline__ void store_bias(const WeightGradientArguments& a, const Share& share,
+                                           const float (&bias)[kBiasSums], int first_output) {
+  VK_EACH(i, 2) {
+    const int output = first_output + i * 8;
+    if (lane_index() % 4 == 0 && output < a.outputs)
+      Epilogue<T>::store(a.bias_result, share.split * a.stride_split + output, a.float_bias, bias[2 * i]);
+  }
+}
+
 template <Math kMath, int kUnits>
 __device__ __forceinline__ void multiply_and_store(const WeightGradientArguments& a, const Share& share,
-                                                   Pipeline pipeline, int warp) {
+                                                   Pipeline pipeline, int warp, uint64_t ones) {
   const int group = warp / kGroupWarps;
-  float sums[kUnits * kUnit / 2] = {};
-  await_previous_kernel();
-  accumulate<kMath>(a, share, pipeline, group, sums);
   const int first_output = share.output + (a.plan.share_outputs ? warp % 4 : warp) * 16 + lane_index() / 4;
+  float sums[kUnits * kUnit / 2] = {}, bias[kBiasSums] = {};
+  await_previous_kernel();
+  if (a.bias_result != nullptr && share.unit + a.plan.share_outputs * group == 0) {
+    accumulate<kMath, true>(a, share, pipeline, group, ones, sums, bias);
+    store_bias<Element<kMath>>(a, share, bias, first_output);
+  } else {
+    accumulate<kMath, false>(a, share, pipeline, group, ones, sums, bias);
+  }
 #pragma unroll
   for (int i = 0; i < 2 * kUnits; ++i) {
     const int unit = share.unit + a.plan.share_outputs * group * kUnits + i / 2, output = first_output + i % 2 * 8;
@@ -92,9 +123,11 @@ __global__ void __launch_bounds__(threads_for(kMostGroups - (kUnits == kWidestUn
   const Pipeline pipeline(a.plan.pipeline, shared, shared + a.plan.barrier_offset);
   const int warp = warp_index(), multiplying_warps = a.plan.groups * kGroupWarps;
   const Share share(a);
+  const uint32_t ones = shared + a.plan.barrier_offset + kOnesOffset;
+  if (warp == 0) store_shared(ones + lane_index() * sizeof(uint32_t), pack_pair<Element<kMath>>(1, 1), true);
   set_up(a, pipeline, warp);
   if (warp < multiplying_warps) {
-    multiply_and_store<kMath, kUnits>(a, share, pipeline, warp);
+    multiply_and_store<kMath, kUnits>(a, share, pipeline, warp, repeating_descriptor(ones));
   } else {
     copy_operands<kMath>(a, share, pipeline, warp - multiplying_warps);
   }

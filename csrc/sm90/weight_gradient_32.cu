@@ -190,22 +190,22 @@ __global__ void __launch_bounds__(threads_for(most_groups(kMath, kUnits, kOutput
 }
 
 template <Math kMath, int kUnits, int kOutputs>
-void launch_if_planned(const WeightGradientArguments& a, const Call& call) {
-  if (a.plan.math != kMath || a.plan.units != kUnits || a.plan.outputs != kOutputs) return;
+bool launch_if_planned(const WeightGradientArguments& a, const Call& call) {
+  if (a.plan.math != kMath || a.plan.units != kUnits || a.plan.outputs != kOutputs) return false;
   launch<weight_gradient_32<kMath, kUnits, kOutputs>, Start::kOverlapped>(
       {int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
+  return true;
 }
 
 }  // namespace
 
 void launch_32_bits(const WeightGradientArguments& a, const Call& call) {
-  launch_if_planned<Math::kTf32, kTileUnits, 64>(a, call);
-  launch_if_planned<Math::kTf32, 1, 64>(a, call);
-  launch_if_planned<Math::kTf32, 1, 128>(a, call);
-  launch_if_planned<Math::kTf32, 2, 128>(a, call);
-  launch_if_planned<Math::kTf32, 1, 256>(a, call);
-  launch_if_planned<Math::kSplit, 1, 64>(a, call);
-  launch_if_planned<Math::kSplit, 1, 128>(a, call);
+  const bool launched =
+      launch_if_planned<Math::kTf32, kTileUnits, 64>(a, call) || launch_if_planned<Math::kTf32, 1, 64>(a, call) ||
+      launch_if_planned<Math::kTf32, 1, 128>(a, call) || launch_if_planned<Math::kTf32, 2, 128>(a, call) ||
+      launch_if_planned<Math::kTf32, 1, 256>(a, call) || launch_if_planned<Math::kSplit, 1, 64>(a, call) ||
+      launch_if_planned<Math::kSplit, 1, 128>(a, call);
+  if (!launched) throw std::invalid_argument("no 32-bit weight gradient kernel was built for this plan");
 }
 
 }  // namespace vk::sm90

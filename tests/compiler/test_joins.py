@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import WIDTH, Written, accelerated, assert_same, check, images
+from torch.utils._pytree import tree_leaves
 
 from vggkernels.compiler import policy
 from vggkernels.ops.passes import JoinPass
@@ -97,6 +98,61 @@ def test_values_and_copies(device, monkeypatch, name, layout):
     assert copies(steps, counts[: len(expected)]) == expected
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_copies_in_training(device, monkeypatch, name):
+    """A buffer that the user can see, and so change, shares nothing that a backward pass reads."""
+    (body, expected), counts, write = CASES[name], [], JoinPass.write
+    expected = {"returned": [2], "split": [2, 3]}.get(name, expected)
+    monkeypatch.setattr(
+        JoinPass, "write", lambda step, parts, out: counts.append(len(parts)) or write(step, parts, out)
+    )
+    steps = check(written(body, device).requires_grad_(), images(2, WIDTH, 6, 4, device=device, grad=True))
+    assert copies(steps, counts[: len(expected)]) == expected
+
+
+def across_regions(m, x):
+    skip, other = m.a(x), m.b(x.flip(2))
+    return squeezed(m, torch.cat([skip, other], 1)), m.c(other)
+
+
+@pytest.mark.parametrize("body", [unet, across_regions, CASES["dense"][0]], ids=["unet", "across regions", "dense"])
+def test_a_gradient_penalty_through_shared_buffers(body):
+    model, x, gradients = written(body, "cpu").requires_grad_(), images(2, WIDTH, 6, 4, grad=True), []
+    for module in (accelerated(model), model):
+        with policy.taking_everything():
+            loss = sum(each.square().sum() for each in tree_leaves(module(x)))
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        gradients.append(torch.autograd.grad(slope.square().sum(), [module.a.weight, module.b.weight, module.wide]))
+    assert_same(*gradients)
+
+
+def test_a_shared_buffer_ties_no_graphs_together():
+    model, x = written(across_regions, "cpu").requires_grad_(), images(2, WIDTH, 6, 4)
+    fast = accelerated(model)
+    with policy.taking_everything():
+        _, second = fast(x)
+    second.sum().backward()
+    assert fast.b.weight.grad is not None
+    assert fast.a.weight.grad is None
+
+
+def test_a_norm_adds_a_skips_other_gradients(device):
+    """The skip's gradient has three shares: the concatenation's, the residual's and the norm's own."""
+
+    def body(m, x):
+        skip = m.a(x)
+        return squeezed(m, torch.cat([m.b(F.silu(F.group_norm(skip, 2))) + skip, skip], 1))
+
+    model, x = written(body, device).requires_grad_(), images(2, WIDTH, 6, 4, device=device)
+    fast = accelerated(model)
+    check(model, x, fast=fast)
+    with policy.taking_everything():
+        output = fast(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+        output.backward(torch.ones_like(output))
+    assert "aten::add" not in {event.name for event in trace.events()}
+
+
 def test_at_several_sizes(device):
     model = written(lambda m, x: dense(m, unet(m, x)), device)
     fast = accelerated(model)
@@ -146,10 +202,12 @@ STEPS = {
 }
 
 
+@pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize("seed", range(24))
-def test_random_graphs(device, seed):
+def test_random_graphs(device, seed, trains):
     rng = random.Random(seed)
-    kinds = rng.choices([*STEPS, *["conv", "cat"] * 3], k=14)
+    # PyTorch itself cannot go back through a tensor that was saved and then changed.
+    kinds = rng.choices([*(name for name in STEPS if not (trains and name.endswith("_"))), *["conv", "cat"] * 3], k=14)
     program = [(kind, rng.choice([at, at, rng.randint(0, at)]), rng.randint(0, at)) for at, kind in enumerate(kinds)]
     returned = [-1, *rng.sample(range(14), rng.randrange(3))]
 
@@ -162,7 +220,7 @@ def test_random_graphs(device, seed):
 
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
     x = images(2, WIDTH, 5, 4, device=device).to(memory_format=layout)
-    assert check(written(body, device).to(memory_format=layout), x)
+    assert check(written(body, device).to(memory_format=layout).requires_grad_(trains), x)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -43,6 +44,10 @@ def test_the_fuzzer_reaches_every_general_path():
     assert of("late activation", 1, 2) >= {(False, store) for store in Store}
     assert (False, Store.plain, True) in of("late activation", 1, 2, 4)
     assert of("packed", 2, 3, 5) >= {(1, Keep.before, False), (1, Keep.nothing, False)}
+    staged = product((Store.packed, Store.tma_rows), Schedule, (False, True))
+    assert of("staged residual", 1, 2, 3) == set(staged)
+    assert of("staged residual", 4) >= {("run",), ("tall",), ("wide",), ("flat",)}
+    assert (False,) in of("staged residual", 5)
     assert of("boxes", 2, 3) == {(strided, deep) for strided in (False, True) for deep in (False, True)}
     assert of("packed", 1, 4) >= {(mask, True) for mask in Mask} | {(mask, False) for mask in Mask}
     assert of("packed", 2, 3) >= {(2, keep) for keep in KEEPS}
@@ -54,6 +59,7 @@ def test_the_fuzzer_reaches_every_weight_gradient(precision):
     assert of("warpgroups", 1) == {(each,) for each in FOR_RUNS[Math[precision]] + [FOR_TILES] * tiles}
     assert (tiles, True) in of("depth", 1, 2)
     assert of("pixels", 1, 3) >= {(tiles, True), (False, True), (False, False)}
+    assert "16" not in precision or of("bias", 1, 3) == set(product((False, True), repeat=2))
     assert of("result", 1, 2) >= {(through, "16" in precision) for through in (False, True)}
 
 

@@ -1,5 +1,8 @@
 """A replayed region computes on each call's own tensors, whatever they were when it was recorded."""
 
+import re
+from collections import Counter, deque
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +10,7 @@ from models import Perceptual, Upscaler, accelerated, assert_same, conv, images,
 from torch import nn
 
 import vggkernels as vk
+from vggkernels import runtime
 from vggkernels.compiler import policy
 from vggkernels.ops import convolution
 from vggkernels.runtime import launch, replay, segment
@@ -97,3 +101,64 @@ def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatc
     monkeypatch.setattr(segment, "allocator", allocator)
     assert_same(fast(x), model(x))
     assert {1: [1] * 8, 6200: [1, 2, 1, 2, 1, 1]}.get(segment_bytes, [1, 2]) == [size // x.nbytes for size in sizes]
+
+
+@pytest.fixture
+def chain():
+    """Ten small layers, which replay as one CUDA graph once their addresses repeat."""
+    layers = (each for _ in range(10) for each in (conv(64, 64), nn.LeakyReLU()))
+    model = nn.Sequential(*layers).to("cuda", torch.half, memory_format=torch.channels_last).requires_grad_(False)
+    x = images(2, 64, 14, 14, device="cuda", dtype=torch.half).to(memory_format=torch.channels_last)
+    fast = accelerated(model)
+
+    def one_by_one():
+        with runtime.overlapped_launch(False):
+            return fast(x).cpu()
+
+    return fast, x, one_by_one
+
+
+def launch_calls(run):
+    with torch.profiler.profile() as trace:
+        run()
+    return Counter(name for event in trace.events() for name in re.findall("GraphLaunch|LaunchKernel", event.name))
+
+
+@pytest.mark.hopper
+def test_repeated_addresses_take_one_launch_and_new_values(chain):
+    fast, x, one_by_one = chain
+    for _ in range(6):
+        x.uniform_()
+        fast[4].weight.data.neg_()
+        assert torch.equal(fast(x).cpu(), one_by_one())
+    assert launch_calls(lambda: fast(x)) == {"GraphLaunch": 1}
+    assert launch_calls(one_by_one)["LaunchKernel"] >= 10
+
+
+@pytest.mark.hopper
+def test_a_graph_keeps_to_its_stream_and_stays_out_of_a_capture(chain):
+    fast, x, one_by_one = chain
+    side, captured = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        for _ in range(5):
+            torch.cuda._sleep(2_000_000)
+            x.uniform_()
+            assert torch.equal(fast(x).cpu(), one_by_one())
+    with torch.cuda.graph(captured):
+        for _ in range(4):
+            fast(x)
+        result = fast(x)
+    x.uniform_()
+    captured.replay()
+    assert torch.equal(result.cpu(), one_by_one())
+
+
+@pytest.mark.hopper
+def test_results_that_are_kept_stay_as_they_were(chain):
+    fast, x, one_by_one = chain
+    kept = deque(maxlen=3)
+    for _ in range(30):
+        x.uniform_()
+        kept.append((fast(x), one_by_one()))
+        assert all(torch.equal(got.cpu(), want) for got, want in kept)

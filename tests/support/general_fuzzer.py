@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from oracle import PRECISIONS
-from raw_calls import KEEPS, LAYOUTS, Epilogue, Layer
+from raw_calls import KEEPS, LAYOUTS, Epilogue, Layer, with_bias_gradient
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form, Keep, Mask
@@ -58,6 +58,8 @@ def draw_call(rng, precision, form, device):
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
     call = layer.call(form, dtype, device, layouts, epilogue)
     call.problem = replace(call.problem, tf32=precision == "tf32")
+    if form is Form.weight_gradient and dtype.itemsize == 2 and epilogue.bias:
+        return with_bias_gradient(call, floats=epilogue.float_channels)
     return call
 
 
@@ -67,6 +69,7 @@ def variants(plan, problem):
             ("warpgroups", plan.warpgroups),
             ("result", plan.through_workspace, problem.extras.wide),
             ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
+            ("bias", problem.extras.float_channels, plan.warpgroups, plan.through_workspace),
             ("depth", plan.tile_rows > 0, problem.pixels.z > 1),
         }
     loading, extras, many_jobs = plan.loading, problem.extras, plan.jobs * plan.ranks > plan.blocks
@@ -79,6 +82,10 @@ def variants(plan, problem):
         ("activation", problem.activation),
         ("late activation", problem.activation.is_floor, plan.store, plan.float_stage, plan.ranks > 1),
     }
+    if plan.stages_residual:
+        found.add(
+            ("staged residual", plan.store, plan.schedule, many_jobs, plan.tiling.style, problem.activation.is_floor)
+        )
     if loading.loader is Loader.tma:
         found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.store))
     if plan.store is Store.packed:

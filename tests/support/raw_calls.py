@@ -86,6 +86,7 @@ class Call:
     factors: tuple = (1.0, 1.0, 0.0)  # alpha, beta, slope
     expected: list = field(default_factory=list)  # (tensor, its values)
     weight_offset: int = 0  # in bytes, to a flipped filter's first tap
+    second: torch.Tensor | None = None
 
     @property
     def device(self):
@@ -96,7 +97,7 @@ class Call:
         launch = getattr(runtime._C, plan.kernel)(plan, self.problem, runtime._C.HOST if on_host else self.device.index)
         workspace = torch.full((plan.workspace_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
         input, weight, bias, output = map(address, self.operands)
-        extras = (*map(address, self.extras), *self.factors)
+        extras = (*map(address, self.extras), address(self.second), *self.factors)
 
         def run():
             stream = 0 if on_host else torch.cuda.current_stream().cuda_stream
@@ -279,4 +280,13 @@ def with_channel_sums(call, output=True):
     call.expected.append((call.operands[2], values.to(tensor.dtype).double().sum((0, 2, 3, 4))))
     if not output:
         call.operands[3], call.expected = None, call.expected[1:]
+    return call
+
+
+def with_bias_gradient(call, floats):
+    """The same weight gradient, with a place for the sums of the output's gradient."""
+    gradient = call.operands[3]
+    call.problem = replace(call.problem, extras=call.problem.extras._replace(float_channels=floats))
+    call.operands[2] = gradient.new_empty(gradient.shape[1], dtype=torch.float32 if floats else gradient.dtype)
+    call.expected.append((call.operands[2], gradient.cpu().double().sum((0, 2, 3, 4))))
     return call

@@ -57,7 +57,7 @@ class _Differentiated(torch.autograd.Function):
         if torch.is_grad_enabled() or _torch.transformed() or _needs_pytorch(gradients):
             for slot, held in ctx.apart.items():
                 tensors[slot] = _unless_changed(held)
-            return None, *_differentiable_gradients(region, tensors[: len(wanted)], wanted, gradients)
+            return None, *_differentiable_gradients(region.unshared, tensors[: len(wanted)], wanted, gradients)
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, so that each step frees its own
         tensors[: len(wanted)] = gradients
         # A hook may hand a saved tensor back with other strides.

@@ -15,7 +15,7 @@ from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.folding import has_bias, has_scale
 from vggkernels.compiler.layer_patterns import LAYERS
-from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.layer_step import EARLIER_FRAMES, LayerStep
 from vggkernels.compiler.matches import Match
 from vggkernels.ops.activations import MASKED
 from vggkernels.ops.norm_pass import NormPass
@@ -25,7 +25,7 @@ from vggkernels.planner.describe import describe_forward, describe_input_gradien
 from vggkernels.planner.estimate import operand_bytes
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import round_up
-from vggkernels.planner.problem import VECTOR_BYTES, Dtype, Form, Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Dtype, Form, Layout, Problem
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.norm import OverGroups
 from vggkernels.planner.simt.resample import Method
@@ -90,7 +90,24 @@ def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine)
     if match.trains or fused.filter.volume > 1 or not fused.output.has_vectors(fused.dtype):
         return False
     alone = replace(fused, extras=fused.extras._replace(residual=None))
+    if getattr(solution(fused, machine)[0], "stages_residual", False):
+        return False
     return _ours(alone, machine) + _streaming(3 * result.bytes, machine) < SHORT_SUM * _ours(fused, machine)
+
+
+def joins_faster_apart(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> bool:
+    """Whether a layer is faster behind a copy of its cached frames, where every kernel can take it."""
+    assert isinstance(match.step, LayerStep)
+    fused = next(_problems(match, match.step, changed, channels_last))
+    earlier, size = facts(match.reads[EARLIER_FRAMES]), fused.input.size
+    whole, frames = dense(size._replace(z=size.z + earlier.shape[2]), 3, True), earlier.shape[2]
+    apart = replace(
+        fused,
+        input=Layout.of(whole.shape, whole.strides),
+        padding=fused.padding._replace(z=fused.padding.z - frames),
+        extras=fused.extras._replace(second=None),
+    )
+    return _ours(apart, machine) + _streaming(2 * earlier.bytes, machine) < _ours(fused, machine)
 
 
 def race_of_pass(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
@@ -182,6 +199,8 @@ def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels
     present = match.reads[2] or has_bias(match.terms), has_scale(match.terms), match.reads[5]
     bias, scale, slopes = (vector if each else None for each in present)
     extra = ExtraOperands(scale, match.reads[4] and operand(match.reads[4]), slopes)
+    for earlier in match.reads[EARLIER_FRAMES:]:
+        input, extra = dense(x.shape, 3, True), extra._replace(second=dense(facts(earlier).shape, 3, True))
     yield describe_forward(Operands(dtype, input, filters, bias), extra, True, layer, epilogue, step.alpha != 1).problem
     gradient, nothing = dense(result.shape, layer.rank, True), ExtraOperands()
     if result.requires_grad and x.requires_grad:

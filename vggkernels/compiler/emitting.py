@@ -66,11 +66,8 @@ class _Emitter:
     def results(self, fleeting: set[Node], folded: Mapping[Match, Folded], wanted: set[Any]) -> dict[Node, Node]:
         """What stands in for each result that is read outside the region. `fleeting` inputs are copied."""
         self.steady.update(node for match in self.matches for node in folded.get(match, ()) if node)
-        reads = [
-            self._operands(match, folded.get(match)) + [match.neighbour] * bool(match.neighbour)
-            for match in self.matches
-        ]
         made = {node for match in self.matches for node in match.results}
+        reads = [self._operands(match, folded.get(match)) + self._neighbour(match, made) for match in self.matches]
         inputs = list(dict.fromkeys(node for each in reads for node in each if node and node not in made))
         slots: dict[Any, int] = {None: ABSENT} | {node: slot for slot, node in enumerate(inputs)}
         steps: list[Wired] = []
@@ -109,6 +106,13 @@ class _Emitter:
             results[match.writes[0]] = self.graph.call_function(self.wrap(pooled_from), operands_of_pool)
         return results
 
+    def _neighbour(self, match: Match, made: set[Node]) -> list[Node]:
+        """It only shows where the buffer lies, so it must not tie this region to another in autograd's graph."""
+        node = match.neighbour
+        if node and node not in made and facts(node).requires_grad:
+            return [self.graph.call_method("detach", (node,))]
+        return [node] if node else []
+
     def _step(self, match: Match) -> Step:
         if not isinstance(match.step, LayerStep) or match.reads[1] not in self.masters:
             return match.step
@@ -125,14 +129,14 @@ class _Emitter:
         if not isinstance(match.step, LayerStep):
             first, second, weights = match.reads
             return [first, second, self._cast(weights, real_of(facts(first).dtype))]
-        x, weight, bias, _, residual, slopes = match.reads
+        x, weight, bias, _, residual, slopes, *earlier_frames = match.reads
         dtype = facts(match.nodes[0]).dtype
         if weight not in self.masters:
             weight = self._spread(weight, dtype) if match.step.upsamples else self._cast(weight, dtype)
         narrow = not folded and all(facts(each).dtype == dtype for each in (bias, slopes) if each)
         vectors = dtype if narrow else real_of(dtype)
         scale, bias = folded or (None, self._cast(bias, vectors))
-        return [self._cast(x, dtype), weight, bias, scale, residual, self._cast(slopes, vectors)]
+        return [self._cast(x, dtype), weight, bias, scale, residual, self._cast(slopes, vectors), *earlier_frames]
 
     def _spread(self, weight: Node, dtype: torch.dtype) -> Node:
         return self.graph.call_method("to", (self.graph.call_function(upsampling.spread, (weight,)), dtype))

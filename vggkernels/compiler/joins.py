@@ -68,6 +68,7 @@ class _Buffer:
     order: Shape
     axis: int
     length: int
+    hidden: bool  # from the user, who therefore cannot change what a backward pass has saved in it
 
 
 class _Spot(NamedTuple):
@@ -99,7 +100,8 @@ def share_buffers(regions: Sequence[Sequence[Match]], effects: Effects) -> None:
 class _Sharing:
     def __init__(self, matches: Sequence[Match], effects: Effects) -> None:
         self._effects, self._makers = effects, {match.writes[0]: match for match in matches}
-        self._readers = {node for match in matches if not match.trains for node in match.nodes}
+        self._fused = {node for match in matches for node in match.nodes}
+        self._saving_nothing = {node for match in matches if not match.trains for node in match.nodes}
         self._spots: dict[Node, list[_Spot]] = defaultdict(list)  # to which a tensor is written or copied
         self.homes: dict[Match, _Spot] = {}
 
@@ -108,7 +110,8 @@ class _Sharing:
             return
         assert join.home
         if join not in self.homes:
-            own = _Spot(_Buffer(join.home.order, axis, facts(join.writes[0]).shape[axis]), 0)
+            result = join.writes[0]
+            own = _Spot(_Buffer(join.home.order, axis, facts(result).shape[axis], self._hidden(result, self._fused)), 0)
             self.homes[join] = next((spot for spot in self._spots[join.reads[0]] if self._lies_at(join, spot)), own)
         for part, spot in zip(join.reads, self.spots_of_parts(join, self.homes[join]), strict=True):
             self._spots[part].append(spot)
@@ -121,7 +124,7 @@ class _Sharing:
 
     def _may_share(self, join: Match, axis: int) -> bool:
         tensors = (*join.reads, join.writes[0])
-        return not join.trains and all(
+        return (not join.trains or self._hidden(join.writes[0], self._fused)) and all(
             facts(each).fixed_sizes[axis] and self._effects.unwritten(each) for each in tensors
         )
 
@@ -133,7 +136,10 @@ class _Sharing:
         """Whether no one can tell where its result lies, and the kernels are as fast there."""
         (buffer, start), result, step = spot, facts(maker.writes[0]), maker.step
         dims = len(result.shape)
-        if maker.trains or not maker.writes_activations or not self._hidden(maker.writes[0]):
+        hidden = self._hidden(maker.writes[0], self._fused if buffer.hidden else self._saving_nothing)
+        if (maker.trains and not buffer.hidden) or not maker.writes_activations or not hidden:
+            return False
+        if isinstance(step, LayerStep) and step.lends_pool:
             return False
         if isinstance(step, JoinPass) and not (step.axis == buffer.axis and self._may_share(maker, step.axis)):
             return False
@@ -148,11 +154,11 @@ class _Sharing:
         aligned = not any(length * result.dtype.itemsize % VECTOR_BYTES for length in lengths)
         return buffer.order == order_of(dims, dims - 2, True) and buffer.axis <= 2 and aligned
 
-    def _hidden(self, node: Node) -> bool:
-        """Whether only our steps read it, or boxes of it, and none saves it for a backward pass."""
+    def _hidden(self, node: Node, readers: Collection[Node]) -> bool:
+        """Whether only these read it, or boxes of it."""
 
         def agrees(user: Node) -> bool:
             views = sliced_from(user) or operation(user) in SPLITS
-            return user in self._readers or asks_size(user) or bool(views and self._hidden(user))
+            return user in readers or asks_size(user) or bool(views and self._hidden(user, readers))
 
         return all(map(agrees, node.users)) and (not known(node) or self._effects.unwritten(node))

@@ -12,17 +12,19 @@ from vggkernels.compiler.calls import arguments, in_place, module_name, operatio
 from vggkernels.compiler.chains import Chain, activation_of, are_direct, differs_by_image
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known
-from vggkernels.compiler.joins import JOINS
+from vggkernels.compiler.joins import JOINS, match_join
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.matches import Match, Term
 from vggkernels.compiler.resample_patterns import resampling_of
 from vggkernels.ops.activations import ACTIVATIONS, MASKED
+from vggkernels.ops.passes import JoinPass
 from vggkernels.planner.arguments import Epilogue, Layer, Margin, steps_of
 from vggkernels.planner.simt.resample import Method, Resampling
 from vggkernels.runtime.operands import DTYPES
 from vggkernels.runtime.precision import allows_tf32
 
-PADDING = "zero padding"
+PADDING, CACHED_FRAMES, RESIDUAL = "zero padding", "cached frames", "residual"
+DEPTH = 2  # the dimension of a video's frames
 _FORWARD = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
 _TRANSPOSED = {"stride": 1, "padding": 0, "output_padding": 0, "groups": 1, "dilation": 1}
 # Each layer's arguments after the bias.
@@ -34,8 +36,8 @@ LAYERS: dict[str, dict[str, Any]] = {
 }
 
 
-def match_layer(node: Node, effects: Effects, taken: Collection[Node], adds: bool) -> Match | str:
-    """The match, or why there is none. `taken` are the nodes of other matches, and `adds` allows a residual."""
+def match_layer(node: Node, effects: Effects, taken: Collection[Node], declined: Collection[str]) -> Match | str:
+    """The match, or why there is none. `taken` are the nodes of other matches. It takes no part that is `declined`."""
     name = operation(node)
     given = arguments(node, "input", "weight", bias=None, **LAYERS[name])
     if not given or not known(node) or not all(map(known, node.all_input_nodes)):
@@ -53,7 +55,7 @@ def match_layer(node: Node, effects: Effects, taken: Collection[Node], adds: boo
     if not (result.is_dense(False) or result.is_dense(True)):
         return "PyTorch gives its output unusual strides"
     layer = Layer(rank, "transpose" in name, **given, tf32=allows_tf32(0 if "linear" in name else rank))
-    return _Growing(node, layer, x, weight, bias, effects, taken).match(adds)
+    return _Growing(node, layer, x, weight, bias, effects, taken).match(declined)
 
 
 class _Growing(Chain):
@@ -64,15 +66,18 @@ class _Growing(Chain):
         self.layer, self.x, self.weight, self.bias = layer, x, weight, bias
         self.slopes: Node | None = None
         self.kept: Node | None = None
+        self.earlier_frames: list[Node] = []
         self.epilogue, self.options = Epilogue(), dict[str, Any]()
         if bias:
             self.parts, self.terms = ("bias",), (Term("add", bias),)
 
-    def match(self, adds: bool) -> Match:
+    def match(self, declined: Collection[str]) -> Match:
         before = self._resampling()
+        if CACHED_FRAMES not in declined:
+            before += self._cached_frames(before[0] if before else self.value)
         while (user := sole_user(self.value)) and (self.batch_norm(user) or self.term(user)):
             pass
-        if user and adds:
+        if user and RESIDUAL not in declined:
             self.add_residual(user)
         any(self._activation(user) for user in list(self.value.users))
         any(self._pool(user) for user in list(self.value.users))
@@ -80,7 +85,15 @@ class _Growing(Chain):
         direct = are_direct(self.terms) and all(
             term.operand is self.bias or not known(term.operand) for term in self.terms
         )
-        reads = [self.x, self.weight, self.bias if direct else None, None, self.residual, self.slopes]
+        reads = [
+            self.x,
+            self.weight,
+            self.bias if direct else None,
+            None,
+            self.residual,
+            self.slopes,
+            *self.earlier_frames,
+        ]
         writes = [self.value, self.kept, None]
         return Match(step, [*self.nodes, *before], self.anchor, reads, writes, () if direct else self.terms)
 
@@ -115,6 +128,23 @@ class _Growing(Chain):
             return []
         self.x, self.operands, self.parts = source, (source, *self.operands), (part, *self.parts)
         return [inner]
+
+    def _cached_frames(self, reader: Node) -> list[Node]:
+        """A causal 3-D layer reads the two parts of a concatenation along the depth where they lie."""
+        node, joined, layer, effects = self.value, self.x, self.layer, self.effects
+        if layer.rank != 3 or layer.transposed or layer.groups != 1 or joined in self.taken:
+            return []
+        join = match_join(joined, effects, self.taken) if sole_user(joined) is reader else None
+        if not join or not isinstance(join.step, JoinPass) or (join.step.axis, len(join.reads)) != (DEPTH, 2):
+            return []
+        uncast = all(facts(each).dtype == facts(node).dtype and facts(each).sure_dtype for each in join.reads)
+        filled = all(facts(each).shape[DEPTH] for each in join.reads)
+        unchanged = effects.quiet(effects.position[joined], effects.position[node], [*join.reads, joined], [])
+        if not (uncast and filled and unchanged):
+            return []
+        *self.earlier_frames, self.x = join.reads
+        self.operands, self.parts = (*join.reads, *self.operands), (CACHED_FRAMES, *self.parts)
+        return [joined]
 
     def _padded(self, how: Resampling) -> Layer:
         own = steps_of(self.layer, facts(self.weight).shape)

@@ -15,14 +15,21 @@ from vggkernels.ops import convolution, pointwise
 from vggkernels.ops.activations import activated
 from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT, route_for
 from vggkernels.ops.layer import Note, Recipe
+from vggkernels.ops.passes import has_rows
 from vggkernels.ops.shares import Share
-from vggkernels.planner.arguments import DEFAULT_BETA, Epilogue, Layer, Margin, Shape, outputs_of
-from vggkernels.runtime.operands import read
+from vggkernels.planner.arguments import DEFAULT_BETA, Epilogue, Layer, Margin, Shape, after_frames, outputs_of
+from vggkernels.planner.problem import VECTOR_BYTES, Layout
+from vggkernels.runtime.operands import DTYPES, read
+
+EARLIER_FRAMES = 6  # their place among the operands
 
 
 @dataclass(frozen=True)
 class LayerStep:
-    """Reads input, weight, bias, scale, residual and slopes. Writes the output, the kept tensor and the mask."""
+    """Reads input, weight, bias, scale, residual and slopes. Writes the output, the kept tensor and the mask.
+
+    A causal 3-D layer without gradients also reads the frames that come before its input.
+    """
 
     name: str
     parts: tuple[str, ...]  # what was fused, in words
@@ -41,16 +48,24 @@ class LayerStep:
 
     def write(self, operands: Sequence[Any], out: Tensor | None) -> Sequence[Any]:
         numbers = self.recipe.numbers
+        if earlier_frames := operands[EARLIER_FRAMES:]:
+            operands = (_as_vectors(operands[0]), *operands[1:EARLIER_FRAMES], _as_vectors(earlier_frames[0]))
         return convolution.forward(self.layer, self.epilogue, operands, numbers, DIRECT, out, self.leaves_moments)
 
     def shape(self, operands: Sequence[Any]) -> Shape:
-        return outputs_of(*read(operands), operands[0].is_cuda, self.layer, self.epilogue).output.shape
+        own, extra = read(operands[:EARLIER_FRAMES])
+        layer = self.layer
+        if earlier_frames := operands[EARLIER_FRAMES:]:
+            layer = after_frames(layer, own, read(earlier_frames)[0].input)
+        return outputs_of(own, extra, operands[0].is_cuda, layer, self.epilogue).output.shape
 
     def differentiable(self, needs: Sequence[bool]) -> Sequence[bool]:
         return any(needs) and not self.lends_pool, any(needs), False
 
-    def record(self, operands: Sequence[Any], needs: Sequence[bool], out: None) -> tuple[Sequence[Any], Any, Any]:
-        return self.recipe.record(operands, needs, DIRECT, self.leaves_moments)
+    def record(
+        self, operands: Sequence[Any], needs: Sequence[bool], out: Tensor | None
+    ) -> tuple[Sequence[Any], Any, Any]:
+        return self.recipe.record(operands, needs, DIRECT, out, self.leaves_moments)
 
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: Note, needs: Sequence[bool]
@@ -79,6 +94,13 @@ class LayerStep:
     @functools.cached_property
     def recipe(self) -> Recipe:
         return Recipe.of(self.layer, self.epilogue, (self.alpha, DEFAULT_BETA, self.slope), self.activates_in_place)
+
+
+def _as_vectors(frames: Tensor) -> Tensor:
+    """As TMA reads them. Frames that the model has cached outside the graph have the layout that PyTorch gives them."""
+    layout = Layout.of(frames.shape, frames.stride(), not frames.data_ptr() % VECTOR_BYTES)
+    readable = layout.has_vectors(DTYPES[frames.dtype]) and has_rows(frames, "")
+    return frames if readable else pointwise.relaid(frames, True)[0]
 
 
 def _layer_in_pytorch(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:

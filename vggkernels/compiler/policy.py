@@ -15,6 +15,7 @@ from vggkernels import runtime
 from vggkernels.compiler import costs
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts
+from vggkernels.compiler.layer_patterns import CACHED_FRAMES, RESIDUAL
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
@@ -60,19 +61,25 @@ def unfit(device: torch.device) -> str | None:
     return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
 
 
-def better_without_residual(graph: Graph, matches: Sequence[Match], effects: Effects) -> set[Node]:
-    """The layers whose store would add a residual more slowly than a pass of its own does."""
+def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Node, set[str]]:
+    """Of each layer, the parts that are better left to a pass of their own."""
     changed, fused = changed_families(graph, matches, effects), {node for match in matches for node in match.nodes}
 
-    def slow(match: Match) -> bool:
-        result = facts(match.nodes[0])
-        if not writes_channels_last(match, changed, fused):
-            return math.prod(result.shape) >= LARGE_ELEMENTS
+    def declines(match: Match, part: str) -> bool:
+        result, channels_last = facts(match.nodes[0]), writes_channels_last(match, changed, fused)
         machine = None if _taking_everything else hopper(result.device)
-        return bool(machine and costs.adds_faster_apart(match, changed, machine))
+        if part == CACHED_FRAMES:  # they have no gradient rule
+            return match.trains or bool(machine and costs.joins_faster_apart(match, changed, channels_last, machine))
+        if result.has_layout and not channels_last:
+            return math.prod(result.shape) >= LARGE_ELEMENTS
+        return bool(result.has_layout and machine and costs.adds_faster_apart(match, changed, machine))
 
-    adding = (match for match in matches if isinstance(match.step, LayerStep) and "residual" in match.step.parts)
-    return {match.nodes[0] for match in adding if facts(match.nodes[0]).has_layout and slow(match)}
+    declined: dict[Node, set[str]] = {}
+    for match in (match for match in matches if isinstance(match.step, LayerStep)):
+        for part in {RESIDUAL, CACHED_FRAMES}.intersection(match.step.parts):
+            if declines(match, part):
+                declined.setdefault(match.nodes[0], set()).add(part)
+    return declined
 
 
 def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Match, str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -17,7 +17,7 @@ from vggkernels.compiler.homes import Home
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.ops.casting import cast_together
 from vggkernels.ops.distance import DistanceStep
-from vggkernels.ops.passes import Pass
+from vggkernels.ops.passes import JoinPass, Pass
 from vggkernels.ops.pointwise import channels_innermost, relaid
 from vggkernels.ops.shares import Share, total
 from vggkernels.planner.problem import Layout
@@ -37,6 +37,15 @@ class Wired(NamedTuple):
     writes: range
     home: Home | None
     trains: bool
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """The step's own slots, without that of a neighbour in a shared buffer."""
+        return self.reads[:-1] if self.home and self.home.neighbour is not None else self.reads
+
+    def unshared(self) -> Wired:
+        step = replace(self.step, in_place=frozenset()) if isinstance(self.step, JoinPass) else self.step
+        return self._replace(step=step, reads=self.operands, home=self.home and Home(self.home.order))
 
 
 class Needs(NamedTuple):
@@ -93,6 +102,11 @@ class Region:
             return differentiated(self, inputs)
         return self._infer(inputs, self.layouts(inputs))[0]
 
+    @functools.cached_property
+    def unshared(self) -> Region:
+        """The same steps, each with an output of its own, as PyTorch's operations would make them."""
+        return Region([wired.unshared() for wired in self.steps], self.outputs, self._varying, self._masters)
+
     def run(
         self,
         inputs: Sequence[Tensor],
@@ -118,13 +132,16 @@ class Region:
 
     def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
         slots: list[Any] = [*of_inputs, *self._blanks]
-        for wired, (step, fetch, results, _) in zip(self.steps, self._program, strict=True):
-            slots[results] = step.differentiable(fetch(slots)) if wired.trains else [False] * len(wired.writes)
-        steps = [fetch(slots) if any(slots[results]) else None for _, fetch, results, _ in self._program]
+        steps: list[Sequence[bool] | None] = []
+        for wired in self.steps:
+            operands = _fetched(wired.operands, slots)
+            results = wired.step.differentiable(operands) if wired.trains else [False] * len(wired.writes)
+            slots[wired.writes.start : wired.writes.stop] = results
+            steps.append(operands if any(results) else None)
         layers = (
             wired for wired, needs in zip(self.steps, steps, strict=True) if needs and isinstance(wired.step, LayerStep)
         )
-        held = {slot for wired in layers for place, slot in enumerate(wired.reads) if place != RESIDUAL}
+        held = {slot for wired in layers for place, slot in enumerate(wired.operands) if place != RESIDUAL}
         held = held.difference(*self._masters.values())
         return Needs(steps, [slots[slot] for slot in self.outputs], sorted(set(range(len(of_inputs))) - held))
 
@@ -193,6 +210,6 @@ def _step_back(
     arriving = [shares.pop(slot, ()) for slot in wired.writes]
     if needs and any(arriving):
         found = wired.step.backward([*arriving, shares[wired.reads[0]]], saved, note, needs)
-        for slot, need, share in zip(wired.reads, needs, found, strict=True):
+        for slot, need, share in zip(wired.operands, needs, found, strict=True):
             if need and share is not None:
                 shares[slot].append(share)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
@@ -99,9 +99,9 @@ def _decide(module: GraphModule, refusal: str | None, spared: Collection[str]) -
     effects = Effects(graph)
     _show("lowered", graph, ())
 
-    matches, reasons = _match(graph, effects)
-    if bare := policy.better_without_residual(graph, matches, effects):
-        matches, reasons = _match(graph, effects, bare)
+    matches, reasons = _match(graph, effects, {})
+    if declined := policy.declined_parts(graph, matches, effects):
+        matches, reasons = _match(graph, effects, declined)
     _show("matched", graph, matches)
     objections = policy.objections(graph, matches, effects)
     reasons |= {match.nodes[0]: why for match, why in objections.items() if operation(match.nodes[0]) in LAYERS}
@@ -131,8 +131,8 @@ def _other_work(graph: Graph, fused: Collection[Node]) -> dict[str, float]:
     return dict(+work)
 
 
-def _match(graph: Graph, effects: Effects, bare: Collection[Node] = ()) -> tuple[list[Match], dict[Node, str]]:
-    """The matches, and why each other layer has none. The `bare` layers take no residual."""
+def _match(graph: Graph, effects: Effects, declined: Mapping[Node, set[str]]) -> tuple[list[Match], dict[Node, str]]:
+    """The matches, and why each other layer has none. Some layers have `declined` parts."""
     matches: list[Match] = []
     taken: set[Node] = set()
     reasons: dict[Node, str] = {}
@@ -143,7 +143,7 @@ def _match(graph: Graph, effects: Effects, bare: Collection[Node] = ()) -> tuple
 
     # From the end, so that the later of two layers gets the addition that joins them.
     for node in reversed(_layers(graph)):
-        found = match_distance(node, effects, taken) or match_layer(node, effects, taken, node not in bare)
+        found = match_distance(node, effects, taken) or match_layer(node, effects, taken, declined.get(node, ()))
         if isinstance(found, str):
             reasons[node] = found
         else:

@@ -48,7 +48,7 @@ from vggkernels.planner.describe import (
 from vggkernels.planner.input_mask import masks_while_loading
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.relaying import copies_first
-from vggkernels.runtime.operands import read
+from vggkernels.runtime.operands import DTYPES, read
 from vggkernels.runtime.precision import allows_tf32
 
 INPUT, WEIGHT, OUTPUT = range(3)  # the roles of a product's three tensors
@@ -66,11 +66,12 @@ def forward(
     """The output, then the kept tensor and the mask, or None for each. A mask covers every unpooled pixel.
 
     `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
-    The direct route can write into `out`, and may return the output's moments in place of a mask.
+    The direct route can write into `out`, and may return the output's moments in place of a mask. There a seventh
+    tensor holds the frames that come before a 3-D layer's input.
     """
     if route is DIRECT:
         options = (layer, epilogue, numbers[0] != 1, moments)
-        output, kept, mask = runtime.run(describe_forward, options, (*tensors, None), numbers, out)
+        output, kept, mask = runtime.run(describe_forward, options, (*tensors[:6], None), numbers, out, *tensors[6:])
     else:
         unpooled = outputs_of(*read(tensors, real=False), tensors[0].is_cuda, layer, epilogue).unpooled
         # The layout is fixed now, as a compiler may change the strides that would imply it.
@@ -130,14 +131,28 @@ def weight_gradient(
         return _product(input, gradient, _Wanted(layer, WEIGHT, shape, channels_last))
     if route is DISPATCHED:
         return torch.ops.vggkernels._weight_gradient(input, gradient, text(layer), shape, channels_last)
+    return weight_and_bias_gradients(layer, input, gradient, shape, channels_last, wide, None)[0]
+
+
+def weight_and_bias_gradients(
+    layer: Layer,
+    input: Tensor,
+    gradient: Tensor,
+    shape: Shape,
+    channels_last: bool,
+    wide: bool,
+    sums: torch.dtype | None,
+) -> tuple[Any, Any]:
+    """On the direct route. The bias's has the dtype `sums`, and is None unless the same kernel can sum it."""
     fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
-    options, absent = (layer, shape, channels_last, wide), [None] * 5
+    of_bias = DTYPES[sums] if sums and not layer.transposed else None
+    options, absent = (layer, shape, channels_last, wide, of_bias), [None] * 5
     if not (channels_innermost(fine) and channels_innermost(coarse)) and not layer.plan and fine.is_cuda:
         copies = _copies_first(*read((fine, coarse, *absent)), runtime.machine_of(fine.device), *options)
         fine, coarse = (
             relaid(each, True)[0] if copy else each for each, copy in zip((fine, coarse), copies, strict=True)
         )
-    return runtime.run(describe_weight_gradient, options, (fine, coarse, *absent), DEFAULT_NUMBERS)[0]
+    return runtime.run(describe_weight_gradient, options, (fine, coarse, *absent), DEFAULT_NUMBERS)[:2]
 
 
 @lru_cache(maxsize=1024)

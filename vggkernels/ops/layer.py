@@ -57,12 +57,17 @@ class Recipe(NamedTuple):
         return cls(layer, Epilogue(activation, pool, keep, mask, wide, channels_last), numbers, saves_output)
 
     def record(
-        self, operands: Sequence[Any], needs: Sequence[bool], route: Route = DIRECT, moments: bool = False
+        self,
+        operands: Sequence[Any],
+        needs: Sequence[bool],
+        route: Route = DIRECT,
+        out: Tensor | None = None,
+        moments: bool = False,
     ) -> tuple[Any, Any, Note]:
         """The results, the tensors to save and a note. Of a frozen layer's activations, ReLU saves only a mask."""
         layer, epilogue, numbers, saves_output = self
         input, weight, bias, scale, _, slopes = operands
-        output, kept, mask = results = convolution.forward(layer, epilogue, operands, numbers, route, None, moments)
+        output, kept, mask = results = convolution.forward(layer, epilogue, operands, numbers, route, out, moments)
         saved = (
             input if needs[1] or needs[3] else None,
             weight if needs[0] or needs[3] else None,
@@ -102,6 +107,11 @@ class Recipe(NamedTuple):
             gradient, of_bias = pointwise.relaid(gradient, note.channels_last, note.bias_dtype if needs[2] else None)
         gradient = laid_out(gradient, note.channels_last if needs[1] else channels_innermost(gradient), route)
         of_input = of_weight = of_scale = None
+        unscaled = scale is None and alpha == 1 and gradient.dtype is note.dtype
+        if route is DIRECT and needs[1] and needs[2] and of_bias is None and unscaled:
+            of_weight, of_bias = convolution.weight_and_bias_gradients(
+                layer, input, gradient, *note.weight, note.wide_weight, note.bias_dtype
+            )
         if needs[2] and of_bias is None:
             assert note.bias_dtype
             of_bias = pointwise.channel_sums(gradient, note.bias_dtype, route)
@@ -113,7 +123,7 @@ class Recipe(NamedTuple):
             gradient = pointwise.through_scale(gradient, scale, alpha, note.dtype, route)
         if needs[0]:
             of_input = InputGradient(layer, gradient, weight, *note.input)
-        if needs[1]:
+        if needs[1] and of_weight is None:
             of_weight = convolution.weight_gradient(layer, input, gradient, *note.weight, route, note.wide_weight)
         return [of_input, of_weight, of_bias, of_scale, of_residual, of_slopes]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from vggkernels import runtime
 from vggkernels.ops import pointwise
 from vggkernels.ops.activations import MASKED, activated, per_channel
 from vggkernels.ops.dispatch import DIRECT
-from vggkernels.ops.passes import Pass, as_rows, new_rows, through_rows
+from vggkernels.ops.passes import Pass, as_rows, has_rows, new_rows, through_rows
 from vggkernels.ops.shares import Share, Summed, masked_total, total
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Shape, dense
 from vggkernels.planner.problem import VECTOR_BYTES
@@ -77,18 +77,19 @@ class NormPass(Pass):
     def backward(
         self, shares: Sequence[Sequence[Share]], saved: Sequence[Any], note: None, needs: Sequence[bool]
     ) -> Sequence[Share | None]:
-        """The last of `shares` are those that x has so far. It takes one out, if it can add that at no cost."""
+        """The last of `shares` are those that x has so far. It takes out those that it can add at no cost."""
         own, (statistics, mask) = Operands(*saved[:4]), saved[4:6]
         gradient = total(shares[0], True) if mask is None else masked_total((), shares[0], mask, True, None, DIRECT)[0]
         activation, sums = self.activation if mask is None else None, None
         if own.x is None:
             of_x: Any = pointwise.through_scale(gradient, None, self.numbers[0], gradient.dtype, DIRECT)
             if needs[1] or needs[3]:
-                sums = self._differentiate(own._replace(x=gradient), None, None, gradient, None, None)
+                sums = self._differentiate(own._replace(x=gradient), None, None, gradient, (), None)
         else:
-            addend, of_x = (_addend(shares[-1]), new_rows(own.x, tuple(own.x.shape))) if needs[0] else (None, None)
-            sums = self._differentiate(own, statistics, activation, gradient, addend, of_x)
-            if needs[0] and addend is None:
+            addends = _addends(shares[-1], self._axes, isinstance(self.norm, OverGroups)) if needs[0] else ()
+            of_x = new_rows(own.x, tuple(own.x.shape)) if needs[0] else None
+            sums = self._differentiate(own, statistics, activation, gradient, addends, of_x)
+            if needs[0] and not addends:
                 of_x = Summed(of_x, partial(_row, sums, OF_INPUT, of_x.shape[1:2]))
         blocks = zip((OF_INPUT, OF_SCALE, OF_BIAS), own[1:4], needs[1:4], strict=True)
         of_shift, of_scale, of_bias = (_as_vector(sums, block, each) if need else None for block, each, need in blocks)
@@ -97,14 +98,23 @@ class NormPass(Pass):
         return Operands(of_x, of_shift, of_scale, of_bias, gradient)[: len(needs)]
 
     def _differentiate(
-        self, own: Operands, statistics: Any, activation: str | None, gradient: Tensor, addend: Any, out: Any
+        self,
+        own: Operands,
+        statistics: Any,
+        activation: str | None,
+        gradient: Tensor,
+        addends: Sequence[Tensor],
+        out: Any,
     ) -> Any:
         """Returns the blocks of sums."""
         x, options = self._rows(own.x), (self.norm, activation)
         tensors = (own.bias, own.scale, self._rows(gradient), own.shift)
         if isinstance(self.norm, OverChannels):
             statistics = runtime.run(describe_pixel_terms, options, (x, None, *tensors, None), self.numbers)[1]
-        return runtime.run(describe_norm_gradient, options, (x, addend, *tensors, statistics), self.numbers, out)[1]
+        first, further = (*addends, None, None)[:2]
+        return runtime.run(
+            describe_norm_gradient, options, (x, further, *tensors, statistics), self.numbers, out, first
+        )[1]
 
     def reference(self, operands: Sequence[Any]) -> Sequence[Any]:
         """It leaves the running statistics alone."""
@@ -150,13 +160,23 @@ def _as_vector(sums: Any, block: int, vector: Tensor) -> Tensor:
     return _row(sums, block, vector.shape).to(vector.dtype)
 
 
-def _addend(shares: Any) -> Tensor | None:
-    for index, share in enumerate(shares):
-        in_layout = isinstance(share, Tensor) and share.stride() == dense(share.shape, share.dim() - 2, True).strides
-        if in_layout and not share.data_ptr() % VECTOR_BYTES:
-            taken: Tensor = shares.pop(index)
-            return taken
-    return None
+def _addends(shares: Any, axes: str, takes_two: bool) -> list[Tensor]:
+    """The first may be some channels of a wider tensor, as a concatenation's shares are. The other is dense."""
+
+    def take(accepts: Callable[[Tensor], bool]) -> list[Tensor]:
+        tensors = (share.gradient if isinstance(share, Summed) else share for share in shares)
+        for index, tensor in enumerate(tensors):
+            if isinstance(tensor, Tensor) and accepts(tensor):
+                del shares[index]
+                return [tensor]
+        return []
+
+    def is_dense(share: Tensor) -> bool:
+        in_layout = share.stride() == dense(share.shape, share.dim() - 2, True).strides
+        return in_layout and not share.data_ptr() % VECTOR_BYTES
+
+    further = take(is_dense) if takes_two else []
+    return take(lambda share: has_rows(share, axes)) + further
 
 
 def _normalised(x: Tensor, norm: Norm) -> Tensor:

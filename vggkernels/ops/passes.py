@@ -136,7 +136,7 @@ def new_rows(like: Tensor, shape: Shape) -> Tensor:
     return runtime.allocate(like, shape, dense(shape, len(shape) - 2, True).strides)
 
 
-def _has_rows(tensor: Tensor, axes: str) -> bool:
+def has_rows(tensor: Tensor, axes: str) -> bool:
     layout = Layout.of(tensor.shape, tensor.stride())
     broadcast = any(size > 1 and not step for size, step in zip(layout.size, layout.stride, strict=True))
     return (layout.stride.c == 1 or layout.size.c == 1) and layout.folds(axes) and not broadcast
@@ -144,13 +144,13 @@ def _has_rows(tensor: Tensor, axes: str) -> bool:
 
 def as_rows(tensor: Tensor, axes: str = "zyx") -> Tensor:
     """With adjacent channels, and equal steps along these axes together."""
-    return tensor if _has_rows(tensor, axes) else pointwise.relaid(tensor, True)[0]
+    return tensor if has_rows(tensor, axes) else pointwise.relaid(tensor, True)[0]
 
 
 @contextmanager
 def through_rows(out: Tensor, axes: str = "zyx") -> Iterator[Tensor]:
     """The kernels write channels_last, and any other layout takes a copy."""
-    rows = out if _has_rows(out, axes) else new_rows(out, tuple(out.shape))
+    rows = out if has_rows(out, axes) else new_rows(out, tuple(out.shape))
     yield rows
     if rows is not out:
         pointwise.copy(rows, out)

@@ -38,6 +38,7 @@ class ExtraOperands(NamedTuple):
     slopes: Operand | None = None
     mask: Operand | None = None
     out: Operand | None = None  # the caller's own tensor for the output
+    second: Operand | None = None  # as in `Extras`
 
 
 class Layer(NamedTuple):
@@ -103,6 +104,16 @@ def steps_of(layer: Layer, weight: Shape) -> Steps:
         raise ValueError(f"padding='same' needs stride 1, but stride is {stride}")
     growth = tuple(span - 1 if layer.padding == "same" else 0 for span in _spans(weight, dilation))
     return Steps(stride, tuple(total // 2 for total in growth), dilation, groups, growth)
+
+
+def after_frames(layer: Layer, operands: Operands, earlier: Operand) -> Layer:
+    """The 3-D layer with room in its padding for frames that come before its input."""
+    shape = operands.input.shape
+    if (*earlier.shape[:2], *earlier.shape[3:]) != (*shape[:2], *shape[3:]):
+        raise RuntimeError("Sizes of tensors must match except in dimension 2")
+    steps = steps_of(layer, operands.weight.shape)
+    sides = zip(steps.padding, steps.growth, (earlier.shape[2], 0, 0), strict=True)
+    return layer._replace(padding=tuple(Margin(before + more, growth - before) for before, growth, more in sides))
 
 
 def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, epilogue: Epilogue) -> Outputs:

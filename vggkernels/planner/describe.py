@@ -14,6 +14,7 @@ from vggkernels.planner.arguments import (
     Operand,
     Operands,
     Shape,
+    after_frames,
     batched,
     broadcast,
     dense,
@@ -55,6 +56,7 @@ def describe_forward(
 
     `moments` asks for those of the output in place of a mask, and moments.py decides whether they are written.
     """
+    layer = after_frames(layer, operands, extra.second) if extra.second else layer
     output, unpooled = outputs_of(operands, extra, on_gpu, layer, epilogue)
     rank, keep = layer.rank, Keep[epilogue.keep or "nothing"]
     if epilogue.mask and epilogue.pool and not epilogue.keep and any(side % 2 for side in unpooled.shape[-2:]):
@@ -83,6 +85,7 @@ def describe_forward(
             scale_stride=_step(extra.scale),
             slope_stride=_step(extra.slopes),
             moments=moments,
+            second=extra.second and layout(extra.second),
         ),
     )
     if _is_linear_in_effect(problem):
@@ -117,15 +120,24 @@ def describe_weight_gradient(
     weight_shape: Shape,
     channels_last: bool,
     wide: bool = False,
+    sums: Dtype | None = None,
 ) -> Description:
-    """`operands.input` is the fine activation, and `operands.weight` the coarse one. A `wide` result is float32."""
+    """`operands.input` is the fine activation, and `operands.weight` the coarse one. A `wide` result is float32.
+
+    `sums` asks for the totals of the coarse channels too, from a kernel that has them at no cost.
+    """
     weight = dense(tuple(weight_shape), layer.rank, channels_last)
     problem = _problem(operands._replace(weight=weight), _layout(operands.weight, layer.rank), layer, False)
     return Description(
-        replace(problem, form=Form.weight_gradient, extras=Extras(wide=wide)),
+        replace(
+            problem,
+            form=Form.weight_gradient,
+            extras=Extras(wide=wide, float_channels=sums not in (None, operands.dtype)),
+        ),
         weight,
         plan=layer.plan,
         direction="weight_gradient",
+        channel_sums=sums is not None,
     )
 
 
@@ -185,7 +197,7 @@ def describe_linear(
 
 def sums_of(problem: Problem) -> Problem | None:
     """The problem that stores the sums unrounded, for a second pass to apply the epilogue."""
-    if problem.form is Form.weight_gradient:
+    if problem.form is Form.weight_gradient or problem.extras.second:
         return None
     size = (*problem.output.size[:2], *problem.pixels)
     sums = dense(size, len(problem.pixels), channels_last=problem.output.stride.c == 1)

@@ -93,6 +93,11 @@ class Plan:
         return 0
 
     @property
+    def sums_bias(self) -> bool:
+        """Whether a weight gradient's kernel can write the bias's gradient too."""
+        return False
+
+    @property
     def settings(self) -> Settings:
         return Settings()
 

@@ -158,6 +158,7 @@ class Extras(NamedTuple):
     scale_stride: int = 0
     slope_stride: int = 0
     moments: bool = False  # for a norm after the layer. Only the tiled kernel has this
+    second: Layout | None = None  # the frames before a layer's input, or an addend of a norm's gradient
 
 
 @dataclass(frozen=True)

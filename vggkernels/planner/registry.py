@@ -30,7 +30,7 @@ def families(problem: Problem, machine: Machine) -> list[Family]:
     """The kernels of a family compete by their modelled time. A later family runs only what no earlier one can."""
     if _beyond_all(problem):
         return []
-    if _only_tiled(problem):
+    if _only_tiled(problem) or problem.extras.second:
         return [(tiled.KERNEL,)] * machine.hopper
     if not machine.hopper:
         return [PORTABLE_KERNELS]

@@ -14,7 +14,7 @@ from vggkernels.runtime.launch import CACHED_CALLS, Prepared, Results, empty
 from vggkernels.runtime.operands import read
 from vggkernels.runtime.switches import plans_anew, settings, this_thread
 
-_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
+_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
 
 Describe = Callable[..., Description]
 
@@ -51,7 +51,7 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
     if prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     if len(prepared.launches) != 1:
-        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0, 0))[0]
+        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0, 0, 0))[0]
         return output
     output = empty(input, *prepared.allocations[0])
     prepared.launches[0][0].start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
@@ -59,10 +59,15 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
 
 
 def run(
-    describe: Describe, options: tuple[Any, ...], tensors: Sequence[Any], numbers: Numbers, out: Tensor | None = None
+    describe: Describe,
+    options: tuple[Any, ...],
+    tensors: Sequence[Any],
+    numbers: Numbers,
+    out: Tensor | None = None,
+    second: Tensor | None = None,
 ) -> Results:
-    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors` and `out` follow `NAMES`."""
-    tensors = (*tensors, out)
+    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors`, `out` and `second` follow `NAMES`."""
+    tensors = (*tensors, out, second)
     try:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         parts: list[Any] = [describe, options]

@@ -75,15 +75,17 @@ class Launch:
         )
 
 
-# Where a launch finds each operand: the call's eight tensors, its three results, the unfinished sums, or nowhere.
-X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, GIVEN_OUTPUT, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(13)
+# Where a launch finds each operand: the call's nine tensors, its three results, the unfinished sums, or nowhere.
+X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, GIVEN_OUTPUT, SECOND, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(
+    14
+)
 
 
 class Prepared(NamedTuple):
     """A checked and planned call.
 
     `allocations` has the arguments of `empty`, or None, for each place from OUTPUT to SUMS. Each launch comes
-    with the places of its input, weight, bias, output, scale, residual, slopes, kept tensor and mask.
+    with the places of its input, weight, bias and output, and then those of its extras.
     """
 
     allocations: Sequence[Any]
@@ -99,25 +101,27 @@ class Prepared(NamedTuple):
             (None if given_output else description.output, dtype),
             (description.kept, getattr(torch, description.kept_dtype or "", dtype)),
         ]
-        if description.channel_sums:
+        trains_weight = problem.form is Form.weight_gradient
+        sums = description.channel_sums and (not trains_weight or any(each.plan.sums_bias for each in launches))
+        if sums:
             results[1] = _flat(problem.output.size.c), torch.float32 if problem.extras.float_channels else dtype
         results.append((description.mask and dense(description.mask, 0, False), torch.uint8))
         results.append((_flat(launches[0].problem.output.elements) if len(launches) > 1 else None, torch.float32))
         allocations = [each and (index, *each[:2], dtype) for each, dtype in results]
 
         result = GIVEN_OUTPUT if given_output else OUTPUT
-        weight, output = (result, WEIGHT) if problem.form is Form.weight_gradient else (WEIGHT, result)
-        bias, kept = KEPT if description.channel_sums else BIAS, WEIGHT if problem.extras.keep is Keep.saved else KEPT
-        rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, MASK if description.mask else GIVEN_MASK)
-        places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 5), (SUMS, *rest)]
+        weight, output = (result, WEIGHT) if trains_weight else (WEIGHT, result)
+        bias, kept = KEPT if sums else BIAS, WEIGHT if problem.extras.keep is Keep.saved else KEPT
+        rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, MASK if description.mask else GIVEN_MASK, SECOND)
+        places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 6), (SUMS, *rest)]
         return cls(allocations, list(zip(launches, places, strict=False)))
 
     def run(self, numbers: Numbers, input: Tensor, addresses: Sequence[int]) -> Results:
         """`addresses` come in the order of `operands.NAMES`, aligned as they were when the call was planned."""
         made = [each and empty(input, *each) for each in self.allocations]
         at = [*addresses, *[0 if tensor is None else tensor.data_ptr() for tensor in made], 0]
-        for launch, (x, weight, bias, output, scale, residual, slopes, kept, mask) in self.launches:
-            extras = (at[scale], at[residual], at[slopes], at[kept], at[mask], *numbers_for(output, numbers))
+        for launch, (x, weight, bias, output, *further) in self.launches:
+            extras = (*map(at.__getitem__, further), *numbers_for(output, numbers))
             launch.start(input, at[x], at[weight], at[bias], at[output], extras)
         return made[0], made[1], made[2]
 

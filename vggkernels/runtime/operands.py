@@ -12,7 +12,7 @@ from vggkernels.planner.arguments import ExtraOperands, Operand, Operands
 from vggkernels.planner.problem import VECTOR_BYTES, Dtype
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in Dtype}
-NAMES = ("input", "weight", "bias", "scale", "residual", "slope", "mask", "out")
+NAMES = ("input", "weight", "bias", "scale", "residual", "slope", "mask", "out", "second")
 
 
 def operands(input: Any, weight: Any, bias: Any) -> Operands:

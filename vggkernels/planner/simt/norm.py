@@ -170,6 +170,7 @@ def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: s
         float_channels=any(vector and vector.wide for vector in (operands.bias, extra.scale)),
         residual=extra.residual and rows(extra.residual),
         scale_stride=scale.stride.c,
+        second=extra.second and rows(extra.second),
     )
     return Problem(
         operands.dtype,

@@ -21,7 +21,7 @@ class RowGrid(NamedTuple):
 
 
 def has_vectors(problem: Problem) -> bool:
-    tensors = (problem.input, problem.output, problem.extras.residual)
+    tensors = (problem.input, problem.output, problem.extras.residual, problem.extras.second)
     return all(each.has_vectors(problem.dtype) for each in tensors if each)
 
 

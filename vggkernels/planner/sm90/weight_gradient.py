@@ -99,6 +99,11 @@ class WeightGradientPlan(Plan):
         return Warpgroups(self.groups, self.units, self.share_outputs, self.outputs)
 
     @property
+    def sums_bias(self) -> bool:
+        """In TF32 the gradient arrives rounded, and PyTorch sums a bias's from the exact values."""
+        return self.math in (Math.fp16, Math.bf16)
+
+    @property
     def through_workspace(self) -> bool:
         return self.workspace_bytes > 0
 
@@ -236,7 +241,7 @@ def _plans(problem: Problem, machine: Machine, warpgroups: Warpgroups, tile_rows
     least = ceil_div(_steps(problem, tile_rows) * _products(math), MAX_STEPS)
     for splits in _split_counts(jobs, loads, least, machine):
         slots = min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
-        workspace = 0 if in_place and splits == 1 else splits * weight.elements * 4
+        workspace = 0 if in_place and splits == 1 else splits * (weight.elements + size.c) * 4  # with the bias
         if workspace <= WORKSPACE_SLACK + 2 * sum(operand_bytes(problem)) and jobs * splits <= MAX_COUNT:
             pipeline = Pipeline(0, slot_bytes, slots)
             yield WeightGradientPlan(

@@ -154,6 +154,10 @@ def loadings(problem: Problem) -> Iterator[Loading]:
     if problem.input_mask:
         yield from _masked_loadings(problem, problem.input_mask)
         return
+    if problem.extras.second:
+        if has_boxes(problem) and all(tma_reads(each, problem) for each in (problem.input, problem.extras.second)):
+            yield from _loadings(problem, Loader.tma, FEW_WARPS)
+        return
     if has_boxes(problem):
         yield from _box_loadings(problem)
     if problem.pool == 1 and not problem.linear and unfolding(problem):

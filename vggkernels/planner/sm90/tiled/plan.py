@@ -43,6 +43,7 @@ class TiledPlan(Plan):
     ranks: int
     store: Store
     float_stage: bool
+    stages_residual: bool
     kernel = "tiled"
 
     @property

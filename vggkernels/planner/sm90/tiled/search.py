@@ -25,6 +25,7 @@ from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
 from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot
 from vggkernels.planner.sm90.tiled.stores import (
     Store,
+    after_staged_residual,
     fits_general_store,
     float_stage,
     general_store,
@@ -122,7 +123,9 @@ class _Launches:
         most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
         most_chunks = most_steps // ((unfolded.most_taps if unfolded else loading.taps) * K_STEPS)
         self.least_ranks = ceil_div(loading.chunks, most_chunks) if most_chunks else max(RANKS) + 1
-        self.lone_stores = {style: lone_store(problem, style) for style in ("run", *_styles(problem, loading))}
+        styles = ("run", *_styles(problem, loading))
+        self.staged = {style: loading.loader.copies and after_staged_residual(problem, style) for style in styles}
+        self.lone_stores = {style: lone_store(self.staged[style] or problem, style) for style in styles}
         self.stores = {
             ranks: (Store.general if general_store(problem, ranks) else Store.plain, float_stage(problem, ranks))
             for ranks in RANKS
@@ -169,7 +172,11 @@ class _Launches:
         blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, self.machine)
         block_jobs, (store, floats) = ceil_div(jobs * ranks, blocks), self.stores[ranks]
         store = self.lone_stores[tiling.style] if ranks == 1 else store
-        for stages, depth in product(_stage_counts(schedule, block_jobs, ranks), (2, 3) if raw_box_width else (0,)):
+        staged, counts = ranks == 1 and bool(self.staged[tiling.style]), _stage_counts(schedule, block_jobs, ranks)
+        floats, counts = (
+            (False, counts[:1]) if staged else (floats, counts)
+        )  # a residual needs its warpgroup's own stage
+        for stages, depth in product(counts, (2, 3) if raw_box_width else (0,)):
             demand = Demand(
                 tiling,
                 weight_slot_bytes=schedule.job_channels * ROW_BYTES,
@@ -187,7 +194,7 @@ class _Launches:
             )
             if shared := allot(demand):
                 yield TiledPlan(
-                    self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats
+                    self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats, staged
                 )
 
 

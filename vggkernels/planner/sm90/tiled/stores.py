@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from enum import Enum
 
-from vggkernels.planner.problem import VECTOR_BYTES, Form, Keep, Mask, Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Form, Keep, Layout, Mask, Problem
 from vggkernels.planner.sm90.tiled.loading import in_tma_range
 
 MAX_GENERAL_SPAN = 2**32  # elements: the general store's offsets have 32 bits
@@ -58,12 +59,26 @@ def _packable(problem: Problem) -> bool:
     return dense and not (extras.wide or late or extras.residual) and problem.pixels.y % 2 == problem.pixels.x % 2 == 0
 
 
+def _moves_by_rows(layout: Layout, problem: Problem, style: str) -> bool:
+    """Whether TMA can move a stage to or from this tensor of the output's size."""
+    one_row = layout.folds("nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
+    return layout.has_vectors(problem.dtype) and in_tma_range(layout, problem) and (style != "run" or one_row)
+
+
+def after_staged_residual(problem: Problem, style: str) -> Problem | None:
+    """What is left for the store if TMA brings the residual into the stage; None if it cannot."""
+    residual, rest = problem.extras.residual, replace(problem, extras=problem.extras._replace(residual=None))
+    same_pixels = problem.pool == 1 and problem.extras.mask is not Mask.unpool
+    if not (residual and same_pixels and _moves_by_rows(residual, problem, style)) or float_stage(rest, 1):
+        return None
+    return rest if lone_store(rest, style) in (Store.packed, Store.tma_rows) else None
+
+
 def lone_store(problem: Problem, style: str) -> Store:
     """Where no cluster divides the sums."""
     if general_store(problem, 1):
         return Store.packed if _packable(problem) else Store.general
-    one_row = problem.output.folds("nzyx") and (problem.form is Form.forward or problem.stride.volume == 1)
-    if _copyable(problem) and problem.output.has_vectors(problem.dtype) and (style != "run" or one_row):
+    if problem.pool == 1 and _moves_by_rows(problem.output, problem, style):
         return Store.tma_rows
     return Store.tma_planes if style == "wide" and plane_grain(problem) else Store.plain
 

@@ -7,6 +7,7 @@ from math import gcd
 from vggkernels.planner.estimate import CROWDED, SECTOR_BYTES, slowest
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Mask
+from vggkernels.planner.sm90.tiled.cost.loaders import latency
 from vggkernels.planner.sm90.tiled.cost.loop import LOADERS, Chunk
 from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import Loader
@@ -18,6 +19,7 @@ SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overla
 # In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
 PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask, a residual and the moments
+STAGED_RESIDUAL = 0.5  # of the time to fill the stage, to add what lies there first
 SCATTERED_RESIDUAL = 2.5  # times as long, if it comes element by element and nothing prefetches it
 
 
@@ -28,12 +30,14 @@ def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
     """
     costs, slots = work.machine.costs, work.plan.shared.stages.slots
     working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
+    working += work.plan.stages_residual * work.plan.tiling.columns * costs.stage_column_ns * STAGED_RESIDUAL
     if not work.plan.store.copies:
         working += _emptying_stage(work) + _adding_ranks(work)
     if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
         main, loading = work.chunks * chunk.unhindered, work.chunks * chunk.stages[LOADERS]
         shared = main + costs.epilogue_share * (working + storing)
         own = (work.jobs > 2) * (main + working + costs.handoff_ns) / 2
+        own = max(own, work.plan.stages_residual * (latency(work) + working + 2 * storing) / 2)
         period = slowest(shared, own, (working + storing) / slots, power=CROWDED)
         return slowest(period, loading, power=CROWDED), working + storing / 2
     main, both = work.chunks * chunk.nanoseconds, working * (1 if slots > 1 else SOLE_STAGE)
@@ -76,7 +80,9 @@ def _packed_batches(work: Work) -> float:
     bundles = ceil_div(work.plan.tiling.part.volume // problem.pool**2, GROUP_WARPS * BUNDLE)
     pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
     vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
-    tensors = (extras.mask is not Mask.none) + (extras.residual is not None) + extras.moments
+    tensors = (
+        (extras.mask is not Mask.none) + (bool(extras.residual) and not work.plan.stages_residual) + extras.moments
+    )
     return bundles * vectors / WARP / STORE_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 
 
