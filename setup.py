@@ -36,7 +36,7 @@ def object_name(source: str) -> str:
 TILED = "sm90/tiled_kernel.cu"  # compiled once for each kind of math
 ANYWHERE = ["study/layers.cu", *sources("simt")]  # on the host too
 ANY_GPU = [*sources("sm80"), "study/product.cu", "study/microbench.cu", "runtime/card.cu"]
-HOPPER = [name for name in sources("sm90") if name != TILED]
+HOPPER = [name for name in sources("sm90") if name != TILED] + ["study/hopper.cu"]
 MATHS = ["Float16", "Bfloat16", "Tf32", "Split"]
 
 HOST_FLAGS = ["-O3", "-fPIC", "-fvisibility=hidden", "-fopenmp-simd"]

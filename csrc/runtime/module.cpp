@@ -1,5 +1,6 @@
 // The Python face of the kernels. It takes plans and raw pointers, and does not link against PyTorch.
 #include "runtime/card.h"
+#include "runtime/ladder.h"
 #include "runtime/replay.h"
 #include "runtime/simt.h"
 #include "runtime/sm80_gather.h"
@@ -41,9 +42,11 @@ PYBIND11_MODULE(_C, module) {
   });
   sm80::bind(module);
   gather::bind(module);
+  study::bind_fp32(module);
 #endif
 #if VK_HOPPER
   sm90::bind(module);
+  study::bind_hopper(module);
 #endif
 }
 

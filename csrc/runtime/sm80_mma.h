@@ -1,4 +1,4 @@
-// The portable block kernels' launchers, and how their plans are read from Python.
+// The mma.sync kernel's launcher, and how its plan is read from Python.
 #pragma once
 
 #include "runtime/launcher.h"
@@ -13,13 +13,6 @@ inline void read(py::handle from, MmaPlan& to) {
   VK_READ(gather), VK_READ(pack_weight), VK_READ(vector_output), VK_READ(table_offset), VK_READ(shared_bytes);
 }
 
-inline void read(py::handle from, ProductPlan& to) {
-  VK_READ(vectors), VK_READ(shared_weights), VK_READ(taps_inside), VK_READ(zero_line);
-}
-
-inline void bind(py::module_& module) {
-  module.def("mma", planned_launcher<MmaPlan, run_mma>);
-  module.def("product", planned_launcher<ProductPlan, run_product>);
-}
+inline void bind(py::module_& module) { module.def("mma", planned_launcher<MmaPlan, run_mma>); }
 
 }  // namespace vk::sm80

@@ -1,29 +1,17 @@
 // The middle of the optimisation ladder: fp32 convolution as accumulated matrix products, channels innermost.
 //
-// In that layout each tap is a product of [pixels][inputs] and [outputs][inputs] as they lie in memory. Eight
-// neighbouring lanes divide the inputs, so that together they read whole lines, and add up their sums at the end.
-#include "common/divisor.h"
-#include "common/epilogue.h"
-#include "sm80/mma/plans.h"
-#include "sm80/ptx.cuh"
+// In that layout each tap is a product of [pixels][inputs] and [outputs][inputs] as they lie in memory. The loads are
+// coalesced as lanes.cuh describes, and every later step is one switch of ProductPlan.
+#include "study/lanes.cuh"
+#include "study/plans.h"
+#include "study/winograd.cuh"
 
-namespace vk::sm80 {
+namespace vk::study {
 namespace {
 
-// As in vggkernels/planner/study/product.py.
-constexpr int kLanes = 8, kChunk = kLanes * kQuad;  // lanes that share a pixel, and their inputs
-constexpr int kPixels = 4, kChannels = 8;           // of one thread
-constexpr int kBlockPixels = 64, kBlockChannels = 16;
-constexpr int kPixelThreadGroups = kBlockPixels / kPixels;
-constexpr int kThreads = kPixelThreadGroups * kBlockChannels / kChannels * kLanes;
 constexpr int kStagedSteps = 18;  // whose weights shared memory holds at once
 
-__device__ float4 zeros[kLanes];
-
-struct Arguments {
-  Problem problem;
-  const float *input, *weight;
-  Epilogue<float> epilogue;
+struct Arguments : Operands {
   Raster pixels, taps;
   Divisor channel_blocks, inner_steps;
   int steps;
@@ -41,15 +29,13 @@ struct Step {
   }
 };
 
-template <bool kVectors>
-__device__ __forceinline__ float4 load_quad(const float* from) {
-  if constexpr (kVectors) return *reinterpret_cast<const float4*>(from);
-  return {from[0], from[1], from[2], from[3]};
-}
-
-template <bool kVectors, bool kSharedWeights, bool kZeroLine>
+template <bool kRegisterTiles, bool kVectors, bool kSharedWeights, bool kZeroLine>
 class Product {
  public:
+  static constexpr int kPixels = kRegisterTiles ? 4 : 1, kChannels = kRegisterTiles ? 8 : 1;  // of one thread
+  static constexpr int kBlockPixels = kPixelThreadGroups * kPixels, kBlockChannels = kChannelThreadGroups * kChannels;
+  static constexpr int kSharedBytes = kSharedWeights * kStagedSteps * kBlockChannels * kChunk * sizeof(float);
+
   __device__ __forceinline__ explicit Product(const Arguments& a) : a_(a), p_(a.problem) {
     const int thread_group = threadIdx.x / kLanes;
     block_channel_ = a.channel_blocks.remainder(blockIdx.x) * kBlockChannels;
@@ -72,29 +58,20 @@ class Product {
     }
   }
 
-  // Each of the eight lanes stores one of the eight channels.
+  // Each lane stores one channel.
   __device__ __forceinline__ void store() const {
     const int lane = threadIdx.x % kLanes, channel = block_channel_ + own_channel_ + lane;
 #pragma unroll
     for (int i = 0; i < kPixels; ++i) {
-      float value = 0;
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) {
-        float sum = sums_[i][j];
-        for (int distance = kLanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
-        if (j == lane) value = sum;
-      }
-      if (first_pixel_ + i >= a_.pixels.count || channel >= p_.output.size.c) continue;
-      const Pixels at = a_.pixels.pixel(first_pixel_ + i);
-      a_.epilogue.store(p_.output.offset(at.n, channel, at.y, at.x),
-                        a_.epilogue.apply<Floors>(value, a_.epilogue.channel(channel)));
+      const float total = own_total(sums_[i]);
+      if (lane >= kChannels || first_pixel_ + i >= a_.pixels.count || channel >= p_.output.size.c) continue;
+      a_.store(a_.pixels.pixel(first_pixel_ + i), channel, total);
     }
   }
 
  private:
   __device__ __forceinline__ static float4& staged(int slot, int channel) {
-    return reinterpret_cast<float4*>(
-        shared_memory())[(slot * kBlockChannels + channel) * kLanes + threadIdx.x % kLanes];
+    return staged_quad(slot * kBlockChannels + channel);
   }
 
   // A channel past the last reads the last, and is never stored.
@@ -131,10 +108,7 @@ class Product {
       if (!kZeroLine && !inside) continue;
       const float4 v = load_quad<kVectors>(inside ? tap + offsets_[i] : &zeros[threadIdx.x % kLanes].x);
 #pragma unroll
-      for (int j = 0; j < kChannels; ++j) {
-        const float4 w = weights[j];
-        sums_[i][j] = fmaf(v.w, w.w, fmaf(v.z, w.z, fmaf(v.y, w.y, fmaf(v.x, w.x, sums_[i][j]))));
-      }
+      for (int j = 0; j < kChannels; ++j) add_products(sums_[i][j], v, weights[j]);
     }
   }
 
@@ -146,22 +120,23 @@ class Product {
   float sums_[kPixels][kChannels] = {};
 };
 
-template <bool kVectors, bool kSharedWeights, bool kZeroLine>
+template <bool... kSwitches>
 __global__ void __launch_bounds__(kThreads, 2) matrix_products(const __grid_constant__ Arguments a) {
-  Product<kVectors, kSharedWeights, kZeroLine> product(a);
+  Product<kSwitches...> product(a);
   product.accumulate();
   product.store();
 }
 
 // Turns the plan's switches into template arguments, one at a time.
 template <bool... kSwitches>
-void run_with(const ProductPlan& plan, const Arguments& a, const Call& call) {
-  if constexpr (sizeof...(kSwitches) == 3) {
-    const int64_t blocks = int64_t{ceil_div(a.pixels.count, kBlockPixels)} * a.channel_blocks.value;
-    const int shared_bytes = plan.shared_weights * kStagedSteps * kBlockChannels * kChunk * sizeof(float);
-    launch<matrix_products<kSwitches...>>({blocks, kThreads, shared_bytes}, call, a);
+void run_with(const ProductPlan& plan, Arguments a, const Call& call) {
+  if constexpr (sizeof...(kSwitches) == 4) {
+    using Block = Product<kSwitches...>;
+    a.channel_blocks = Divisor(ceil_div<int64_t>(a.problem.output.size.c, Block::kBlockChannels));
+    const int64_t blocks = int64_t{ceil_div(a.pixels.count, Block::kBlockPixels)} * a.channel_blocks.value;
+    launch<matrix_products<kSwitches...>>({blocks, kThreads, Block::kSharedBytes}, call, a);
   } else {
-    const bool switches[] = {plan.vectors, plan.shared_weights, plan.zero_line};
+    const bool switches[] = {plan.register_tiles, plan.vectors, plan.shared_weights, plan.zero_line};
     if (switches[sizeof...(kSwitches)]) return run_with<kSwitches..., true>(plan, a, call);
     run_with<kSwitches..., false>(plan, a, call);
   }
@@ -172,16 +147,22 @@ void run_with(const ProductPlan& plan, const Arguments& a, const Call& call) {
 void run_product(const ProductPlan& plan, const Problem& problem, const Call& call) {
   const Dims outputs = problem.output.size, filter = problem.weight.size;
   const int chunks = ceil_div<int64_t>(filter.c, kChunk);
-  Arguments a = {problem, static_cast<const float*>(call.input), static_cast<const float*>(call.weight),
-                 Epilogue<float>::of(problem, call)};
-  Floors::require(problem.activation);
+  Arguments a = {Operands::of(problem, call)};
   a.pixels = Raster::of({int(outputs.n), int(outputs.y), int(outputs.x)});
   a.taps = Raster::of({1, int(filter.y), int(filter.x)});
-  a.channel_blocks = Divisor(ceil_div<int64_t>(outputs.c, kBlockChannels));
   a.inner_steps = Divisor(plan.taps_inside ? a.taps.count : chunks);
   a.steps = a.taps.count * chunks;
   a.taps_inside = plan.taps_inside;
   run_with<>(plan, a, call);
 }
 
-}  // namespace vk::sm80
+void run_winograd(const WinogradPlan&, const Problem& problem, const Call& call) {
+  const Dims outputs = problem.output.size;
+  const int down = ceil_div<int>(outputs.y, Winograd::kTile), across = ceil_div<int>(outputs.x, Winograd::kTile);
+  const Winograd::Arguments a = {Operands::of(problem, call), Raster::of({int(outputs.n), down, across}),
+                                 Divisor(ceil_div<int64_t>(outputs.c, Winograd::kBlockChannels))};
+  const int64_t blocks = int64_t{ceil_div(a.tiles.count, kPixelThreadGroups)} * a.channel_blocks.value;
+  launch<winograd_products>({blocks, kThreads, Winograd::kSharedBytes}, call, a);
+}
+
+}  // namespace vk::study

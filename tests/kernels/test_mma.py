@@ -1,6 +1,5 @@
-"""The mma.sync kernel and the ladder's matrix products: on a GPU, and from the same source on the CPU."""
+"""The mma.sync kernel: on a GPU, and from the same source on the CPU."""
 
-import itertools
 import math
 import random
 import shutil
@@ -11,14 +10,25 @@ from operator import attrgetter
 import pytest
 import simulator
 import torch
-from oracle import ERROR_LIMITS, PRECISIONS, assert_same, error, float64, following, integers, layer, normals, ours
+from oracle import (
+    ERROR_LIMITS,
+    PRECISIONS,
+    assert_same,
+    error,
+    float64,
+    following,
+    integers,
+    layer,
+    normals,
+    ours,
+    random_geometry,
+)
 from views import VIEWS, among_nans, shifted
 
 from vggkernels import runtime
 from vggkernels.planner.machine import H100
 from vggkernels.planner.plans import Math
 from vggkernels.planner.sm80.mma import BLOCK_SHAPES, mma_plans
-from vggkernels.planner.study.product import ProductPlan
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +44,6 @@ def device(request, monkeypatch):
         return "cuda"
     kernels = request.getfixturevalue("simulated_kernels")
     monkeypatch.setattr(runtime._C, "mma", kernels.mma, raising=False)
-    monkeypatch.setattr(runtime._C, "product", kernels.product, raising=False)
     return "cpu"
 
 
@@ -62,22 +71,6 @@ def check(*operands, pick=lambda plans: plans[-2:][0], **options):
     plan, got = on_mma(*operands, pick=pick, **options)
     assert_same(got, float64(*operands, **options), f"{plan!r} {[tensor.shape for tensor in operands]} {options}")
     return plan
-
-
-def random_geometry(rng, dtype, device, layouts, inputs, outputs, pool):
-    def pair(*choices):
-        return rng.choice(choices), rng.choice(choices)
-
-    taps = rng.choice([(1, 1), (3, 3), pair(1, 2, 3, 5)]) if inputs < 130 else pair(1, 1, 2)
-    options = {"stride": pair(1, 1, 1, 2, 3), "padding": pair(0, 1, 3), "dilation": pair(1, 1, 2)}
-    image = [
-        max(1, (rng.choice((2, 3, 7, 9, 14, 19)) - 1) * stride + (tap - 1) * dilation + 1 - 2 * padding)
-        for tap, stride, padding, dilation in zip(taps, *options.values(), strict=True)
-    ]
-    x = integers((rng.choice((1, 2, 3)), inputs, *image), dtype, device, layouts[0])
-    w = integers((outputs, inputs, *taps), dtype, device, layouts[1])
-    operands = [x, w, integers((outputs,), dtype, device)][: rng.choice((2, 3))]
-    return operands, options | {"activation": rng.choice([None, "relu"]), "pool": pool}
 
 
 @pytest.mark.parametrize("shape", range(len(BLOCK_SHAPES)))
@@ -134,18 +127,6 @@ def test_tf32_is_rounded_and_keeps_range_and_nan(device, precision):
 def test_error_on_random_data(device, precision):
     operands = layer((1, 72, 8, 8), 16, PRECISIONS[precision], device, make=normals)
     assert error(on_mma(*operands)[1], float64(*operands)) <= ERROR_LIMITS[precision]
-
-
-@pytest.mark.parametrize("switches", list(itertools.product([False, True], repeat=4)), ids=str)
-def test_matrix_products_with_every_set_of_switches(device, switches):
-    rng = random.Random(str(switches))
-    cases = [(layer((3, 616), 21, device=device), {"activation": "relu"})]
-    cases += [
-        random_geometry(rng, torch.float32, device, ["nhwc"] * 2, *size, None) for size in ((4, 7), (72, 24), (100, 17))
-    ]
-    for operands, options in cases:
-        with runtime.choosing(lambda *_: ProductPlan(*switches)):
-            assert_same(ours(*operands, **options), float64(*operands, **options), options)
 
 
 @pytest.mark.parametrize("device", ["simulated"], indirect=True)

@@ -11,7 +11,11 @@ import pybind11
 
 ROOT = Path(__file__).parents[2]
 TWINS = Path(__file__).parent
-SOURCES = {"mma": ["sm80/mma/*.cu", "sm80/pack.cu", "study/product.cu"], "gather": ["sm80/gather/*.cu", "sm80/pack.cu"]}
+SOURCES = {
+    "mma": ["sm80/mma/*.cu", "sm80/pack.cu"],
+    "gather": ["sm80/gather/*.cu", "sm80/pack.cu"],
+    "ladder": ["study/product.cu", "study/hopper.cu"],
+}
 
 
 def build(folder, family="mma"):

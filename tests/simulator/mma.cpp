@@ -1,4 +1,4 @@
-// The portable block kernels, compiled for the CPU.
+// The mma.sync kernel, compiled for the CPU.
 #include "runtime/sm80_mma.h"
 
 PYBIND11_MODULE(simulated_mma, module) {

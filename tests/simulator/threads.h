@@ -15,6 +15,7 @@
 #include <deque>
 #include <functional>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "common/problem.h"
@@ -46,12 +47,12 @@ struct Thread {
   ucontext_t start;
   jmp_buf context;  // a jump, unlike swapcontext, makes no system call
   std::vector<char> stack = std::vector<char>(1 << 16);
-  const Barrier* awaited = nullptr;
-  int generation = 0, exchanges = 0;
+  std::function<bool()> awaited;  // says whether the thread may go on
+  int exchanges = 0;
   bool started = false, finished = false;
   std::deque<std::vector<Copy>> groups{1};  // the last is still open
 
-  bool ready() const { return !finished && (awaited == nullptr || awaited->generation != generation); }
+  bool ready() const { return !finished && (!awaited || awaited()); }
 };
 
 struct Warp {
@@ -70,11 +71,16 @@ inline const char* fault = nullptr;
 inline Thread& self() { return threads[threadIdx.x]; }
 inline int lane() { return threadIdx.x % kWarp; }
 
-inline void await(Barrier& barrier, int count) {
-  self().awaited = &barrier;
-  self().generation = barrier.generation;
-  if (++barrier.arrived == count) barrier = {0, barrier.generation + 1};
+// Lets the other threads run until `changed` returns true.
+inline void await_change(std::function<bool()> changed) {
+  self().awaited = std::move(changed);
   if (_setjmp(self().context) == 0) _longjmp(scheduler, 1);
+}
+
+inline void await(Barrier& barrier, int count) {
+  const int generation = barrier.generation;
+  if (++barrier.arrived == count) barrier = {0, generation + 1};
+  await_change([&barrier, generation] { return barrier.generation != generation; });
 }
 
 // Every lane's value.

@@ -54,6 +54,22 @@ def layer(input_shape, outputs, dtype=torch.float32, device="cpu", layout="nchw"
     return [make(shape, dtype, device, layout) for shape in (input_shape, weight_shape, (outputs,))]
 
 
+def random_geometry(rng, dtype, device, layouts, inputs, outputs, pool):
+    def pair(*choices):
+        return rng.choice(choices), rng.choice(choices)
+
+    taps = rng.choice([(1, 1), (3, 3), pair(1, 2, 3, 5)]) if inputs < 130 else pair(1, 1, 2)
+    options = {"stride": pair(1, 1, 1, 2, 3), "padding": pair(0, 1, 3), "dilation": pair(1, 1, 2)}
+    image = [
+        max(1, (rng.choice((2, 3, 7, 9, 14, 19)) - 1) * stride + (tap - 1) * dilation + 1 - 2 * padding)
+        for tap, stride, padding, dilation in zip(taps, *options.values(), strict=True)
+    ]
+    x = integers((rng.choice((1, 2, 3)), inputs, *image), dtype, device, layouts[0])
+    w = integers((outputs, inputs, *taps), dtype, device, layouts[1])
+    operands = [x, w, integers((outputs,), dtype, device)][: rng.choice((2, 3))]
+    return operands, options | {"activation": rng.choice([None, "relu"]), "pool": pool}
+
+
 def normals(shape, dtype=torch.float32, device="cpu", layout="nchw"):
     return placed(torch.randn(shape), dtype, device, layout)
 

@@ -1,4 +1,4 @@
-// The portable kernels that work in blocks, and what the planner (vggkernels/planner) decides for each.
+// The mma.sync kernel, and what the planner (vggkernels/planner) decides for it.
 #pragma once
 
 #include "common/problem.h"
@@ -19,15 +19,6 @@ struct MmaPlan {
   int table_offset, shared_bytes;
 };
 
-// The middle steps of the optimisation ladder. Each switch is one step.
-struct ProductPlan {
-  bool vectors;         // 16-byte loads
-  bool shared_weights;  // weights are staged in shared memory
-  bool taps_inside;     // taps are the inner loop; otherwise each tap gets a pass over all channels
-  bool zero_line;       // a read outside the image goes to zeros; otherwise a branch skips it
-};
-
 void run_mma(const MmaPlan& plan, const Problem& problem, const Call& call);
-void run_product(const ProductPlan& plan, const Problem& problem, const Call& call);
 
 }  // namespace vk::sm80

@@ -7,7 +7,12 @@ namespace vk {
 
 enum class Start { kSerial, kOverlapped };
 
+inline void await_previous_kernel() {}
 inline void await_previous_kernel_alone() {}
+
+struct DeviceScope {
+  explicit DeviceScope(int) {}
+};
 
 struct LaunchShape {
   int64_t blocks;

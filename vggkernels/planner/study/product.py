@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vggkernels.planner.estimate import CROWDED, ISSUE, L1, LINE_BYTES, Estimate, Level, Reuse, fetched, slowest
 from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
@@ -10,13 +11,26 @@ from vggkernels.planner.plans import WARP, Plan, ceil_div
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.sm80.cost import Block, grid_estimate
 
-# As in csrc/study/product.cu.
-BLOCK_PIXELS, BLOCK_CHANNELS, CHUNK, STAGED_STEPS, STAGED_AT_ONCE = 64, 16, 32, 18, 6
-WARP_PIXELS, WARP_CHANNELS, THREAD_PIXELS = 16, 8, 4
-PRODUCT_REGISTERS = 128
-# One warp's instructions, counted in the machine code for sm_90.
-PRODUCT_STEP, SHARED_STEP, STAGING_STEP, IDLE_STEP, PIXEL_STEP = 329, 243, 22, 25, 45
-PRODUCT_ENDS, IDLE_ENDS = 770, 600
+# As in csrc/study/lanes.cuh and product.cu.
+LANES, CHUNK, PIXEL_GROUPS, CHANNEL_GROUPS, STAGED_STEPS, STAGED_AT_ONCE = 8, 32, 16, 2, 18, 6
+THREADS = PIXEL_GROUPS * CHANNEL_GROUPS * LANES
+
+
+class _Thread(NamedTuple):
+    """A thread's tile and registers, and then its instructions, counted in the machine code for sm_90."""
+
+    pixels: int
+    channels: int
+    registers: int
+    step: int
+    shared_step: int  # the same with weights in shared memory
+    staging: int
+    ends: int  # before the first step and after the last
+    idle_ends: int
+
+
+TILED, UNTILED = _Thread(4, 8, 128, 329, 243, 22, 770, 600), _Thread(1, 1, 32, 73, 60, 3, 180, 140)
+IDLE_STEP, PIXEL_STEP = 25, 45
 
 
 @dataclass(frozen=True)
@@ -27,31 +41,35 @@ class ProductPlan(Plan):
     shared_weights: bool = False
     taps_inside: bool = False
     zero_line: bool = False
+    register_tiles: bool = True
     kernel = "product"
 
     def __str__(self) -> str:
-        switches = [name.replace("_", " ") for name, on in vars(self).items() if on]
+        switches = [name.replace("_", " ") for name, on in vars(self).items() if on and name != "register_tiles"]
+        switches += ["no register tiles"] * (not self.register_tiles)
         return f"matrix products ({', '.join(switches) or 'plain'})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
-        size = problem.output.size
-        all_pixels, channel_blocks = size.n * size.y * size.x, ceil_div(size.c, BLOCK_CHANNELS)
-        pixels, pixel_blocks = min(all_pixels, BLOCK_PIXELS), ceil_div(all_pixels, BLOCK_PIXELS)
+        size, thread = problem.output.size, TILED if self.register_tiles else UNTILED
+        block_pixels, block_channels = PIXEL_GROUPS * thread.pixels, CHANNEL_GROUPS * thread.channels
+        warp_pixels = WARP // LANES * thread.pixels
+        all_pixels, channel_blocks = size.n * size.y * size.x, ceil_div(size.c, block_channels)
+        pixels, pixel_blocks = min(all_pixels, block_pixels), ceil_div(all_pixels, block_pixels)
         steps = problem.filter.y * problem.filter.x * ceil_div(problem.input.size.c, CHUNK)
-        warps = ceil_div(pixels, WARP_PIXELS) * BLOCK_CHANNELS // WARP_CHANNELS
-        shared_bytes = self.shared_weights * STAGED_STEPS * BLOCK_CHANNELS * LINE_BYTES
-        resident = machine.resident_blocks(BLOCK_PIXELS * THREAD_PIXELS, PRODUCT_REGISTERS, shared_bytes)
+        warps = ceil_div(pixels, warp_pixels) * CHANNEL_GROUPS
+        shared_bytes = self.shared_weights * STAGED_STEPS * block_channels * LINE_BYTES
+        resident = machine.resident_blocks(THREADS, thread.registers, shared_bytes)
 
         loads = 1 if self.vectors else 4
-        weight_lines = WARP_CHANNELS * (2 if self.vectors or self.shared_weights else loads)
-        lines = steps * (warps * (min(pixels, WARP_PIXELS) * loads + weight_lines))
-        lines += 2 * steps * BLOCK_CHANNELS * self.shared_weights
-        costs, serial = machine.costs, 1 if self.zero_line else min(pixels, THREAD_PIXELS)
-        step = SHARED_STEP + STAGING_STEP if self.shared_weights else PRODUCT_STEP
-        step += (loads - 1) * (THREAD_PIXELS + WARP_CHANNELS * (not self.shared_weights))
-        instructions = steps * step + PRODUCT_ENDS
-        idle = BLOCK_PIXELS * THREAD_PIXELS // WARP - warps
-        issued = warps * instructions + idle * (steps * (IDLE_STEP + STAGING_STEP * self.shared_weights) + IDLE_ENDS)
+        weight_lines = thread.channels * (2 if self.vectors or self.shared_weights else loads)
+        lines = steps * (warps * (min(pixels, warp_pixels) * loads + weight_lines))
+        lines += 2 * steps * block_channels * self.shared_weights
+        costs, serial = machine.costs, 1 if self.zero_line else min(pixels, thread.pixels)
+        step = thread.shared_step + thread.staging if self.shared_weights else thread.step
+        step += (loads - 1) * (thread.pixels + thread.channels * (not self.shared_weights))
+        instructions = steps * step + thread.ends
+        idle_instructions = steps * (IDLE_STEP + thread.staging * self.shared_weights) + thread.idle_ends
+        issued = warps * instructions + (THREADS // WARP - warps) * idle_instructions
         issue = issued / WARP_SCHEDULERS * costs.product_issue_cycles / machine.clock_ghz
         busy = {L1: lines * machine.line_ns, ISSUE: issue}
 
@@ -65,11 +83,11 @@ class ProductPlan(Plan):
         waits = serial * input_wait + (
             weight_wait / STAGED_AT_ONCE if self.shared_weights else max(weight_wait - input_wait, 0)
         )
-        instructions -= steps * PIXEL_STEP * (THREAD_PIXELS - serial) * (not self.zero_line)
+        instructions -= steps * PIXEL_STEP * (thread.pixels - serial) * (not self.zero_line)
         alone = instructions * costs.product_lone_cycles / machine.clock_ghz + steps * waits
 
         l1 = Level(reuse[-1].working_set + shared_bytes, lines * LINE_BYTES)
-        l2_read = input_read + steps * BLOCK_CHANNELS * LINE_BYTES
+        l2_read = input_read + steps * block_channels * LINE_BYTES
         block = Block(resident, busy, slowest(alone, *busy.values(), power=CROWDED), l1, l2_read)
         return grid_estimate(block, pixel_blocks * channel_blocks, channel_blocks, machine.launch_ns, problem, machine)
 
