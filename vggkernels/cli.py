@@ -131,7 +131,7 @@ def _ladder(flags: argparse.Namespace) -> int:
         writers, mismatches = _prediction_writers(rows, target, flags), []
     lines = [note]
     for (layer, batch), rungs in ladders.items():
-        lines += ["", f"{layer}, batch {batch}", *text.columns(ladder_table(rungs), text_columns=3)]
+        lines += ["", f"{layer}, batch {batch}", *text.columns(ladder_table(rungs), text_columns=4)]
     return command.deliver("\n".join(lines), [*writers, (flags.plot, partial(_draw, ladders, note))], mismatches)
 
 

@@ -22,11 +22,14 @@ from vggkernels.bench.model.calibration import calibrate, solved
 from vggkernels.bench.model.probes import probes, tiled
 from vggkernels.bench.records import read_report
 from vggkernels.planner.machine import H100, TITAN_V
+from vggkernels.planner.study.hopper import HopperPlan, HopperStep
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.product import ProductPlan
+from vggkernels.planner.study.winograd import WinogradPlan
 from vggkernels.runtime import timing
 from vggkernels.study import counters
-from vggkernels.study.ladder import FULL_GRID, ladder, ladder_table, measured_ladders
+from vggkernels.study.ladder import foundations, ladder, ladder_table, measured_ladders, modelled_ladders
+from vggkernels.study.steps import FULL_GRID, MMA_SYNC, SOURCES, WINOGRAD, ZERO_LINE
 from vggkernels.study.suites import RIVAL, SUITES
 
 PERF = Path(__file__).parents[2] / "perf"
@@ -40,18 +43,48 @@ def script(name, *arguments):
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_step_changes_one_thing(name):
     steps = [trial for trial in ladder(LAYERS[name], 1, H100) if trial.kernel]
-    assert len(steps) == (10 if LAYERS[name].is_conv else 8)
+    assert len(steps) == (19 if LAYERS[name].is_conv else 9)
     products = [vars(trial.kernel) for trial in steps if isinstance(trial.kernel, ProductPlan)]
     assert all(len(after.items() - before.items()) == 1 for before, after in pairwise(products))
+    hopper = [trial.kernel.step for trial in steps if isinstance(trial.kernel, HopperPlan)]
+    assert hopper == list(HopperStep) * LAYERS[name].is_conv
     assert steps[1].step == FULL_GRID
     assert steps[1].prediction(H100).time_us < steps[0].prediction(H100).time_us / 2
+
+
+def test_every_step_names_a_source_that_exists():
+    assert [trial.step for trial in ladder(LAYERS["Conv1"], 1, H100) if trial.kernel] == list(SOURCES)
+    for path, name in SOURCES.values():
+        source = PERF.parent / path
+        assert name in source.read_text() if name else source.exists(), path
+
+
+def test_no_step_builds_on_winograd():
+    (rungs,) = modelled_ladders(ladder(LAYERS["Conv2"], 1, H100), H100).values()
+    assert [foundations(rungs)[step].step for step in (WINOGRAD, MMA_SYNC)] == [ZERO_LINE] * 2
+
+
+@pytest.mark.parametrize(
+    ("layer", "kernels"),
+    [
+        (Layer.vgg("ragged", 24, 40, 9, 30), {StudyLaunch, ProductPlan, WinogradPlan, HopperPlan}),
+        (Layer.vgg("odd outputs", 24, 21, 9, 30), {StudyLaunch, ProductPlan, WinogradPlan}),
+        (Layer.vgg("colours", 3, 64, 32, 32), {StudyLaunch}),
+        (Layer("strided", 64, 64, (32, 32), (3, 3), (2, 2), (1, 1)), {ProductPlan}),
+        (Layer("grouped", 64, 64, (32, 32), (3, 3), padding=(1, 1), groups=4), set()),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_a_layer_gets_the_steps_that_take_it(layer, kernels):
+    offered = {type(trial.kernel) for trial in ladder(layer, 2, H100)}
+    assert offered & {StudyLaunch, ProductPlan, WinogradPlan, HopperPlan} == kernels
 
 
 def test_a_card_gets_the_steps_that_it_can_run():
     def last(card):
         return [str(trial.kernel) for trial in ladder(LAYERS["Conv1"], 1, card) if trial.kernel][-1]
 
-    assert last(TITAN_V).startswith("matrix products")
+    assert last(TITAN_V).startswith("Winograd")
     assert last(replace(H100, capability=80)).startswith("mma.sync fp16")
 
 
@@ -60,7 +93,7 @@ def test_the_modelled_ladder_is_labelled_and_drawn(tmp_path, capsys):
     assert cli.main(["ladder", "-k", "conv2", "--machine", "h200", *files]) == 0
     assert "Modelled for the H200; nothing was run" in capsys.readouterr().out
     assert (tmp_path / "ladder.png").read_bytes().startswith(b"\x89PNG")
-    assert len((tmp_path / "ladder.csv").read_text().splitlines()) == 11
+    assert len((tmp_path / "ladder.csv").read_text().splitlines()) == 20
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -98,7 +131,7 @@ def test_a_wrong_step_fails_its_check(monkeypatch):
     report = trials.measure_trials(ladder(Layer("small", 64, 32), 2, H100), H100, 0, torch.device("cpu"), print)
     assert [row.step for row in report.failures] == ["vector loads"]
     (rungs,) = measured_ladders(report).values()
-    assert [row[-1] for row in ladder_table(rungs)[1:]] == ["ok"] * 3 + ["FAIL"] + ["ok"] * 4
+    assert [row[-1] for row in ladder_table(rungs)[1:]] == ["ok"] * 4 + ["FAIL"] + ["ok"] * 4
     assert all(rung.vendor_us and rung.prediction for rung in rungs)
 
 
@@ -111,17 +144,19 @@ def fake_ncu(tmp_path, output, status=0):
 
 def test_counters_are_stored_by_trial_and_summed_over_a_calls_kernels(tmp_path):
     header = ["ID", "Host Name", "thread Domain:Push/Pop_Range", "Kernel Name", *counters.METRICS]
+    header += counters.OPTIONAL_METRICS
     place = '7  "<default domain>:trial[Conv1 / batch 1 / fp16]:none:none" '
-    rows = [header, [""] * 4 + ["byte"] * len(counters.METRICS)]
-    rows += [[0, "secret", place, "pack", "1,000", 10, 0, 1, 2, 3, 100, 0, 40, 10]]
-    rows += [[1, "secret", place, "tiled", "3,000", "7,990", 0, 5, 6, 7, 20, 80, 360, 30]]
+    rows = [header, [""] * 4 + ["byte"] * (len(header) - 4)]
+    rows += [[0, "secret", place, "pack", "1,000", 10, 0, 1, 2, 3, 100, 0, 40, 10, 8, 1]]
+    rows += [[1, "secret", place, "tiled", "3,000", "7,990", 0, 5, 6, 7, 20, 80, 360, 30, 9, 2]]
     with (tmp_path / "raw").open("w") as raw:
         csv.writer(raw, quoting=csv.QUOTE_ALL).writerows(rows)
     stored = counters.collect(fake_ncu(tmp_path, "==PROF== Connected\n" + (tmp_path / "raw").read_text()), "ladder")
     assert b"secret" not in stored
     (tmp_path / "stored.csv").write_bytes(stored)
     counted = counters.read_counters(tmp_path / "stored.csv")
-    assert counted == {"Conv1 / batch 1 / fp16": counters.Counters(4000, 8000, 8006, 8, 10, 0.4, 10, 0.6)}
+    summed = counters.Counters(4000, 8000, 8006, 8, 10, 0.4, 10, 0.6, 400, 17, 3, ("pack", "tiled"))
+    assert counted == {"Conv1 / batch 1 / fp16": summed}
     with pytest.raises(StudyError, match="no column Trial"):
         counters.read_counters(tmp_path / "raw")
 

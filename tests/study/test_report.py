@@ -18,10 +18,10 @@ from vggkernels.bench.records import Error, Timing, read_report, write_report
 from vggkernels.planner.machine import H100
 from vggkernels.study import counters
 from vggkernels.study.figures import FINGERPRINT, fingerprint
-from vggkernels.study.ladder import SWITCHES
-from vggkernels.study.report import claims
+from vggkernels.study.report import claims, lessons
 from vggkernels.study.report.documents import DOCUMENTS, PICTURES, PLACE, TABLES, drawn, refreshed
 from vggkernels.study.report.evidence import Evidence
+from vggkernels.study.steps import SOURCES, WINOGRAD, ZERO_LINE
 from vggkernels.study.suites import SUITES
 
 ROOT = Path(__file__).parents[2]
@@ -72,7 +72,7 @@ def invented(tmp_path_factory):
     for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
         shutil.copy(ROOT / "reports" / name, folder)
     for suite, trials in SUITES.items():
-        rows, lines = [], [(counters.TRIAL, *counters.METRICS)]
+        rows, lines = [], [(counters.TRIAL, *counters.METRICS, *counters.OPTIONAL_METRICS)]
         for trial in trials(H100):
             model, case = trial.prediction(H100), trial.case
             time = 1.25 * model.time_us if model else 5 + case.flop / 4e7
@@ -80,7 +80,7 @@ def invented(tmp_path_factory):
             rows.append(replace(row, step=trial.step, prediction=model))
             read = model.dram_read_bytes if model else case.operand_bytes
             moved = (read, 0, case.output_bytes, read * chance.uniform(2, 9), read * 20)
-            lines.append((counters.label(*case.key, trial.step), time * 1e3, *moved, 50, 10, 100, 1))
+            lines.append((counters.label(*case.key, trial.step), time * 1e3, *moved, 50, 10, 100, 1, 200, 3e6))
         write_report(replace(comparison, ceilings=None, measurements=rows), folder / f"h100-{suite}.json")
         with (folder / f"h100-{suite}.csv").open("w") as file:
             csv.writer(file).writerows(lines)
@@ -90,7 +90,7 @@ def invented(tmp_path_factory):
 def test_every_table_is_made_from_a_full_set(invented):
     made = {name: table(Evidence(invented)) for name, table in TABLES.items()}
     assert not [name for name, table in made.items() if "Not measured" in table]
-    assert made["verdicts"].count("**") == 2 * 10
+    assert made["verdicts"].count("**") == 2 * 11
     assert "| all | 110 | 20.0% |" in made["time_error"]
     # The planner models only a shortlist of plans, so it may miss the one that the model likes best.
     close, worst = re.search(r"on (\d+) of 80 shapes, and (\d+)% slower at worst", made["time_error"]).groups()
@@ -114,13 +114,25 @@ def test_a_changed_measurement_changes_the_text_and_the_verdict(invented, tmp_pa
     assert "branch. **Holds" in claims.verdicts(Evidence(tmp_path))
 
     report = read_report(tmp_path / "h100-ladder.json")
-    slow = [
-        replace(row, time=Timing(1e6, 0, 9)) if row.step == SWITCHES["zero_line"] else row
-        for row in report.measurements
-    ]
+    slow = [replace(row, time=Timing(1e6, 0, 9)) if row.step == ZERO_LINE else row for row in report.measurements]
     write_report(replace(report, measurements=slow), tmp_path / "h100-ladder.json")
     assert refreshed(document, Evidence(tmp_path)) != document.read_text()
     assert "branch. **Does not hold" in claims.verdicts(Evidence(tmp_path))
+
+
+def test_every_step_has_its_lesson_with_a_gain_and_a_counter(invented):
+    assert list(lessons.LESSONS) == list(SOURCES)
+    figures = re.findall(r"Conv\d [^;]+? → [^;]+?, for a gain of \*\*[\d.,]+×\*\*", lessons.lessons(Evidence(invented)))
+    assert len(figures) == 2 * (len(SOURCES) - 1)
+
+
+def test_winograd_would_be_credited_if_it_closed_the_gap(invented, tmp_path):
+    shutil.copytree(invented, tmp_path, dirs_exist_ok=True)
+    assert "algorithm. **Does not hold" in claims.verdicts(Evidence(tmp_path))
+    report = read_report(tmp_path / "h100-ladder.json")
+    fast = [replace(row, time=Timing(0.1, 0, 9)) if row.step == WINOGRAD else row for row in report.measurements]
+    write_report(replace(report, measurements=fast), tmp_path / "h100-ladder.json")
+    assert "algorithm. **Holds." in claims.verdicts(Evidence(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +155,7 @@ def test_one_changed_figure_makes_its_pictures_stale(name, member, pictures, tmp
 
 
 def test_what_was_not_measured_is_said(tmp_path):
-    assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 10
+    assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 11
     assert [path.name for path, _ in drawn(Evidence(tmp_path))] == ["roofline-titan-v.png"]
 
 
@@ -151,7 +163,7 @@ def test_other_output_under_a_measurements_name_counts_as_not_measured(tmp_path)
     outputs = ["--json", str(tmp_path / "h100-ladder.json"), "--csv", str(tmp_path / "h100-ladder.csv")]
     assert cli.main(["ladder", "-k", "classifier2", "--machine", "h100", *outputs]) == 0
     write_report(replace(invented_report(0), ceilings=None), tmp_path / "h100.json")
-    assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 10
+    assert claims.verdicts(Evidence(tmp_path)).count("Not measured: `python perf/") == 11
     assert [path.name for path, _ in drawn(Evidence(tmp_path))] == ["roofline-titan-v.png"]
 
 

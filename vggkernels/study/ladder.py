@@ -13,41 +13,56 @@ from vggkernels.bench.records import Measurement, Prediction, Report
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import WARP, ceil_div
+from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.planner.sm80 import mma
 from vggkernels.planner.study.cost import work_items
+from vggkernels.planner.study.hopper import HopperPlan
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.product import ProductPlan
-
-STUDY, FULL_GRID, PRODUCTS = "the study's launch", "a grid that fills the chip", "accumulated matrix products"
-SWITCHES = {
-    "vectors": "vector loads",
-    "shared_weights": "weights in shared memory",
-    "taps_inside": "taps inside the channel loop",
-    "zero_line": "a line of zeros, no branch",
-}
-TENSOR_CORES = {"tf32": "tensor cores by mma.sync", "fp16": "16-bit operands"}
-HOPPER = "the Hopper kernel"
+from vggkernels.planner.study.winograd import WinogradPlan
+from vggkernels.study import steps
 
 
 def ladder(layer: Layer, batch: int, machine: Machine) -> Iterator[Trial]:
     """The steps that apply to the layer and that the machine can run, and the vendor in each precision."""
     case = channels_last(layer, batch)
-    yield Trial(case, STUDY, StudyLaunch())
-    yield Trial(case, FULL_GRID, _filling_launch(case, machine))
-    plan = ProductPlan()
-    yield Trial(case, PRODUCTS, plan)
-    for switch, step in SWITCHES.items():
-        if layer.is_conv or switch in ("vectors", "shared_weights"):  # a linear layer has one tap and no border
-            plan = replace(plan, **{switch: True})
-            yield Trial(case, step, plan)
+    if layer.study_kernel:
+        yield Trial(case, steps.STUDY, StudyLaunch())
+        yield Trial(case, steps.FULL_GRID, _filling_launch(case, machine))
+    if layer.groups == 1 and _in_vectors(case, layer.inputs):
+        yield from _products(case)
     yield Trial(case, VENDOR, None)
-    for precision, step in TENSOR_CORES.items():
+    for precision, step in steps.TENSOR_CORES.items():
         case = channels_last(layer, batch, precision)
         if fastest := selection.fastest_of(mma.KERNEL, case.problem, machine):
             yield Trial(case, step, fastest)
             yield Trial(case, VENDOR, None)
-    if machine.hopper:
-        yield Trial(case, HOPPER, selection.choose(case.problem, machine))
+    if not machine.hopper:
+        return
+    if _like_vgg(layer) and _in_vectors(case, layer.inputs, layer.outputs):
+        for option, step in steps.HOPPER_STEPS.items():
+            yield Trial(case, step, HopperPlan.of(option, case.problem, machine))
+    yield Trial(case, steps.TUNED, selection.choose(case.problem, machine))
+
+
+def _like_vgg(layer: Layer) -> bool:
+    return layer.is_conv and layer.study_kernel is not None
+
+
+def _in_vectors(case: Case, *channels: int) -> bool:
+    return all(count * case.precision.dtype.itemsize % VECTOR_BYTES == 0 for count in channels)
+
+
+def _products(case: Case) -> Iterator[Trial]:
+    """A linear layer has one tap and no border, so it lacks the steps that concern those."""
+    plan = ProductPlan(register_tiles=False)
+    yield Trial(case, steps.COALESCED, plan)
+    for switch, step in steps.SWITCHES.items():
+        if case.layer.is_conv or step not in (steps.TAPS_INSIDE, steps.ZERO_LINE):
+            plan = replace(plan, **{switch: True})
+            yield Trial(case, step, plan)
+    if _like_vgg(case.layer):
+        yield Trial(case, steps.WINOGRAD, WinogradPlan())
 
 
 def _filling_launch(case: Case, machine: Machine) -> StudyLaunch:
@@ -98,13 +113,24 @@ def modelled_ladders(trials: Iterable[Trial], machine: Machine) -> Ladders:
     return ladders
 
 
+def foundations(rungs: Sequence[Rung]) -> dict[str, Rung | None]:
+    """For each step, the rung that it builds on."""
+    found: dict[str, Rung | None] = {}
+    last = None
+    for rung in rungs:
+        found[rung.step] = last
+        if rung.step not in steps.SIDE_STEPS:
+            last = rung
+    return found
+
+
 def ladder_table(rungs: Sequence[Rung]) -> list[list[str]]:
-    """With its header. The gain is over the step before."""
+    """With its header. A step's gain is over the one that it builds on."""
     measured = ["Time (us)", "Of vendor", "Error", "Check"] if rungs[0].measured else []
-    rows = [["Step", "Precision", "Modelled bottleneck", "Modelled (us)", "Gain", *measured]]
-    for before, rung in zip([None, *rungs], rungs, strict=False):
+    rows = [["Step", "Source", "Precision", "Modelled bottleneck", "Modelled (us)", "Gain", *measured]]
+    for rung, before in zip(rungs, foundations(rungs).values(), strict=True):
         model = rung.prediction
-        row = [rung.step, rung.precision]
+        row = [rung.step, steps.SOURCES[rung.step].path, rung.precision]
         row += [model.bottleneck, text.microseconds(model.time_us)] if model else [text.ABSENT] * 2
         row.append(text.ratio(before and before.time_us / rung.time_us, "x"))
         if rung.measured:

@@ -18,9 +18,11 @@ from vggkernels.study.ladder import Ladders, Rung
 def ladder_chart(ladders: Ladders, title: str, note: str) -> Figure:
     columns = min(len(ladders), 2)
     rows = -(-len(ladders) // columns)
-    figure = new_figure(2 + 5.5 * columns, 1.3 + 3.1 * rows, title)
-    for number, ((layer, batch), rungs) in enumerate(ladders.items(), start=1):
-        axes = figure.add_subplot(rows, columns, number)
+    heights = [max(map(len, [*ladders.values()][row * columns :][:columns])) for row in range(rows)]
+    figure = new_figure(2 + 5.5 * columns, 1.3 + sum(0.8 + 0.23 * height for height in heights), title)
+    grid = figure.add_gridspec(rows, columns, height_ratios=heights)
+    for number, ((layer, batch), rungs) in enumerate(ladders.items()):
+        axes = figure.add_subplot(grid[number])
         axes.set_title(f"{layer}, batch {batch}", fontweight="bold")
         _panel(axes, rungs)
     every = [rung for rungs in ladders.values() for rung in rungs]

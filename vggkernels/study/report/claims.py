@@ -1,4 +1,4 @@
-"""The ten claims. Each verdict follows from the measurements by the rule in its function."""
+"""The claims that the report tests. Each verdict follows from the measurements by the rule in its function."""
 
 from __future__ import annotations
 
@@ -11,14 +11,21 @@ from vggkernels.bench.model import predictions
 from vggkernels.bench.outputs import text
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.planner.study.launch import StudyLaunch
-from vggkernels.study.ladder import FULL_GRID, PRODUCTS, STUDY, SWITCHES
 from vggkernels.study.published import MODELLED_INTENSITY, published_by
-from vggkernels.study.report.evidence import Evidence, NotMeasured, median_error
+from vggkernels.study.report.evidence import CONVS, Evidence, NotMeasured, median_error
+from vggkernels.study.steps import (
+    FULL_GRID,
+    REGISTER_TILES,
+    SHARED_WEIGHTS,
+    STUDY,
+    TAPS_INSIDE,
+    VECTORS,
+    WINOGRAD,
+    ZERO_LINE,
+)
 
 Verdict = tuple[str, str]  # and its reason
-CONVS = ("Conv1", "Conv2")
 NOISE = 1.03  # a smaller gain counts as none
-VECTORS, SHARED, TAPS, ZEROS = SWITCHES.values()
 
 
 def _judged(*tests: bool) -> str:
@@ -82,6 +89,23 @@ def _gap(evidence: Evidence) -> Verdict:
     return _judged(min(gaps) * NOISE > 100, unexplained), reason
 
 
+def _winograd(evidence: Evidence) -> Verdict:
+    """It explains a gap if it gains more than all other causes together."""
+    gaps, gains = _gains(evidence, STUDY, VENDOR, CONVS), _gains(evidence, ZERO_LINE, WINOGRAD, CONVS)
+    direct, fast, vendor = (
+        [evidence.rung(layer, step, batch) for layer in CONVS for batch in (1, 16)]
+        for step in (ZERO_LINE, WINOGRAD, VENDOR)
+    )
+    direct_error, error = (text.error(max(row.error.norm or 0 for row in rows)) for rows in (direct, fast))
+    chosen = sum("winograd" in " ".join(evidence.counters("ladder", row).kernels).lower() for row in vendor)
+    reason = (
+        f"F(2×2, 3×3) runs at {_span(gains)} the speed of the best direct step in fp32, of a gap of {_span(gaps)}. "
+        f"Its error is at most {error}, and the direct step's {direct_error}. On this card, cuDNN's own search chose "
+        f"a Winograd kernel in {chosen} of these {len(vendor)} cases."
+    )
+    return _judged(*(gain**2 > gap for gain, gap in zip(gains, gaps, strict=True))), reason
+
+
 def _intensity(evidence: Evidence) -> Verdict:
     parts = []
     for (layer, level), quoted in MODELLED_INTENSITY.items():
@@ -106,17 +130,16 @@ def _one_product(evidence: Evidence) -> Verdict:
 
 
 def _loop_order(evidence: Evidence) -> Verdict:
-    order = _gains(evidence, SHARED, TAPS, CONVS)
-    tuning = [
-        a * b
-        for a, b in zip(_gains(evidence, PRODUCTS, VECTORS, CONVS), _gains(evidence, TAPS, ZEROS, CONVS), strict=True)
-    ]
+    order = _gains(evidence, SHARED_WEIGHTS, TAPS_INSIDE, CONVS)
+    vectors, zeros = _gains(evidence, REGISTER_TILES, VECTORS, CONVS), _gains(evidence, TAPS_INSIDE, ZERO_LINE, CONVS)
+    tuning = [a * b for a, b in zip(vectors, zeros, strict=True)]
     reason = f"Loop order gains {_span(order)}; vector loads and the line of zeros together gain {_span(tuning)}."
     return _judged(*(a > b for a, b in zip(order, tuning, strict=True))), reason
 
 
 def _vectors_and_staging(evidence: Evidence) -> Verdict:
-    both, before = _gains(evidence, PRODUCTS, SHARED, LAYERS), _gains(evidence, FULL_GRID, PRODUCTS, LAYERS)
+    both = _gains(evidence, REGISTER_TILES, SHARED_WEIGHTS, LAYERS)
+    before = _gains(evidence, FULL_GRID, REGISTER_TILES, LAYERS)
     reason = (
         f"Together they gain {text.ratio(geometric_mean(both))} in the geometric mean, after matrix products with "
         f"coalesced loads and register tiles have gained {text.ratio(geometric_mean(before))}."
@@ -125,7 +148,7 @@ def _vectors_and_staging(evidence: Evidence) -> Verdict:
 
 
 def _zero_line(evidence: Evidence) -> Verdict:
-    gains = _gains(evidence, TAPS, ZEROS, CONVS)
+    gains = _gains(evidence, TAPS_INSIDE, ZERO_LINE, CONVS)
     return _judged(*(gain > NOISE for gain in gains)), f"The line of zeros gains {_span(gains)}."
 
 
@@ -148,6 +171,7 @@ CLAIMS: dict[str, Callable[[Evidence], Verdict]] = {
     "Conv2's threads, spread over channels, reuse far more than Conv1's, spread over pixels": _reuse,
     "Large blocks leave multiprocessors idle": _idle,
     "The kernels trail cuDNN by hundreds of times, for want of shared memory and tensor cores": _gap,
+    "cuDNN owes its lead on convolutions to Winograd's algorithm": _winograd,
     "Tile sizes give the intensity at each cache level": _intensity,
     "In NHWC, one matrix product serves linear layers and every filter": _one_product,
     "Loop order matters more than tuning instructions": _loop_order,

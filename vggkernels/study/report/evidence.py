@@ -15,6 +15,8 @@ from vggkernels.bench.records import Measurement, Report, read_report
 from vggkernels.study.counters import Counters, label, read_counters
 from vggkernels.study.suites import CHOSEN, RIVAL
 
+CONVS = ("Conv1", "Conv2")
+
 
 class NotMeasured(Exception):
     """The message says what to run."""

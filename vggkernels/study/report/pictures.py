@@ -11,15 +11,16 @@ from vggkernels.bench.measuring.trials import VENDOR
 from vggkernels.bench.records import Measurement
 from vggkernels.planner.machine import MACHINES
 from vggkernels.study.figures import INK, MARKER_SIZE, PALETTE, Label, finish, log_axes, new_figure, place_labels, roof
-from vggkernels.study.ladder import HOPPER, PRODUCTS, STUDY, measured_ladders
+from vggkernels.study.ladder import measured_ladders
 from vggkernels.study.ladder_plot import ladder_chart
 from vggkernels.study.report.evidence import Evidence, median_error
+from vggkernels.study.steps import REGISTER_TILES, STUDY, TUNED
 
 ROOFLINE_STEPS = {
     "study": (STUDY, "fp32"),
-    "matrix products": (PRODUCTS, "fp32"),
+    "matrix products": (REGISTER_TILES, "fp32"),
     "cuDNN or cuBLAS, fp16": (VENDOR, "fp16"),
-    "ours, fp16": (HOPPER, "fp16"),
+    "ours, fp16": (TUNED, "fp16"),
 }
 LEVEL_MARKERS = {"DRAM": "o", "L2": "s"}
 

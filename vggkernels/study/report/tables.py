@@ -12,9 +12,11 @@ from vggkernels.bench.records import Measurement, Report
 from vggkernels.planner.machine import TITAN_V
 from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.study.comparison import markdown_tables
-from vggkernels.study.ladder import FULL_GRID, HOPPER, STUDY, TENSOR_CORES, measured_ladders
+from vggkernels.study.ladder import measured_ladders
 from vggkernels.study.published import published_by
-from vggkernels.study.report.evidence import Evidence, NotMeasured, median_error
+from vggkernels.study.report.evidence import CONVS, Evidence, NotMeasured, median_error
+from vggkernels.study.report.lessons import source_link
+from vggkernels.study.steps import FULL_GRID, HALVES, STUDY, TUNED, WINOGRAD, ZERO_LINE
 
 CLOSE_ENOUGH = 0.05
 
@@ -90,15 +92,15 @@ def reproduced(evidence: Evidence) -> str:
 
 def counters(evidence: Evidence) -> str:
     steps = [(1, STUDY, "fp32"), (1, FULL_GRID, "fp32"), (1, VENDOR, "fp32")]
-    steps += [(batch, step, "fp16") for batch in (1, 16) for step in (TENSOR_CORES["fp16"], HOPPER, VENDOR)]
+    steps += [(batch, step, "fp16") for batch in (1, 16) for step in (HALVES, TUNED, VENDOR)]
     rows = []
     for layer, (batch, step, precision) in product(LAYERS, steps):
         rung = evidence.rung(layer, step, batch, precision)
-        counted, nanoseconds = evidence.counters("ladder", rung), rung.time.median_us * 1e3
-        tensor_use, read_gbs = counted.tensor_use * counted.nanoseconds / nanoseconds, counted.dram_read / nanoseconds
+        counted = evidence.counters("ladder", rung)
+        read_gbs = counted.dram_read / (rung.time.median_us * 1e3)
         sizes = map(text.size, (counted.dram_bytes, counted.l2_bytes, counted.l1_bytes))
-        use = [f"{counted.occupancy:.0%}", f"{counted.multiprocessors:.0f}", f"{tensor_use:.0%}"]
-        name = "mma.sync" if step in TENSOR_CORES.values() else step
+        use = [f"{counted.occupancy:.0%}", f"{counted.multiprocessors:.0f}", f"{counted.tensor_share(rung):.0%}"]
+        name = "mma.sync" if step == HALVES else step
         rows.append([layer, f"{name}, {precision}", str(batch), text.rate(read_gbs), *sizes, *use])
     header = [
         "Layer",
@@ -120,14 +122,26 @@ def ladder(evidence: Evidence) -> str:
     ladders = measured_ladders(evidence.trials("ladder"))
     steps = dict.fromkeys((rung.step, rung.precision) for rungs in ladders.values() for rung in rungs)
     times = [{rung.step: rung.time_us for rung in rungs} for rungs in ladders.values()]
-    rows = [
-        [*step, *(text.microseconds(column[step[0]]) if step[0] in column else text.ABSENT for column in times)]
-        for step in steps
-    ]
+    rows = []
+    for step, precision in steps:
+        cells = (text.microseconds(column[step]) if step in column else text.ABSENT for column in times)
+        rows.append([step, source_link(step), precision, *cells])
     for precision in dict.fromkeys(precision for _, precision in steps):
         vendors = (evidence.rung(layer, VENDOR, batch, precision) for layer, batch in ladders)
-        rows.append(["cuDNN or cuBLAS", precision, *(text.microseconds(row.time.median_us) for row in vendors)])
-    return text.markdown(["Time (µs)", "Precision", *(f"{layer} b{batch}" for layer, batch in ladders)], rows, 2)
+        rows.append(["cuDNN or cuBLAS", "", precision, *(text.microseconds(row.time.median_us) for row in vendors)])
+    header = ["Time (µs)", "Source", "Precision", *(f"{layer} b{batch}" for layer, batch in ladders)]
+    return text.markdown(header, rows, text_columns=3)
+
+
+def winograd(evidence: Evidence) -> str:
+    rows = []
+    for layer, batch in product(CONVS, (1, 16)):
+        direct, fast, vendor = (evidence.rung(layer, step, batch, "fp32") for step in (ZERO_LINE, WINOGRAD, VENDOR))
+        times = (text.microseconds(row.time.median_us) for row in (direct, fast, vendor))
+        gain = text.ratio(direct.time.median_us / fast.time.median_us)
+        rows.append([layer, str(batch), *times, gain, *(text.error(row.error.norm) for row in (direct, fast, vendor))])
+    header = ["Layer, fp32", "Batch", "Direct (µs)", "Winograd (µs)", "cuDNN (µs)", "Winograd's gain"]
+    return text.markdown([*header, "Direct error", "Winograd's error", "cuDNN's error"], rows)
 
 
 def sweep(evidence: Evidence) -> str:
