@@ -102,7 +102,7 @@ def test_values_and_copies(device, monkeypatch, name, layout):
 def test_values_and_copies_in_training(device, monkeypatch, name):
     """A buffer that the user can see, and so change, shares nothing that a backward pass reads."""
     (body, expected), counts, write = CASES[name], [], JoinPass.write
-    expected = {"returned": [2], "split": [2, 3]}.get(name, expected)
+    expected = {"returned": [2], "split": [2, 2], "unet": [1]}.get(name, expected)
     monkeypatch.setattr(
         JoinPass, "write", lambda step, parts, out: counts.append(len(parts)) or write(step, parts, out)
     )
@@ -141,7 +141,7 @@ def test_a_norm_adds_a_skips_other_gradients(device):
 
     def body(m, x):
         skip = m.a(x)
-        return squeezed(m, torch.cat([m.b(F.silu(F.group_norm(skip, 2))) + skip, skip], 1))
+        return squeezed(m, torch.cat([m.c(m.b(F.silu(F.group_norm(skip, 2))) + skip), skip], 1))
 
     model, x = written(body, device).requires_grad_(), images(2, WIDTH, 6, 4, device=device)
     fast = accelerated(model)

@@ -68,7 +68,8 @@ def test_every_table_and_picture_has_its_place():
 def invented(tmp_path_factory):
     """A folder of measurements in which everything took 1.25 times what the model says."""
     folder, chance, comparison = tmp_path_factory.mktemp("reports"), random.Random(0), invented_report(0)
-    write_report(comparison, folder / "h100.json")
+    raced = [replace(row, pytorch_time=row.time, graph_api_time=row.time) for row in comparison.measurements]
+    write_report(replace(comparison, measurements=raced), folder / "h100.json")
     for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
         shutil.copy(ROOT / "reports" / name, folder)
     for suite, trials in SUITES.items():

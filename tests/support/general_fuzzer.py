@@ -15,7 +15,7 @@ from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 from vggkernels.planner.sm90.weight_gradient import WeightGradientPlan, weight_gradient_plans
 
-CASES = 160
+CASES = 180
 PLANS_PER_CASE = 4
 WIDTHS = (8, 24, 32, 40, 64, 64, 72, 136, 200)
 
@@ -56,6 +56,9 @@ def draw_call(rng, precision, form, device):
             epilogue.keep = Keep.nothing if epilogue.activation.is_floor else rng.choice(KEEPS[:2])
     elif rng.random() < 0.3:
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
+    elif form is not Form.weight_gradient and rng.random() < 0.3:  # as in a residual block
+        layouts[2:], epilogue = ["pixels"] * 3, Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
+        epilogue.residual = True
     call = layer.call(form, dtype, device, layouts, epilogue)
     call.problem = replace(call.problem, tf32=precision == "tf32")
     if form is Form.weight_gradient and dtype.itemsize == 2 and epilogue.bias:

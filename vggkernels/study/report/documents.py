@@ -26,7 +26,7 @@ TABLES: dict[str, Callable[[Evidence], str]] = {
     for make in (
         *(tables.headline, tables.comparison, tables.errors, tables.published, tables.reproduced, tables.counters),
         *(tables.ladder, tables.sweep, tables.titan_v, tables.time_error, tables.dram_error, claims.verdicts),
-        *(lessons.lessons, tables.winograd),
+        *(lessons.lessons, tables.winograd, tables.strongest_peer),
         *(real_work.layer_summary, real_work.every_layer, real_work.network_headline, real_work.networks),
     )
 }

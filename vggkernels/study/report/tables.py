@@ -47,6 +47,19 @@ def headline(evidence: Evidence) -> str:
     return f"{caption}\n\n{text.markdown(header, rows)}"
 
 
+def strongest_peer(evidence: Evidence) -> str:
+    report, rows = evidence.comparison(), []
+    for ours in report.of("ours"):
+        if (vendor := report.vendor_for(ours)) and vendor.pytorch_time and vendor.graph_api_time:
+            times = [each.median_us for each in (ours.time, vendor.pytorch_time, vendor.graph_api_time)]
+            ratios = map(text.ratio, (times[1] / times[0], report.speedup(ours)))
+            rows.append([ours.layer, ours.variant, str(ours.batch), *map(text.microseconds, times), *ratios])
+    if not rows:
+        raise NotMeasured("Not measured: `python perf/compare.py --every-plan` races cuDNN's graph API.")
+    header = ["Layer", "Precision", "Batch", "Ours (µs)", "Through PyTorch (µs)", "Graph API (µs)"]
+    return text.markdown([*header, "Against PyTorch's", "Against the best"], rows, text_columns=2)
+
+
 def comparison(evidence: Evidence) -> str:
     return markdown_tables(evidence.comparison())
 
