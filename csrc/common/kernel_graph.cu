@@ -85,6 +85,10 @@ KernelGraph::~KernelGraph() {
 void KernelGraph::add(const void* kernel, const cudaLaunchConfig_t& config, void** arguments) {
   const cudaKernelNodeParams parameters{const_cast<void*>(kernel), config.gridDim, config.blockDim,
                                         unsigned(config.dynamicSmemBytes), arguments};
+  const int own = place++;
+  if (executable_ != nullptr) {
+    return check(cudaGraphExecKernelNodeSetParams(executable_, nodes_.at(own), &parameters), "updating a graph");
+  }
   cudaGraphNode_t node;
   check(cudaGraphAddKernelNode(&node, graph_, nullptr, 0, &parameters), "adding a kernel to a graph");
   bool overlapped = false;
@@ -95,8 +99,8 @@ void KernelGraph::add(const void* kernel, const cudaLaunchConfig_t& config, void
       check(cudaGraphKernelNodeSetAttribute(node, attribute.id, &attribute.val), "describing a graph's kernel");
     }
   }
-  if (last_ != nullptr) connect(graph_, last_, node, overlapped);
-  last_ = node;
+  if (own > 0) connect(graph_, nodes_.back(), node, overlapped);
+  nodes_.push_back(node);
 }
 
 void KernelGraph::start(void* stream) {

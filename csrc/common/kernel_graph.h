@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 struct CUgraph_st;
 struct CUgraphExec_st;
@@ -22,16 +23,18 @@ class KernelGraph {
   KernelGraph(const KernelGraph&) = delete;
   KernelGraph& operator=(const KernelGraph&) = delete;
 
-  // The kernel follows the one before it as it would in a stream.
+  // Before the first start, the kernel follows the one before it as it would in a stream. After that it must be the
+  // kernel that already has this place, and only its arguments change.
   void add(const void* kernel, const cudaLaunchConfig_st& config, void** arguments);
 
-  // Nothing can be added after the first start.
+  int place = 0;  // of the next kernel
+
   void start(void* stream);
 
  private:
   int device_;
   CUgraph_st* graph_ = nullptr;
-  CUgraphNode_st* last_ = nullptr;
+  std::vector<CUgraphNode_st*> nodes_;
   CUgraphExec_st* executable_ = nullptr;
 };
 

@@ -98,7 +98,7 @@ struct Extras {
   bool has_residual, has_second;
   bool wide;            // 16-bit operands give float outputs, and the residual is float too
   bool float_channels;  // bias, scale and slopes are floats although the operands have 16 bits
-  bool moments;         // they take the place of the mask. Only the tiled kernel's packed store writes them
+  bool moments;         // they take the place of the mask. Only the tiled kernel writes them
   Keep keep;
   Mask mask;
   Layout residual, kept;  // before pooling; with Mask::kUnpool the residual has the output's size

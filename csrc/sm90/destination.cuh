@@ -38,7 +38,6 @@ struct GeneralTargets {
   Voxel computed;  // the unpooled pixels that have a value
   Keep keep;
   Mask masking;
-  float* moments;  // may be null
 };
 
 struct Destination {
@@ -52,6 +51,8 @@ struct Destination {
   Epilogue<float> epilogue;
   Activation early, late;  // the epilogue's is one of these: on the accumulators, or on the way out of the stage
   GeneralTargets general;
+  float* moments;        // may be null
+  Divisor line_columns;  // from one row of a part to the next, or in a wide tile from one column
 };
 
 __device__ __forceinline__ bool within(Voxel at, Voxel size) {

@@ -45,7 +45,6 @@ __device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Pipeli
 template <Math kMath>
 __device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
-  prefetch_tensor_map(a.weight_map);
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < (a.plan.resident ? 1 : s.jobs); job = s.job(++index)) {
@@ -68,7 +67,6 @@ template <Math kMath>
 __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   const Unfolding& u = a.unfolding;
-  prefetch_tensor_map(a.input_map);
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < s.jobs; job = s.job(++index)) {
@@ -86,7 +84,6 @@ __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline p
 template <Math kMath>
 __device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
-  prefetch_tensor_map(a.input_map);
   Voxel tile = s.voxel(s.job(0).origin);
   await_previous_kernel();
   for (int job = 0; job < s.jobs; tile = s.voxel(s.job(++job).origin)) {

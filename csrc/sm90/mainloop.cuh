@@ -41,7 +41,6 @@ class TapWalk {
 
   __device__ __forceinline__ bool done() const { return remaining_ == 0; }
 
-  __device__ __forceinline__ int run_taps() const { return a_.run_taps; }
   template <int kCount>
   __device__ __forceinline__ void step(float (&d)[kCount], bool accumulate) {
     const Matrix weight{weights_.data() + weight_offset_, 8 * kRowBytes};
@@ -144,7 +143,7 @@ __device__ __forceinline__ void accumulate_job(float (&sums)[kCount], TapWalk<kM
       int tap = 0;
 #pragma unroll 1
       do walk.step(run, tap > 0);
-      while (++tap < walk.run_taps() && !walk.done());
+      while (++tap < kSplitRunTaps && !walk.done());
       if (walk.done()) turn.pass();
       walk.await_sums(run);
 #pragma unroll

@@ -77,6 +77,7 @@ class Floor {
   }
 
   __device__ __forceinline__ uint4 operator()(uint4 v) const { return vector_max<T>(v, {word_, word_, word_, word_}); }
+  __device__ __forceinline__ uint32_t operator()(uint32_t word) const { return word_max<T>(word, word_); }
 
  private:
   uint32_t word_;

@@ -76,6 +76,7 @@ struct TiledPlan {
 
   VK_PORTABLE bool has_extras() const { return store == Store::kGeneral || store == Store::kPacked; }
   VK_PORTABLE bool copies() const { return store >= Store::kTmaRows; }
+  VK_PORTABLE bool has_tma_stage() const { return copies() || stages_residual; }  // which is swizzled as TMA needs it
 };
 
 // A warpgroup sums some output channels by a few units. A unit is 64 input channels of one tap.

@@ -33,7 +33,7 @@ struct Preload {
   }
 };
 
-// For a kernel whose blocks all need the same weights. A block may start long before the previous kernel ends, or just
+// For the kernel that packs weights. A block may start long before the previous kernel ends, or just
 // as it does. So it fetches its share a piece at a time, and stops when the wait is over.
 struct SharedPreload {
   static constexpr int kPieceBytes = 4096, kPieceCycles = 48;
@@ -49,8 +49,7 @@ struct SharedPreload {
     const int64_t last = p.weight.offset(size.n - 1, size.c - 1, size.z - 1, size.y - 1, size.x - 1);
     const bool dense =
         (last + 1) * element_bytes == bytes && reinterpret_cast<uintptr_t>(call.weight) % kVectorBytes == 0;
-    const int pieces =
-        call.overlap && dense && bytes <= kMostKeptBytes && !getenv("VK_NO_PRELOAD") ? bytes / kPieceBytes : 0;
+    const int pieces = call.overlap && dense && bytes <= kMostKeptBytes ? bytes / kPieceBytes : 0;
     return {static_cast<const char*>(call.weight), pieces, ceil_div(pieces, kEarlyBlocks),
             int(ceil_div<int64_t>(pieces, blocks))};
   }

@@ -170,6 +170,12 @@ __device__ __forceinline__ uint4 load_shared(uint32_t address) {
   return v;
 }
 
+__device__ __forceinline__ uint32_t load_shared_word(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 __device__ __forceinline__ uint2 load_shared_pair(uint32_t address) {
   uint2 v;
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
@@ -207,12 +213,12 @@ __device__ __forceinline__ void store_transposed(uint32_t address, uint32_t firs
       : "memory");
 }
 
-// The reverse. It gives zeros if it is not wanted.
-__device__ __forceinline__ uint2 load_transposed(uint32_t address, bool wanted) {
-  uint2 v{};
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];}"
-               : "+r"(v.x), "+r"(v.y)
-               : "r"(address), "r"(int{wanted})
+// The reverse.
+__device__ __forceinline__ uint2 load_transposed(uint32_t address) {
+  uint2 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "r"(address)
                : "memory");
   return v;
 }

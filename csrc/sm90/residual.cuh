@@ -27,7 +27,6 @@ class ResidualStage {
   // The spare warp's side.
   template <typename T>
   __device__ __forceinline__ void serve(const TileScheduler& s, int group, uint32_t buffer) const {
-    prefetch_tensor_map(s.a.residual_map);
     await_previous_kernel();
     for (int job = s.first_job(group), use = 0; job < s.jobs; job += s.job_step(), ++use) {
       const Job part = s.part(job, group);

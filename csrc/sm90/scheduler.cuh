@@ -6,7 +6,6 @@
 
 #include "sm90/destination.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/preload.cuh"
 #include "sm90/rows.cuh"
 
 namespace vk::sm90 {
@@ -32,8 +31,6 @@ struct TiledArguments {
   Divisor depth;      // a tile's n counts the planes of all images
   Pixels stride;      // along z, y and x
   int earlier_frames;
-  SharedPreload preload;
-  int run_taps, across_shift, skew;
 
   // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
   int loads, taps;

@@ -9,9 +9,9 @@ namespace vk::sm90 {
 // A row has 128 bytes, so the last 32 channels of floats follow all the first. Vectors are permuted within a row, so
 // that columns 1 apart and columns 8 apart both fall in distinct banks. TMA's swizzle does only the former.
 template <typename S>
-__device__ __forceinline__ uint32_t stage_offset(int columns, int column, int vector) {
+__device__ __forceinline__ uint32_t stage_offset(int columns, int column, int vector, bool for_tma = false) {
   const int row = column + (sizeof(S) == 4 ? vector / 8 * columns : 0);
-  return row * kRowBytes + ((vector ^ column ^ column >> 3) & 7) * kVectorBytes;
+  return row * kRowBytes + ((vector ^ column ^ (for_tma ? 0 : column >> 3)) & 7) * kVectorBytes;
 }
 
 // The thread's place in its warpgroup, read anew each time. Otherwise the compiler keeps what follows from it in
@@ -59,13 +59,10 @@ class ChannelTerms {
   }
 
   template <typename List, int kCount>
-  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount], int columns,
-                                        bool adds, uint32_t buffer) const {
+  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount],
+                                        int columns) const {
     typename Epilogue<T>::Channel own[2];
-    VK_EACH(i, 2) own[i] = a.output.epilogue.as<T>().channel(channel(a.output, group_channel, i), bias_[i]);
-    if constexpr (sizeof(T) == 2) {
-      if (__builtin_expect(adds, false)) add_residual(own, a.output.epilogue.beta, d, columns, buffer);
-    }
+    fetch(a.output, group_channel, own);
     List::with(a.output.early, [&](auto function) {
       each_octet<kCount>(columns, [&](int octet) {
         VK_EACH(i, 4) {
@@ -76,20 +73,38 @@ class ChannelTerms {
     });
   }
 
- private:
-  // The residual lies in the stage as TMA has brought it. It follows the scale and the bias, so those are used up here.
+  // The whole epilogue in one sweep over a 16-bit stage in which TMA has left the residual. Each warp overwrites only
+  // what it has read, a few octets at a time so that the reads overlap. The activation is a floor.
   template <int kCount>
-  static __device__ __forceinline__ void add_residual(typename Epilogue<T>::Channel (&own)[2], float beta,
-                                                      float (&d)[kCount], int columns, uint32_t buffer) {
-    const uint32_t first = buffer + matrix_row_offset<T>(columns);
-    each_octet<kCount>(columns, [&](int octet) {
-      const uint2 words = load_transposed(first + octet * 8 * kRowBytes, octet * 8 < columns);
-      const float2 upper = unpack_pair<T>(words.x), lower = unpack_pair<T>(words.y);
-      const float residuals[] = {upper.x, upper.y, lower.x, lower.y};
-      VK_EACH(i, 4)
-      d[octet * 4 + i] = fmaf(beta, residuals[i], fmaf(d[octet * 4 + i], own[i / 2].scale, own[i / 2].bias));
-    });
-    VK_EACH(i, 2) own[i].scale = 1, own[i].bias = -0.f;
+  __device__ __forceinline__ void stage_over_residual(const Destination& out, int group_channel,
+                                                      const float (&d)[kCount], uint32_t buffer) const {
+    constexpr int kOctets = kCount / 4, kTogether = 4;
+    typename Epilogue<T>::Channel own[2];
+    fetch(out, group_channel, own);
+    const Floor<T> floor(out.early);
+    const uint32_t first = buffer + matrix_row_offset<T>(kOctets * 8);
+    const auto finish = [&](const float* sums, int which, uint32_t residuals) {
+      const auto value = [&](float sum, float residual) {
+        return fmaf(out.epilogue.beta, residual, fmaf(sum, own[which].scale, own[which].bias));
+      };
+      const float2 pair = unpack_pair<T>(residuals);
+      return floor(pack_pair<T>(value(sums[2 * which], pair.x), value(sums[2 * which + 1], pair.y)));
+    };
+    uint2 residuals[kTogether];
+    VK_EACH(octet, kOctets) {
+      const uint32_t at = first + octet * 8 * kRowBytes;
+      VK_EACH(i, kTogether) {
+        if (octet % kTogether == 0 && octet + i < kOctets) residuals[i] = load_transposed(at + i * 8 * kRowBytes);
+      }
+      const auto [upper, lower] = residuals[octet % kTogether];
+      store_transposed(at, finish(d + octet * 4, 0, upper), finish(d + octet * 4, 1, lower), true);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void fetch(const Destination& out, int group_channel,
+                                        typename Epilogue<T>::Channel (&own)[2]) const {
+    VK_EACH(i, 2) own[i] = out.epilogue.as<T>().channel(channel(out, group_channel, i), bias_[i]);
   }
 
   static __device__ __forceinline__ int channel(const Destination& out, int group_channel, int which) {
@@ -99,27 +114,51 @@ class ChannelTerms {
   uint32_t bias_[2];
 };
 
+// Where a thread's four values of each octet lie in a stage.
+template <typename S>
+class Fragments {
+ public:
+  __device__ __forceinline__ Fragments(int columns, bool for_tma, uint32_t buffer)
+      : twists_(for_tma ? 0 : 7 * kVectorBytes), buffer_(buffer) {
+    const int channel = first_channel_of_thread();
+    first_ = sizeof(S) == 2 ? matrix_row_offset<S>(columns)
+                            : stage_offset<S>(columns, group_lane() % 4 * 2, channel / kPerVector<S>) +
+                                  channel % kPerVector<S> * sizeof(S);
+  }
+
+  __device__ __forceinline__ void write(int octet, const float* v, bool wanted) const {
+    if constexpr (sizeof(S) == 2) {
+      store_transposed(address(octet, 0), pack_pair<S>(v[0], v[1]), pack_pair<S>(v[2], v[3]), wanted);
+    } else {
+      VK_EACH(i, 4) store_shared(address(octet, i), __float_as_uint(v[i]), wanted);
+    }
+  }
+
+  __device__ __forceinline__ float4 read(int octet) const {
+    if constexpr (sizeof(S) == 2) {
+      const uint2 words = load_transposed(address(octet, 0));
+      const float2 upper = unpack_pair<S>(words.x), lower = unpack_pair<S>(words.y);
+      return {upper.x, upper.y, lower.x, lower.y};
+    } else {
+      const auto value = [&](int i) { return __uint_as_float(load_shared_word(address(octet, i))); };
+      return {value(0), value(1), value(2), value(3)};
+    }
+  }
+
+ private:
+  // The next column flips bit 0 of the vector, and channel + 8 flips bit 1. A 16-bit stage moves all four at once.
+  __device__ __forceinline__ uint32_t address(uint32_t octet, int value) const {
+    const uint32_t offset = first_ ^ (octet % 8 * kVectorBytes & twists_);
+    return buffer_ + (offset ^ value * kVectorBytes) + (octet * 8 + value % 2) * kRowBytes;
+  }
+
+  uint32_t first_, twists_, buffer_;
+};
+
 template <typename S, int kCount>
 __device__ __forceinline__ void stage(const float (&d)[kCount], int columns, bool for_tma, uint32_t buffer) {
-  const uint32_t twists = for_tma ? 0 : 7 * kVectorBytes, lane = group_lane();
-  const int channel = first_channel_of_thread();
-  const uint32_t first = sizeof(S) == 2 ? matrix_row_offset<S>(columns)
-                                        : stage_offset<S>(columns, lane % 4 * 2, channel / kPerVector<S>) +
-                                              channel % kPerVector<S> * sizeof(S);
-  each_octet<kCount>(columns, [&](int octet) {
-    const float* v = d + octet * 4;
-    const uint32_t offset = first ^ (octet % 8 * kVectorBytes & twists);
-    const bool wanted = octet * 8 < columns;
-    if constexpr (sizeof(S) == 2) {
-      store_transposed(buffer + offset + octet * 8 * kRowBytes, pack_pair<S>(v[0], v[1]), pack_pair<S>(v[2], v[3]),
-                       wanted);
-    } else {
-      VK_EACH(i, 4) {  // the next column flips bit 0 of the vector, and channel + 8 flips bit 1
-        store_shared(buffer + (offset ^ i * kVectorBytes) + (octet * 8 + i % 2) * kRowBytes, __float_as_uint(v[i]),
-                     wanted);
-      }
-    }
-  });
+  const Fragments<S> fragments(columns, for_tma, buffer);
+  each_octet<kCount>(columns, [&](int octet) { fragments.write(octet, d + octet * 4, octet * 8 < columns); });
 }
 
 // Whether the store has an activation to apply that is no floor, in a kernel that has those of the list.
@@ -185,7 +224,8 @@ class Staged {
   // -1 asks `read` for nothing in particular.
   template <typename S>
   __device__ __forceinline__ int offset(bool wanted, int column, int vector) const {
-    return wanted ? int(stage_offset<S>(a_.plan.columns, column, vector)) : -1;
+    return wanted ? int(stage_offset<S>(a_.plan.columns, column, vector, sizeof(S) == 2 && a_.plan.stages_residual))
+                  : -1;
   }
 
   __device__ __forceinline__ uint4 read_own(int offset) const { return load_shared(buffer_ + max(offset, 0)); }

@@ -1,11 +1,11 @@
 // The epilogues of training and of residual networks, where all tensors are channels-last with evenly spaced pixels:
-// a pool, a second output, a residual, the masks and the moments. store_general.cuh is several times slower.
+// a pool, a second output, a residual and the masks. store_general.cuh is several times slower.
 //
 // Each lane finds one pixel or window, and the warp then visits those in turn. Values stay packed in their words,
 // and a comparison's result is a mask of the element's bits.
 #pragma once
 
-#include "sm90/moments.cuh"
+#include "sm90/stage.cuh"
 
 namespace vk::sm90 {
 
@@ -47,18 +47,9 @@ class PackedStore {
         vector_(group_lane() % kVectors),
         channel_(part.channel + vector_ * kWidth) {}
 
-  __device__ __forceinline__ void run(int part_number) const {
-    const auto nothing = [](const auto&...) {};
-    if (out_.pool) return walk<Step::kPool>(nothing);
-    if (to_.masking == Mask::kUnpool) return walk<Step::kUnpool>(nothing);
-    if constexpr (!std::is_same_v<List, Floors>) return walk<Step::kPixels>(nothing);  // it has no registers to spare
-    WarpMoments<T> moments;
-    walk<Step::kPixels>([&](const auto& values, const auto& pixels) {
-      if (to_.moments != nullptr) moments.add(values, pixels);
-    });
-    if (to_.moments == nullptr) return;
-    const int row = part_number * kGroupWarps + group_thread() / kWarp;
-    moments.store(to_.moments + row * moments_pitch(out_.channels), channel_, out_.channels);
+  __device__ __forceinline__ void run() const {
+    if (out_.pool) return walk<Step::kPool>();
+    to_.masking == Mask::kUnpool ? walk<Step::kUnpool>() : walk<Step::kPixels>();
   }
 
  private:
@@ -73,9 +64,8 @@ class PackedStore {
     int column[kCorners];
   };
 
-  // `stored` is told each batch's values and pixels.
-  template <Step kStep, typename Stored>
-  __device__ __forceinline__ void walk(const Stored& stored) const {
+  template <Step kStep>
+  __device__ __forceinline__ void walk() const {
     constexpr int kSide = kStep == Step::kPixels ? 1 : 2, kBatches = kBundle / kAcross / (kSide == 1 ? kCorners : 1);
     const Voxel size = to_.computed;
     Place found[1];
@@ -90,9 +80,7 @@ class PackedStore {
 #pragma unroll 1
       for (int i = 0, source = group_lane() / kVectors; i < kBatches; ++i, source += kBundle / kBatches) {
         const Batch batch = fetch<kStep>(pixel, found[0].column, source);
-        uint4 values[kCorners];
-        store_batch<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0, values);
-        stored(values, batch.pixel);
+        store_batch<kStep>(batch, kStep == Step::kPool ? __shfl_sync(~0u, window, source) : 0);
       }
     }
   }
@@ -125,7 +113,8 @@ class PackedStore {
   }
 
   template <Step kStep>
-  __device__ __forceinline__ void store_batch(const Batch& batch, int window, uint4 (&values)[kCorners]) const {
+  __device__ __forceinline__ void store_batch(const Batch& batch, int window) const {
+    uint4 values[kCorners];
     const bool masked = kStep == Step::kUnpool || (kStep == Step::kPixels && to_.masking == Mask::kApply);
     uint32_t masks[kCorners];
 #pragma unroll

@@ -14,7 +14,6 @@ class PlainStore {
         out_(s.a.output),
         rank_(s.rank),
         ranks_(s.a.plan.ranks),
-        across_shift_(s.a.across_shift),
         channels_(out_.channels - part.channel),
         data_(static_cast<T*>(out_.output.data) + part.channel * out_.output.stride_c) {}
 
@@ -27,6 +26,8 @@ class PlainStore {
 
  private:
   static constexpr int kVectors = kGroupChannels / kPerVector<S>, kBatch = kStoreBatch;
+
+  static constexpr int kSharersShift = 2;  // four threads of a cluster share a pixel, and read 64 bytes together
 
   struct Piece {
     T* to;
@@ -59,7 +60,7 @@ class PlainStore {
   // cluster a few threads share each pixel.
   template <int kPieces>
   __device__ __forceinline__ void run_planes() const {
-    const int shift = sizeof(S) == 4 && ranks_ > 1 ? across_shift_ : 0, pixels = kWarp >> shift;
+    const int shift = sizeof(S) == 4 && ranks_ > 1 ? kSharersShift : 0, pixels = kWarp >> shift;
     constexpr int kBatches = kVectors / kPieces;  // of a pixel
     const int tasks = ceil_div(out_.part.count << shift, kWarp) * (kBatches >> shift), warp = group_thread() / kWarp;
 #pragma unroll 1
@@ -149,7 +150,7 @@ class PlainStore {
 
   const Staged staged_;
   const Destination& out_;
-  int rank_, ranks_, across_shift_, channels_;
+  int rank_, ranks_, channels_;
   T* data_;
 };
 

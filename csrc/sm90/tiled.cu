@@ -22,7 +22,6 @@ void describe_weights(TiledArguments& a, const Problem& p, const Call& call) {
   weight.layout = in_one_row(weight.layout);
   const Dims box{plan.weights_across ? kGroupChannels : a.job_channels, row, 1, 1, 1};
   weight.encode_boxes(a.weight_map, box, plan.weights_across ? kByOutputs : kByRows);
-  if (!plan.pack_weight) a.preload = SharedPreload::of(p, call, element_bytes(plan.math), plan.blocks);
 }
 
 void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
@@ -132,8 +131,7 @@ GeneralTargets general_targets(const TiledPlan& plan, const Problem& p, const Ca
           target(extras.mask != Mask::kNone, call.extras.mask, {size, {size.z * plane, 1, plane, row, pixel}}),
           pixels_of(size),
           extras.keep,
-          extras.mask,
-          static_cast<float*>(extras.moments ? call.extras.mask : nullptr)};
+          extras.mask};
 }
 
 // The accumulators take the activation unless something must come before it. A floor waits for the store if it can,
@@ -161,6 +159,8 @@ Destination destination_of(const TiledPlan& plan, Problem p, const Call& call) {
   (activates_early(plan, p) ? out.early : out.late) = p.activation;
   if (!stores_floats(plan, p)) Floors::require(out.late);
   if (plan.has_extras()) out.general = general_targets(plan, p, call);
+  out.moments = static_cast<float*>(p.extras.moments ? call.extras.mask : nullptr);
+  out.line_columns = Divisor(std::max(plan.column_step.y, plan.column_step.x));
   return out;
 }
 
@@ -181,9 +181,6 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   describe_input(a, problem, call);
   if (plan.copies()) describe_copies(a, a.output_map, call.output, problem.output);
   if (plan.stages_residual) describe_copies(a, a.residual_map, call.extras.residual, problem.extras.residual);
-  a.skew = getenv("VK_SKEW") ? atoi(getenv("VK_SKEW")) : 0;
-  a.run_taps = getenv("VK_RUN") ? atoi(getenv("VK_RUN")) : 3;
-  a.across_shift = getenv("VK_ACROSS") ? atoi(getenv("VK_ACROSS")) : 2;
   if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
   with_math(plan.math, [&](auto math) { launch_tiled<math.value>(a, call); });
 }

@@ -6,6 +6,7 @@
 #include "common/launch.cuh"
 #include "sm90/loaders.cuh"
 #include "sm90/mainloop.cuh"
+#include "sm90/moments.cuh"
 #include "sm90/residual.cuh"
 #include "sm90/store_general.cuh"
 #include "sm90/store_packed.cuh"
@@ -32,8 +33,7 @@ constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_war
 enum NamedBarrier { kMultiplyTurn = 1, kWithinGroup = 3, kBothGroups = 5 };
 
 // Where the barriers lie that follow those of the two pipelines.
-constexpr int kStageFreeOffset = 2 * kPipelineBarrierBytes, kPreloadOffset = kStageFreeOffset + kBarrierBytes;
-constexpr int kResidualOffset = kPreloadOffset + kBarrierBytes;
+constexpr int kStageFreeOffset = 2 * kPipelineBarrierBytes, kResidualOffset = kStageFreeOffset + kBarrierBytes;
 constexpr int kRawBoxOffset = kResidualOffset + kGroups * ResidualStage::kBarriers * kBarrierBytes;
 
 // The values of wgmma's N that a kernel has. The planner lists the same ones.
@@ -56,8 +56,9 @@ using WidthsOf =
                                           Widths<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>>>;
 
 // TMA needs only one of the three input warps, and the others then bring the residual.
-template <Math kMath, int kInputWarps>
-constexpr bool kMayStageResidual = sizeof(Element<kMath>) == 2 && kInputWarps == kFewInputWarps;
+template <Math kMath, int kInputWarps, typename List>
+constexpr bool kMayStageResidual =
+    sizeof(Element<kMath>) == 2 && kInputWarps == kFewInputWarps && std::is_same_v<List, Floors>;
 
 // One of the two warpgroups that multiply and store.
 template <Math kMath, int kInputWarps, typename List>
@@ -73,7 +74,7 @@ struct Group {
   __device__ __forceinline__ bool ping_pong() const { return plan.schedule == Schedule::kPingPong; }
 
   __device__ __forceinline__ bool stages_residual() const {
-    return kMayStageResidual<kMath, kInputWarps> && plan.stages_residual;
+    return kMayStageResidual<kMath, kInputWarps, List> && plan.stages_residual;
   }
   __device__ __forceinline__ ResidualStage residual() const {
     return {stage_free - kStageFreeOffset + kResidualOffset, group};
@@ -85,10 +86,6 @@ struct Group {
     Job part = s.part(first, group);
     uint32_t rounds = first > 0 ? s.rounds(0) : 0;  // of the block's earlier jobs
     await_previous_kernel();
-    if (s.a.skew > 0 && group == 1 && !ping_pong()) {
-      inputs.await_filled();
-      for (const uint32_t began = clock(); uint32_t(clock()) - began < s.a.skew;);
-    }
     for (int job = first; job < s.jobs; job += s.job_step(), part = s.part(job, group)) {
       run_job(job, part, rounds);
       rounds += s.rounds(job) + (ping_pong() ? s.rounds(job + 1) : 0);
@@ -129,8 +126,13 @@ struct Group {
   template <int kCount>
   __device__ __forceinline__ void fill_stage(float (&sums)[kCount], int columns, const ChannelTerms<T>& channels,
                                              int job, const Job& part) const {
-    if (stages_residual()) residual().await_filled(ping_pong() ? job / kGroups : job);
-    channels.template apply<List>(s.a, part.channel, sums, columns, stages_residual(), buffer);
+    if constexpr (kMayStageResidual<kMath, kInputWarps, List>) {
+      if (__builtin_expect(plan.stages_residual, false)) {
+        residual().await_filled(ping_pong() ? job / kGroups : job);
+        return channels.stage_over_residual(s.a.output, part.channel, sums, buffer);
+      }
+    }
+    channels.template apply<List>(s.a, part.channel, sums, columns);
     await_stage(job);
     if (plan.store == Store::kTmaPlanes) return stage_planes<T>(sums, plan.part.x, buffer);
     if (floats()) return stage<float>(sums, columns, plan.copies(), buffer);
@@ -140,16 +142,20 @@ struct Group {
   __device__ __forceinline__ void store(int job, const Job& part) const {
     if (plan.copies()) {
       if (threadIdx.x % kWarpgroup < kWarp && !stages_residual()) copy_stage<T>(s, part, buffer);
-      if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.store == Store::kGeneral) {
       GeneralStore<T, List>(s.anew(), part, buffer).run();
     } else if (plan.store == Store::kPacked) {
-      PackedStore<T, List>(s.anew(), part, buffer).run(s.anew().part_number(job, group));
+      PackedStore<T, List>(s.anew(), part, buffer).run();
     } else if (floats()) {
       PlainStore<float, T, List>(s, part, buffer).run();
     } else {
       PlainStore<T, T, List>(s, part, buffer).run();
     }
+    __syncwarp();
+    if (std::is_same_v<List, Floors> && s.a.output.moments != nullptr) {
+      Moments<T>(s.anew(), part, buffer).run(s.anew().part_number(job, group));
+    }
+    if (plan.copies() && plan.stages.slots == 1) await_stores_read();
     __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
     if (plan.stages.slots == 1) mbarrier_arrive(stage_free);
@@ -165,6 +171,16 @@ struct Group {
     if (plan.stages.slots == 1 && earlier_uses > 0) mbarrier_wait(stage_free, (earlier_uses - 1) % 2);
   }
 };
+
+// A block of a full grid starts only as the previous kernel's ends, so it asks for these before anything else.
+__device__ __forceinline__ void prefetch_tensor_maps(const TiledArguments& a) {
+  const Loader loader = a.plan.loader;
+  prefetch_tensor_map(a.weight_map);
+  if (loader == Loader::kTma || loader == Loader::kIm2col || loader == Loader::kTranspose)
+    prefetch_tensor_map(a.input_map);
+  if (a.plan.stages_residual) prefetch_tensor_map(a.residual_map);
+  if (a.plan.copies()) prefetch_tensor_map(a.output_map);
+}
 
 template <Math kMath>
 __device__ __forceinline__ int producers_per_slot(const TiledArguments& a) {
@@ -195,19 +211,17 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   const uint32_t shared = shared_address(memory), barriers = shared + plan.barrier_offset;
   const Pipeline inputs(plan.inputs, shared, barriers), weights(plan.weights, shared, barriers + kPipelineBarrierBytes);
   const int warp = warp_index(), readers = (plan.schedule == Schedule::kPingPong ? 1 : kGroups) * kGroupWarps;
+  if (threadIdx.x == kWeightWarp * kWarp) prefetch_tensor_maps(a);
   if (warp == 0) inputs.initialize(producers_per_slot<kMath>(a), readers);
   if (warp == 1) weights.initialize(1, readers);
   const uint32_t stage_free = barriers + kStageFreeOffset, raw_box_barriers = barriers + kRawBoxOffset;
   if (warp == 2 && lane_index() < plan.raw_boxes.slots)
     mbarrier_init(raw_box_barriers + lane_index() * kBarrierBytes, 1);
   if (warp == 3 && lane_index() == 0) mbarrier_init(stage_free, kWarpgroup);
-  if (warp == 4 && lane_index() == 0) mbarrier_init(barriers + kPreloadOffset, 1);
-  if (warp == 5 && lane_index() < kGroups) ResidualStage(barriers + kResidualOffset, lane_index()).initialize();
+  if (warp == 4 && lane_index() < kGroups) ResidualStage(barriers + kResidualOffset, lane_index()).initialize();
   const TileScheduler s(a);
   fence_async_proxy();
   __syncthreads();
-
-  if (warp >= kWeightWarp - 2 && warp < kWeightWarp) a.preload.run(barriers + kPreloadOffset, warp % 2 == 0);
 
   const auto stage_of = [&](int group) {
     return shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
@@ -221,7 +235,7 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
     if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps)>();
     if (warp == kWeightWarp) {
       if (lane_index() == 0) copy_weights<kMath>(s, weights);
-    } else if (kMayStageResidual<kMath, kInputWarps> && plan.stages_residual && warp > kFirstInputWarp) {
+    } else if (kMayStageResidual<kMath, kInputWarps, List> && plan.stages_residual && warp > kFirstInputWarp) {
       const int group = warp - kFirstInputWarp - 1;
       ResidualStage(barriers + kResidualOffset, group).serve<Element<kMath>>(s, group, stage_of(group));
     } else if (plan.loader == Loader::kTma) {

@@ -23,7 +23,6 @@ class Transposer {
   __device__ __forceinline__ void run(Pipeline pipeline) const {
     Cursor next = start(), ahead = next;
     Places places = places_of(next.corner);
-    prefetch_tensor_map(s_.a.input_map);
     await_previous_kernel();
     for (int slot = warp_; slot < plan_.raw_boxes.slots; slot += kTransposeWarps) fetch(ahead, slot);
     for (int slot = warp_, parity = 0; next.job < s_.jobs;) {

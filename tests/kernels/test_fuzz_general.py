@@ -47,7 +47,7 @@ def test_the_fuzzer_reaches_every_general_path():
     staged = product((Store.packed, Store.tma_rows), Schedule, (False, True))
     assert of("staged residual", 1, 2, 3) == set(staged)
     assert of("staged residual", 4) >= {("run",), ("tall",), ("wide",), ("flat",)}
-    assert (False,) in of("staged residual", 5)
+    assert of("staged residual", 5) == {(Activation.none,), (Activation.relu,)}
     assert of("boxes", 2, 3) == {(strided, deep) for strided in (False, True) for deep in (False, True)}
     assert of("packed", 1, 4) >= {(mask, True) for mask in Mask} | {(mask, False) for mask in Mask}
     assert of("packed", 2, 3) >= {(2, keep) for keep in KEEPS}

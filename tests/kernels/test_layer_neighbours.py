@@ -89,7 +89,7 @@ def test_every_kernel_writes_a_slice_and_nothing_else(device, precision, dtype, 
 
 
 @pytest.mark.hopper
-def test_slices_keep_the_packed_store(precision, dtype):
+def test_slices_keep_the_fast_stores(precision, dtype):
     whole, weight = (integers(*shape, dtype=dtype, device="cuda") for shape in [(2, 160, 13, 18), (40, 64, 3, 3)])
     residual = integers(2, 56, 13, 18, dtype=dtype, device="cuda")[:, 8:48]
     step = LayerStep("", (), Layer(2, padding=1, tf32=precision == "tf32"), Epilogue("relu"))
@@ -99,7 +99,7 @@ def test_slices_keep_the_packed_store(precision, dtype):
     for plan, _ in each_kind(lambda: step.write(operands, whole[:, 72:112].fill_(torch.nan))):
         assert_same(whole, want, plan)
         stores.add(getattr(plan, "store", None))
-    assert Store.packed in stores
+    assert (Store.tma_rows if dtype.itemsize == 2 else Store.packed) in stores
 
 
 MOMENTS = {
@@ -126,7 +126,8 @@ def test_a_norm_from_the_layers_moments(precision, dtype, name, adds):
         assert moments is not None
         [got], want = norm.run([output, *[None] * 4, moments]), F.group_norm(output.double(), 8, eps=1e-6)
         assert (got - want).abs().max() <= max(torch.finfo(dtype).eps * want.abs().max(), 2e-4), plan
-    assert len(plans) > 1
+    in_the_stage = not adds or (dtype.itemsize == 2 and not layer.transposed)  # any other residual comes after it
+    assert len(plans) > 1 if in_the_stage else not plans
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -98,6 +98,14 @@ def serializes_wgmma(code):
     return 2 * sum("gsb0" in instruction for instruction in wgmmas) > len(wgmmas)
 
 
+def moves_descriptors(code):
+    """Whether a descriptor comes from a thread's own registers inside a group of wgmmas."""
+    steps = "".join(
+        "r" if "R2UR" in text else "e" if "gsb0" in text else "w" for text in re.findall(r"R2UR|HGMMA[^;]*", code)
+    )
+    return "wr" in steps
+
+
 def accesses_before_wait(code):
     """The accesses to global memory that a thread can reach, by any branches, without having waited."""
     program = {int(match[1], 16): match.groups()[1:] for match in INSTRUCTION.finditer(code)}
@@ -148,6 +156,13 @@ def test_tiled_kernels_pipeline_their_wgmmas(kernels):
     tiled = [each for each in kernels if "HGMMA" in each.code]
     assert len(tiled) >= 4
     assert [each.signature for each in tiled if serializes_wgmma(each.code)] == []
+
+
+def test_the_tiled_main_loop_stays_on_the_uniform_datapath(kernels):
+    """One loop that the compiler takes for divergent, anywhere before it, costs a small layer a tenth of its speed."""
+    tiled = [each for each in kernels if each.name == "tiled"]
+    assert tiled
+    assert [each.signature for each in tiled if moves_descriptors(each.code)] == []
 
 
 def test_overlapped_kernels_wait_before_they_touch_global_memory(overlapped):

@@ -1,7 +1,7 @@
 """A replayed region computes on each call's own tensors, whatever they were when it was recorded."""
 
 import re
-from collections import Counter, deque
+from collections import Counter
 
 import pytest
 import torch
@@ -105,7 +105,7 @@ def test_temporaries_share_one_allocation_and_reuse_its_space(device, monkeypatc
 
 @pytest.fixture
 def chain():
-    """Ten small layers, which replay as one CUDA graph once their addresses repeat."""
+    """Ten small layers, which replay as one CUDA graph."""
     layers = (each for _ in range(10) for each in (conv(64, 64), nn.LeakyReLU()))
     model = nn.Sequential(*layers).to("cuda", torch.half, memory_format=torch.channels_last).requires_grad_(False)
     x = images(2, 64, 14, 14, device="cuda", dtype=torch.half).to(memory_format=torch.channels_last)
@@ -125,7 +125,7 @@ def launch_calls(run):
 
 
 @pytest.mark.hopper
-def test_repeated_addresses_take_one_launch_and_new_values(chain):
+def test_a_graph_is_one_launch_and_takes_new_values(chain):
     fast, x, one_by_one = chain
     for _ in range(6):
         x.uniform_()
@@ -155,10 +155,10 @@ def test_a_graph_keeps_to_its_stream_and_stays_out_of_a_capture(chain):
 
 
 @pytest.mark.hopper
-def test_results_that_are_kept_stay_as_they_were(chain):
-    fast, x, one_by_one = chain
-    kept = deque(maxlen=3)
-    for _ in range(30):
-        x.uniform_()
-        kept.append((fast(x), one_by_one()))
-        assert all(torch.equal(got.cpu(), want) for got, want in kept)
+def test_a_graph_follows_its_tensors_while_earlier_calls_still_wait(chain):
+    fast, x, _ = chain
+    inputs = [torch.rand_like(x) for _ in range(30)]
+    with runtime.overlapped_launch(False):
+        wanted = list(map(fast, inputs))
+    torch.cuda._sleep(100_000_000)
+    assert all(map(torch.equal, list(map(fast, inputs)), wanted))

@@ -15,7 +15,7 @@ from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
 from vggkernels.planner.sm90.weight_gradient import WeightGradientPlan, weight_gradient_plans
 
-CASES = 180
+CASES, RESIDUAL_BLOCKS = 160, 24
 PLANS_PER_CASE = 4
 WIDTHS = (8, 24, 32, 40, 64, 64, 72, 136, 200)
 
@@ -32,7 +32,7 @@ def draw_layer(rng, widths):
     return Layer(rng.randint(1, 2), 1, *widths, (1, *sides), (1, *taps), (1, 1, 1), (0, *padding), (1, *dilation))
 
 
-def draw_call(rng, precision, form, device):
+def draw_call(rng, precision, form, device, residual_block):
     dtype, widths = PRECISIONS[precision], [rng.choice(WIDTHS) for _ in range(2)]
     layouts = [rng.choice(("pixels", "pixels", "planes", *LAYOUTS)) for _ in range(5)]
     if form is Form.weight_gradient:
@@ -56,9 +56,9 @@ def draw_call(rng, precision, form, device):
             epilogue.keep = Keep.nothing if epilogue.activation.is_floor else rng.choice(KEEPS[:2])
     elif rng.random() < 0.3:
         epilogue = Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
-    elif form is not Form.weight_gradient and rng.random() < 0.3:  # as in a residual block
-        layouts[2:], epilogue = ["pixels"] * 3, Epilogue(epilogue.activation, bias=True, scaled=epilogue.scaled)
-        epilogue.residual = True
+    if residual_block:
+        layouts[2:], epilogue = ["pixels"] * 3, Epilogue(bias=True, scaled=epilogue.scaled, residual=True)
+        epilogue.activation = rng.choice((Activation.none, Activation.relu))
     call = layer.call(form, dtype, device, layouts, epilogue)
     call.problem = replace(call.problem, tf32=precision == "tf32")
     if form is Form.weight_gradient and dtype.itemsize == 2 and epilogue.bias:
@@ -86,9 +86,7 @@ def variants(plan, problem):
         ("late activation", problem.activation.is_floor, plan.store, plan.float_stage, plan.ranks > 1),
     }
     if plan.stages_residual:
-        found.add(
-            ("staged residual", plan.store, plan.schedule, many_jobs, plan.tiling.style, problem.activation.is_floor)
-        )
+        found.add(("staged residual", plan.store, plan.schedule, many_jobs, plan.tiling.style, problem.activation))
     if loading.loader is Loader.tma:
         found.add(("boxes", plan.tiling.style, problem.stride.volume > 1, problem.pixels.z > 1, plan.store))
     if plan.store is Store.packed:
@@ -105,8 +103,8 @@ def runs(precision, form, device):
     """(call, plan, variants), where the plans are those whose variants have run least."""
     rng, counts = random.Random(precision + form.name), Counter()
     planner = weight_gradient_plans if form is Form.weight_gradient else tiled_plans
-    for _ in range(CASES // 2 if form is Form.weight_gradient else CASES):
-        call = draw_call(rng, precision, form, device)
+    for index in range(CASES // 2 if form is Form.weight_gradient else CASES + RESIDUAL_BLOCKS):
+        call = draw_call(rng, precision, form, device, residual_block=index >= CASES)
         plans = planner(call.problem, replace(H100, multiprocessors=rng.choice((1, 3, 132))))
         offered = {plan: variants(plan, call.problem) for plan in plans}
         for _ in range(min(len(offered), PLANS_PER_CASE)):

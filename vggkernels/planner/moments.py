@@ -11,7 +11,6 @@ from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Dtype, Problem
 from vggkernels.planner.selection import choose
 from vggkernels.planner.simt.thread_group import QUAD
-from vggkernels.planner.sm90.tiled.cost.epilogue import GROUP_WARPS
 from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
 
 LEAST_L2_SHARE = 0.5  # a smaller output stays in L2, where a pass over it costs as little as merging the moments does
@@ -27,7 +26,7 @@ def settled(
     if not isinstance(plan, TiledPlan):
         return description._replace(problem=plain)
     size, parts = problem.output.size, 2 if plan.schedule is Schedule.cooperative_pixels else 1
-    rows = plan.tiling.tiles.volume * parts * GROUP_WARPS // size.n
+    rows = plan.tiling.tiles.volume * parts // size.n
     row_bytes = (2 * size.c + QUAD) * Dtype.float32.bytes  # as in csrc/common/problem.h
     return description._replace(mask=(size.n, rows, row_bytes), planner=lambda _: plan)
 

@@ -8,7 +8,7 @@ from itertools import chain, islice, product
 from vggkernels.planner.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, Kernel, Math, Pixels, ceil_div, round_up
-from vggkernels.planner.problem import VECTOR_BYTES, Form, Pair, Problem
+from vggkernels.planner.problem import VECTOR_BYTES, Activation, Form, Pair, Problem
 from vggkernels.planner.sm90.tiled.cost.rough import Rough
 from vggkernels.planner.sm90.tiled.loading import (
     FEW_WARPS,
@@ -150,11 +150,12 @@ class _Launches:
                         yield schedule, tiling, jobs, ranks
 
     def _leaves_moments(self, tiling: Tiling, ranks: int) -> bool:
-        """The packed store does, if no tile has pixels of two images and the activation is a floor."""
-        apart = self.problem.output.size.n == 1 or (tiling.tile.n == 1 and tiling.style != "run")
-        return (
-            apart and ranks == 1 and self.problem.activation.is_floor and self.lone_stores[tiling.style] is Store.packed
-        )
+        """They are summed from the stage, so that must hold the final values, and those of one image."""
+        problem = self.problem
+        apart = problem.output.size.n == 1 or (tiling.tile.n == 1 and tiling.style != "run")
+        unchanged = ranks == problem.pool == 1 and problem.activation is Activation.none
+        rows = self.lone_stores[tiling.style] in (Store.plain, Store.tma_rows)
+        return apart and unchanged and rows and problem.output.has_vectors(problem.dtype)
 
     def rough(self, spread: Spread) -> float:
         schedule, tiling, jobs, ranks = spread

@@ -33,7 +33,7 @@ def _activates_late(problem: Problem, ranks: int) -> bool:
 def general_store(problem: Problem, ranks: int) -> bool:
     extras = problem.extras
     more_tensors = extras.residual is not None or extras.keep is not Keep.nothing or extras.mask is not Mask.none
-    return more_tensors or extras.wide or extras.moments or (problem.pool > 1 and _activates_late(problem, ranks))
+    return more_tensors or extras.wide or (problem.pool > 1 and _activates_late(problem, ranks))
 
 
 def _copyable(problem: Problem) -> bool:
@@ -69,7 +69,8 @@ def after_staged_residual(problem: Problem, style: str) -> Problem | None:
     """What is left for the store if TMA brings the residual into the stage; None if it cannot."""
     residual, rest = problem.extras.residual, replace(problem, extras=problem.extras._replace(residual=None))
     same_pixels = problem.pool == 1 and problem.extras.mask is not Mask.unpool
-    if not (residual and same_pixels and _moves_by_rows(residual, problem, style)) or float_stage(rest, 1):
+    simple = same_pixels and problem.activation.is_floor and not float_stage(rest, 1)
+    if not (residual and simple and _moves_by_rows(residual, problem, style)):
         return None
     return rest if lone_store(rest, style) in (Store.packed, Store.tma_rows) else None
 

@@ -18,8 +18,8 @@ BUNDLE = 16  # as in csrc/sm90/store_packed.cuh
 SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
 # In batches of the plain store. No probe reaches these.
 CORNER_BATCHES, WINDOW_BATCHES, GENERAL_BATCHES = 0.2, 0.85, 5
-PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask, a residual and the moments
-STAGED_RESIDUAL = 0.5  # of the time to fill the stage, to add what lies there first
+PACKED_BATCHES, TENSOR_BATCHES = 1.05, 0.6  # the latter on top, for a mask and for a residual
+STAGED_RESIDUAL, MOMENTS = 0.5, 1.0  # of the time to fill the stage: to add what lies there, and to sum it afterwards
 SCATTERED_RESIDUAL = 2.5  # times as long, if it comes element by element and nothing prefetches it
 
 
@@ -30,7 +30,8 @@ def turns(work: Work, chunk: Chunk) -> tuple[float, float]:
     """
     costs, slots = work.machine.costs, work.plan.shared.stages.slots
     working, storing = costs.epilogue_ns + work.plan.tiling.columns * costs.stage_column_ns, _storing(work)
-    working += work.plan.stages_residual * work.plan.tiling.columns * costs.stage_column_ns * STAGED_RESIDUAL
+    sweeps = work.plan.stages_residual * STAGED_RESIDUAL + work.problem.extras.moments * MOMENTS
+    working += sweeps * work.plan.tiling.columns * costs.stage_column_ns
     if not work.plan.store.copies:
         working += _emptying_stage(work) + _adding_ranks(work)
     if work.groups == 1:  # the loading warps carry on through an epilogue, for the other warpgroup
@@ -80,9 +81,7 @@ def _packed_batches(work: Work) -> float:
     bundles = ceil_div(work.plan.tiling.part.volume // problem.pool**2, GROUP_WARPS * BUNDLE)
     pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
     vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
-    tensors = (
-        (extras.mask is not Mask.none) + (bool(extras.residual) and not work.plan.stages_residual) + extras.moments
-    )
+    tensors = (extras.mask is not Mask.none) + (bool(extras.residual) and not work.plan.stages_residual)
     return bundles * vectors / WARP / STORE_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 
 
