@@ -10,12 +10,19 @@ Card describe_card(int device) {
   const DeviceScope scope(device);
   cudaFuncAttributes attributes = {};
   const cudaError_t status = cudaFuncGetAttributes(&attributes, empty);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+  const bool ptx_too_new = status == cudaErrorUnsupportedPtxVersion;
+  if (ptx_too_new || status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
     cudaGetLastError();
-    return {};
+    return {.ptx_too_new = ptx_too_new};
   }
   check(status, "loading a kernel");
   return {attributes.ptxVersion, most_shared_bytes(device)};
+}
+
+CudaVersions cuda_versions() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "reading the driver's version");
+  return {CUDART_VERSION, driver};
 }
 
 }  // namespace vk

@@ -34,7 +34,11 @@ PYBIND11_MODULE(_C, module) {
 #if VK_CUDA
   module.def("describe_card", [](int device) {
     const Card card = describe_card(device);
-    return std::pair(card.built_for, card.shared_bytes);
+    return std::tuple(card.built_for, card.shared_bytes, card.ptx_too_new);
+  });
+  module.def("cuda_versions", [] {
+    const CudaVersions versions = cuda_versions();
+    return std::pair(versions.toolkit, versions.driver);
   });
   module.def("microbench", [](py::handle plan, int device) {
     return Launcher([p = parse<MicrobenchPlan>(plan)](const Call& call) { run_microbench(p, call); }, device);

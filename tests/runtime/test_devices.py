@@ -23,6 +23,8 @@ def test_only_the_inputs_card_is_asked_whether_it_is_a_hopper(monkeypatch):
     asked = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(runtime, "machine_of", lambda device: asked.append(device))
+    monkeypatch.setattr(runtime, "why_unusable", lambda device: None)
+    monkeypatch.setattr(runtime, "HAS_HOPPER", True)
     monkeypatch.setattr(policy, "hopper", policy.hopper.__wrapped__)
     with pytest.warns(UserWarning, match="do not run on this card"):
         vk.accelerate(lambda *inputs, **keywords: None)(3, torch.ones(1), nested={"images": [x]})

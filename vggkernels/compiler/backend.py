@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from vggkernels import _torch
+from vggkernels import _torch, runtime
 from vggkernels.compiler import facts, observer, policy
 from vggkernels.compiler.calls import name_nodes
 from vggkernels.compiler.rewriting import Rewritten, rewrite
@@ -32,6 +33,9 @@ class Lowered:
     """`name` is that of the graph's module within its model."""
 
     def __init__(self, module: GraphModule, examples: Sequence[Any], inductor: bool, name: str = "") -> None:
+        gpus = {each.device for each in examples if isinstance(each, torch.Tensor) and each.is_cuda}
+        for why in filter(None, map(runtime.why_unusable, gpus)):
+            warnings.warn(why, stacklevel=1)
         facts.record(module.graph)
         name_nodes(module.graph, name)
         plain = all(type(each) in _PLAIN for each in examples if isinstance(each, torch.Tensor))

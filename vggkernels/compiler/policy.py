@@ -44,10 +44,7 @@ def takes_everything() -> bool:
 
 @functools.cache
 def hopper(device: torch.device) -> Machine | None:
-    try:
-        machine = runtime.machine_of(device) if device.type == "cuda" else None
-    except RuntimeError:  # this build has no code for the card
-        return None
+    machine = runtime.machine_of(device) if device.type == "cuda" and not runtime.why_unusable(device) else None
     return machine if machine and machine.hopper else None
 
 
@@ -57,7 +54,8 @@ def unfit(device: torch.device) -> str | None:
         return None
     if device.type != "cuda":
         return "it runs on the CPU, where PyTorch is faster"
-    return "the Hopper kernels do not run on this card or were not built, and cuDNN is faster than the others"
+    lack = "do not run on this card" if runtime.HAS_HOPPER else "were not built (9.0 was not in TORCH_CUDA_ARCH_LIST)"
+    return runtime.why_unusable(device) or f"the Hopper kernels {lack}, and cuDNN is faster than the others"
 
 
 def better_without_residual(graph: Graph, matches: Sequence[Match], effects: Effects) -> set[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 
@@ -14,9 +15,28 @@ except ModuleNotFoundError as error:
     raise ImportError("vggkernels' extension is not built here: run `pip install -e .` in this checkout") from error
 
 HAS_CUDA = _C.HAS_CUDA
+HAS_HOPPER = _C.HAS_HOPPER
 HOST = _C.HOST
 
+NO_GPU_KERNELS = (
+    "vggkernels was built without nvcc and has no GPU kernels: install one of its wheels, "
+    "or build it again with CUDA_HOME set to a CUDA toolkit and with pip's --no-cache-dir"
+)
+
 __all__ = ["_C"]
+
+
+class CudaVersion(NamedTuple):
+    major: int
+    minor: int
+
+    @classmethod
+    def decoded(cls, number: int) -> CudaVersion:
+        """CUDA writes 12.8 as 12080."""
+        return cls(number // 1000, number % 1000 // 10)
+
+    def __str__(self) -> str:
+        return f"CUDA {self.major}.{self.minor}"
 
 
 @functools.cache
@@ -25,16 +45,35 @@ def machine_of(device: torch.device) -> Machine | None:
     if device.type == "cpu":
         return None
     if not HAS_CUDA:
-        raise RuntimeError(f"input is on {device}, but vggkernels was built without nvcc and has no GPU kernels")
+        raise RuntimeError(NO_GPU_KERNELS)
     card = torch.cuda.get_device_properties(device)
-    built, shared_bytes = _C.describe_card(device.index)
-    if not built:
+    toolkit, driver = map(CudaVersion.decoded, _C.cuda_versions())
+    if driver.major < toolkit.major:  # machine code runs under any driver of its toolkit's major version
         raise RuntimeError(
-            f"vggkernels was built without code for the {card.name}: "
-            f"install it again with {card.major}.{card.minor} in TORCH_CUDA_ARCH_LIST"
+            f"vggkernels was built with {toolkit}, but the NVIDIA driver is too old and supports only {driver}: "
+            f"update the driver, or build vggkernels from source with CUDA {driver.major}"
         )
+    built, shared_bytes, ptx_too_new = _C.describe_card(device.index)
+    rebuild = f"build vggkernels from source with {card.major}.{card.minor} in TORCH_CUDA_ARCH_LIST"
+    if ptx_too_new:
+        raise RuntimeError(
+            f"vggkernels has only PTX for the {card.name}, from {toolkit}, which is too new for an NVIDIA driver "
+            f"that supports {driver}: update the driver, or {rebuild}"
+        )
+    if not built:
+        raise RuntimeError(f"vggkernels was built without code for the {card.name}: {rebuild}")
     capability = 10 * card.major + card.minor if built >= HOPPER else built
     return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+
+
+@functools.cache
+def why_unusable(device: torch.device) -> str | None:
+    """What keeps all of our kernels off this GPU, and the remedy."""
+    try:
+        machine_of(device)
+    except RuntimeError as error:
+        return str(error)
+    return None
 
 
 def index_of(device: torch.device) -> int:

@@ -26,11 +26,11 @@ MEASURED_SOURCES = ("vggkernels", "csrc", "setup.py")
 
 
 def why_no_gpu() -> str | None:
+    if torch.cuda.is_available():
+        return runtime.why_unusable(torch.device("cuda", torch.cuda.current_device()))
     if not runtime.HAS_CUDA:
         return "vggkernels was built without nvcc"
-    if not torch.cuda.is_available():
-        return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
-    return None
+    return "PyTorch sees no CUDA device" if torch.version.cuda else "this PyTorch is built without CUDA"
 
 
 def device() -> torch.device:
