@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vggkernels._torch import dispatch_modes, has_storage, is_zero_tensor
+from vggkernels.ops.compile_cache import tagging
 from vggkernels.planner.arguments import Epilogue, Layer, Operand
 
 LIBRARY = torch.library.Library("vggkernels", "FRAGMENT")
@@ -79,5 +80,5 @@ def define(
     """Exported programs name these operators, so a schema must go on taking what it took."""
     name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
     LIBRARY.impl(name, on_real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"vggkernels::{name}", on_fake, lib=LIBRARY)
+    torch.library.register_fake(f"vggkernels::{name}", tagging(on_fake), lib=LIBRARY)
     torch.library.register_autograd(f"vggkernels::{name}", backward, setup_context=save, lib=LIBRARY)
