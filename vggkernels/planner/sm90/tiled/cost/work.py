@@ -44,8 +44,11 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
 
 
 def _lopsided(plan: TiledPlan, machine: Machine) -> float:
-    """A launch gets the multiprocessors that the previous one leaves. On half the card, GPCs are the most uneven."""
+    """A launch gets the multiprocessors that the previous one leaves. On half the card, GPCs are the most uneven.
+
+    Clusters of three or more fill some GPCs and not others, however many multiprocessors they use.
+    """
     share = plan.blocks / machine.multiprocessors
     if plan.workspace_bytes or (plan.ranks == 1 and share <= 1 / 2):
         return 0
-    return max(0, 1 - abs(4 * share - 2)) * machine.costs.lopsided_share
+    return max(0, 1 - abs(4 * share - 2), (plan.ranks > 2 and share > 1 / 2) * (1 - share)) * machine.costs.lopsided_share
