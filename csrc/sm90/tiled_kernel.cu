@@ -142,6 +142,7 @@ struct Group {
   __device__ __forceinline__ void store(int job, const Job& part) const {
     if (plan.copies()) {
       if (threadIdx.x % kWarpgroup < kWarp && !stages_residual()) copy_stage<T>(s, part, buffer);
+      if (plan.stages.slots == 1) await_stores_read();
     } else if (plan.store == Store::kGeneral) {
       GeneralStore<T, List>(s.anew(), part, buffer).run();
     } else if (plan.store == Store::kPacked) {
@@ -155,8 +156,6 @@ struct Group {
     if (std::is_same_v<List, Floors> && s.a.output.moments != nullptr) {
       Moments<T>(s.anew(), part, buffer).run(s.anew().part_number(job, group));
     }
-    if (plan.copies() && plan.stages.slots == 1) await_stores_read();
-    __syncwarp();
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
     if (plan.stages.slots == 1) mbarrier_arrive(stage_free);
     if (stages_residual()) residual().release();

@@ -34,6 +34,7 @@ MMA_FLOP = 2 * 16 * 8 * 16
 MOST_STEPS = 10  # of the solver
 LEAST_COST, MOST_FACTOR = 0.001, 3000  # a cost starts from at least the first, and moves by at most the second
 LEVEL_WEIGHT = 0.5  # of what a probe's launches miss in common, against what they miss in their difference
+MOVE_WEIGHT = 1e-4  # of a cost's own change, so that one which no probe feels stays where it was
 OUTLYING = 0.03  # a miss beyond this counts less and less
 SPILL = 16  # times L2's size, for data that must come from DRAM
 # L1 with shared memory, by compute capability. No API reports it.
@@ -84,21 +85,21 @@ def solved(card: Machine, pairs: Mapping[str, list[Probe]], nanoseconds: Callabl
     measured = np.log([nanoseconds(trial) for trial in trials])
     places = {trial: index for index, trial in enumerate(trials)}
     short, long = np.transpose([(places[one or other], places[other]) for one, other in chain(*pairs.values())])
+    start = np.array([max(getattr(card.costs, name), LEAST_COST) for name in names])
 
     def card_with(costs: Iterable[float]) -> Machine:
         return replace(card, kernel_costs=replace(card.costs, **dict(zip(names, costs, strict=True))))
 
     def misses(logarithms: Vector) -> Vector:
-        machine = card_with(np.exp(logarithms).tolist())
+        machine = card_with((start * np.exp(logarithms)).tolist())
         found = [trial.kernel and estimate(trial.kernel, trial.case, machine) for trial in trials]
         missed = np.log([each.nanoseconds for each in found if each]) - measured
         differences, levels = (missed[long] - missed[short]) / 2, (missed[long] + missed[short]) / 2
-        return np.concatenate([differences, LEVEL_WEIGHT * levels])
+        return np.concatenate([differences, LEVEL_WEIGHT * levels, MOVE_WEIGHT * logarithms])
 
-    start = np.log([max(getattr(card.costs, name), LEAST_COST) for name in names])
-    bounds = start - np.log(MOST_FACTOR), start + np.log(MOST_FACTOR)
-    fit = least_squares(misses, start, bounds=bounds, loss="cauchy", f_scale=OUTLYING, max_nfev=MOST_STEPS)
-    return card_with(map(_rounded, np.exp(fit.x)))
+    bounds = -np.log(MOST_FACTOR), np.log(MOST_FACTOR)
+    fit = least_squares(misses, 0 * start, bounds=bounds, loss="cauchy", f_scale=OUTLYING, max_nfev=MOST_STEPS)
+    return card_with(map(_rounded, start * np.exp(fit.x)))
 
 
 def _rounded(value: float) -> float:

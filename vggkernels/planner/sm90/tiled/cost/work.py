@@ -51,4 +51,5 @@ def _lopsided(plan: TiledPlan, machine: Machine) -> float:
     share = plan.blocks / machine.multiprocessors
     if plan.workspace_bytes or (plan.ranks == 1 and share <= 1 / 2):
         return 0
-    return max(0, 1 - abs(4 * share - 2), (plan.ranks > 2 and share > 1 / 2) * (1 - share)) * machine.costs.lopsided_share
+    unfilled = 1 - share if plan.ranks > 2 and share > 1 / 2 else 0
+    return max(0, 1 - abs(4 * share - 2), unfilled) * machine.costs.lopsided_share
