@@ -18,7 +18,7 @@ import vggkernels as vk
 from vggkernels import cli, runtime
 from vggkernels.bench.layers import LAYERS, Layer, channels_last
 from vggkernels.planner import selection
-from vggkernels.planner.machine import H100, H200, MACHINES, TITAN_V
+from vggkernels.planner.machine import H100, H200, MACHINES, TITAN_V, resembling
 from vggkernels.planner.plans import Pixels
 from vggkernels.planner.problem import Pair
 from vggkernels.planner.registry import candidates
@@ -112,6 +112,21 @@ def test_a_streamed_layer_follows_the_cards_bandwidth():
     slow, fast = (selection.choose(problem, card).estimate(problem, card) for card in (H100, H200))
     assert slow.bottleneck == "DRAM bandwidth"
     assert 1.2 < slow.nanoseconds / fast.nanoseconds < H200.dram_gbs / H100.dram_gbs
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA H20-3e"])
+def test_an_h20_is_modelled_with_its_slow_tensor_cores(name):
+    card = resembling(name, 90, 78, H100.shared_bytes, H200.l2_bytes)
+    problem = channels_last(LAYERS["Conv2"], 256, "fp16").problem
+    flop = 2 * 256 * 14 * 14 * 512 * 512 * 9
+    assert 120 < flop / selection.choose(problem, card).nanoseconds(problem, card) / 1e3 <= 148
+    assert card.mma_tflops == 148
+
+
+@pytest.mark.parametrize("known", [H100, H200])
+def test_a_measured_card_keeps_its_rates(known):
+    card = resembling(f"NVIDIA {known.name} NVL", 90, known.multiprocessors, known.shared_bytes, known.l2_bytes)
+    assert (card.mma_tflops, card.dram_gbs, card.wgmma_slowness) == (known.mma_tflops, known.dram_gbs, 1)
 
 
 @pytest.mark.parametrize("name", MACHINES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from typing import Annotated
@@ -17,6 +18,8 @@ REGISTERS = 65_536
 MOST_BLOCKS, MOST_THREADS = 32, 2048  # on one multiprocessor
 RESERVED_SHARED_BYTES = 1024  # for each block
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+H20_MULTIPROCESSORS, H20_TFLOPS, H20_DRAM_GBS = 78, 148, 4000  # quoted, since none has run this code
+COLUMN_FLOP = 2 * 64 * 64  # of one tap of one wgmma column, in 16 bits
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,11 @@ class Machine:
     def hopper(self) -> bool:
         return self.capability == HOPPER
 
+    @property
+    def wgmma_slowness(self) -> float:
+        """How many times as long a wgmma takes as on an H100."""
+        return self.costs.column_ns / H100.costs.column_ns
+
     def concurrent_blocks(self, cluster: int) -> int:
         """A cluster lies within one GPC. GPCs differ in size, so large clusters leave some multiprocessors over."""
         return self.multiprocessors if cluster <= 2 else int(self.multiprocessors * (0.85 if cluster == 3 else 0.8))
@@ -71,9 +79,23 @@ MACHINES = {name: _built_in(name) for name in ("titan-v", "h100", "h200")}
 TITAN_V, H100, H200 = MACHINES.values()
 
 
+def _h20() -> Machine:
+    """It has an H200's multiprocessors, with tensor cores that run at a quarter of the rate."""
+    column_ns = COLUMN_FLOP * H20_MULTIPROCESSORS / H20_TFLOPS / 1e3
+    return replace(
+        H200,
+        name="H20",
+        multiprocessors=H20_MULTIPROCESSORS,
+        fp32_tflops=H200.fp32_tflops * H20_MULTIPROCESSORS / H200.multiprocessors,
+        mma_tflops=H20_TFLOPS,
+        dram_gbs=H20_DRAM_GBS,
+        kernel_costs=replace(H200.costs, column_ns=column_ns, busy_column_ns=0),
+    )
+
+
 def resembling(name: str, capability: int, multiprocessors: int, shared_bytes: int, l2_bytes: int) -> Machine:
     """A card with these sizes, and the rates of a Hopper card's multiprocessors. Those are enough to rank plans."""
-    known = H200 if "H200" in name else H100
+    known = H200 if "H200" in name else _h20() if re.search(r"\bH20\b", name) else H100
     share = multiprocessors / known.multiprocessors
     rates = {rate: getattr(known, rate) * share for rate in ("fp32_tflops", "mma_tflops", "dram_gbs", "l2_gbs")}
     return replace(

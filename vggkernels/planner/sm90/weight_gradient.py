@@ -143,7 +143,7 @@ class WeightGradientPlan(Plan):
         busy, threads = active / machine.multiprocessors, (4 * self.groups + 2 + 2 * wide) * WARP
         waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[held - 1], self.shared_bytes))
         steps = _steps(problem, self.tile_rows) / self.loads
-        cycles = steps * self.groups * max(STEP_CYCLES * held, READ_CYCLES * (1 + held))
+        cycles = steps * self.groups * max(STEP_CYCLES * machine.wgmma_slowness * held, READ_CYCLES * (1 + held))
         cycles = max(cycles, self._staging_cycles(steps, held)) if wide else cycles
         rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active)
         inputs, weights, outputs = operand_bytes(problem)

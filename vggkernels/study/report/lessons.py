@@ -126,7 +126,8 @@ LESSONS = {
         INSTRUCTIONS,
         16,
         "One thread names a box of the tensor, and the copy engine works out the addresses, the swizzle and the zeros "
-        "of the padding. A barrier counts the bytes as they land. The block still waits for each load.",
+        "of the padding. A barrier counts the bytes as they land. The block still waits for each load, so the gain "
+        "comes only with the next step.",
     ),
     steps.PIPELINE: Lesson(
         TENSOR_USE,
