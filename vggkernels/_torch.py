@@ -80,6 +80,7 @@ set_versions = _private("torch._C:_autograd._unsafe_set_version_counter")
 # These have no public counterpart.
 without_torch_functions = _private("torch._C:DisableTorchFunction")
 without_subclass_functions = _private("torch._C:DisableTorchFunctionSubclass")
+spin = _private("torch.cuda:_sleep")  # keeps the stream busy for so many cycles
 add_to_each = _private("torch:_foreach_add_")
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 linear_relu: Callable[..., torch.Tensor] = _private("torch:_addmm_activation")  # cuBLAS's fused call

@@ -13,6 +13,7 @@ from torch import nn
 
 from vggkernels import _torch, runtime
 from vggkernels.compiler.accelerate import install, is_accelerated
+from vggkernels.compiler.backend import Options
 from vggkernels.compiler.capture import Acceleration
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.observer import Event, Graph, InPython, Left, Running, observing
@@ -48,7 +49,7 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
     account = _Account()
     with restored(function_or_model, (inputs, keywords)), runtime.observing(account.launch), observing(account.event):
         if module is not None and not any(map(is_accelerated, module.modules())):
-            install(module, "", Acceleration(inductor=False))  # until the module is restored
+            install(module, "", Acceleration(Options()))  # until the module is restored
         with torch.set_grad_enabled(trains):
             outputs = function_or_model(*inputs, **keywords)
         if module is not None and trains:
@@ -150,10 +151,12 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:
         return [*lines, f"why: {why_direct(problem, machine)}"]
-    others = [other for other in selection.ranked(problem, machine) if other != plan]
+    ranked = selection.ranked(problem, machine)
+    others = [other for other in ranked if other != plan]
+    rank = "the fastest" if plan == ranked[0] else "chosen in place of the model's fastest"
     lines.append(
         f"modelled: {modelled.nanoseconds / 1e3:.1f} µs, bottleneck {modelled.bottleneck}; "
-        f"the fastest of {len(others) + 1} plans on the {machine.name}"
+        f"{rank} of {len(others) + 1} plans on the {machine.name}"
     )
     return lines + [
         f"next: {other}, {other.nanoseconds(problem, machine) / 1e3:.1f} µs" for other in others[:RUNNERS_UP]

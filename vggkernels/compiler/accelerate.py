@@ -14,6 +14,7 @@ from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from vggkernels import _torch
+from vggkernels.compiler.backend import Options
 from vggkernels.compiler.capture import Acceleration, Capture, switched_off, this_thread
 from vggkernels.compiler.reach import modules_in
 
@@ -26,16 +27,19 @@ LEAST_CONVOLUTION_SHARE = (
 )
 
 
-def accelerate(model: Model, *, inductor: bool = False) -> Model:
+def accelerate(model: Model, *, inductor: bool = False, tune: bool = False) -> Model:
     """Make `model` run its layers on our kernels wherever we expect them to be faster than PyTorch's.
 
     A module, or a pipeline that holds modules, is changed in place and returned. A function is wrapped.
     Graphs are captured on the first calls. With `inductor=True`, Inductor compiles what we leave of them.
+    With `tune=True`, those calls time our best few plans and PyTorch's kernels, and the winners are saved.
     """
-    if not isinstance(inductor, bool):
-        raise TypeError(f"inductor must be True or False, not {inductor!r}")
+    options = Options(inductor, tune)
+    for name, value in options._asdict().items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
     if modules := _modules_of(model):
-        acceleration = Acceleration(inductor)
+        acceleration = Acceleration(options)
         for name, module in modules.items():
             if module is model or _is_convolutional(module):
                 install(module, name, acceleration)
@@ -43,7 +47,7 @@ def accelerate(model: Model, *, inductor: bool = False) -> Model:
     if not callable(model) or isinstance(model, type | torch.jit.ScriptModule):
         kinds = "a module, a pipeline of modules or a function, and not TorchScript"
         raise TypeError(f"model must be {kinds}, but is {model!r:.80}")
-    return Accelerated(model, Acceleration(inductor))  # type: ignore[return-value]
+    return Accelerated(model, Acceleration(options))  # type: ignore[return-value]
 
 
 def restore(model: Model) -> Model:
@@ -109,7 +113,7 @@ class Entry(Capture):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a loaded model captures its own graphs."""
-        return _accelerated_copy, (self.module(), self.name, self.acceleration.inductor)
+        return _accelerated_copy, (self.module(), self.name, *self.acceleration.options)
 
     def descend(self, target: Any) -> None:
         for module in target.modules():
@@ -123,8 +127,8 @@ class Entry(Capture):
                 del vars(module)[_torch.CALL]
 
 
-def _accelerated_copy(module: nn.Module | None, name: str, inductor: bool) -> Entry | None:
-    return None if module is None else Entry(module, name, Acceleration(inductor, settled=True))
+def _accelerated_copy(module: nn.Module | None, name: str, *options: bool) -> Entry | None:
+    return None if module is None else Entry(module, name, Acceleration(Options(*options), settled=True))
 
 
 accelerate.__module__ = _accelerated_copy.__module__ = "vggkernels"  # saved models hold these two names
@@ -149,7 +153,7 @@ class Accelerated(Capture):
         return self.__wrapped__.__code__
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(accelerate, inductor=self.acceleration.inductor), (self.__wrapped__,)
+        return functools.partial(accelerate, **self.acceleration.options._asdict()), (self.__wrapped__,)
 
     def descend(self, target: Any) -> None:
         """A function has no children, so the modules that it refers to stand in for them."""

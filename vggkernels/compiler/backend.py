@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule
@@ -19,27 +19,34 @@ NAME = "vggkernels"
 _PLAIN = (torch.Tensor, torch.nn.Parameter, _torch.FakeTensor)
 
 
+class Options(NamedTuple):
+    """The keywords of `vk.accelerate`."""
+
+    inductor: bool = False
+    tune: bool = False
+
+
 def backend(
     module: GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`options={"inductor": True}` has Inductor compile what is left of the graph."""
-    if unknown := set(options or ()) - {"inductor"}:
-        raise ValueError(f"the {NAME} backend's only option is 'inductor', but it was given {min(unknown)!r}")
-    lowered = Lowered(module, example_inputs, bool(options and options["inductor"]))
+    """`options` are those of `vk.accelerate`."""
+    if unknown := set(options or ()).difference(Options._fields):
+        raise ValueError(f"the {NAME} backend's options are 'inductor' and 'tune', but it was given {min(unknown)!r}")
+    lowered = Lowered(module, example_inputs, Options(*map(bool, Options(**options or {}))))
     return lambda *inputs: module.forward(*inputs) if _torch.transformed() else lowered.run(*inputs)
 
 
 class Lowered:
     """`name` is that of the graph's module within its model."""
 
-    def __init__(self, module: GraphModule, examples: Sequence[Any], inductor: bool, name: str = "") -> None:
+    def __init__(self, module: GraphModule, examples: Sequence[Any], options: Options, name: str = "") -> None:
         gpus = {each.device for each in examples if isinstance(each, torch.Tensor) and each.is_cuda}
         for why in filter(None, map(runtime.why_unusable, gpus)):
             warnings.warn(why, stacklevel=1)
         facts.record(module.graph)
         name_nodes(module.graph, name)
         plain = all(type(each) in _PLAIN for each in examples if isinstance(each, torch.Tensor))
-        self._module, self._inductor, self._name = module, inductor, name
+        self._module, self._name, (self._inductor, self._tune) = module, name, options
         self._refusal = None if plain else "an input is a subclass of Tensor"
         self._versions: dict[Hashable, tuple[Callable[..., Any], Rewritten]] = {}
         self._has_floats = any(
@@ -52,7 +59,8 @@ class Lowered:
         # Dynamo has no guard on these, and they decide which layers we expect to win.
         modes = self._has_floats and (allows_tf32(2), allows_tf32(0)), policy.takes_everything()
         if modes not in self._versions:
-            rewritten = rewrite(self._module, _out_of_sight if self._inductor else _as_function, self._refusal)
+            with runtime.tuning_if(self._tune):
+                rewritten = rewrite(self._module, _out_of_sight if self._inductor else _as_function, self._refusal)
             forward = torch.compile(rewritten.module) if self._inductor else rewritten.module.forward
             self._versions[modes] = forward, rewritten
             self.why = rewritten.left[0].why if rewritten.left else ""

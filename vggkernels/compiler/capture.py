@@ -20,7 +20,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from vggkernels import _torch
 from vggkernels.compiler import observer, policy, recovery
-from vggkernels.compiler.backend import Lowered
+from vggkernels.compiler.backend import Lowered, Options
 from vggkernels.compiler.reach import modules_in
 
 MOST_CAPTURES = 48  # of one module: modes, precisions and the states of a cache each take one
@@ -44,7 +44,7 @@ _serial_numbers = itertools.count()
 class Acceleration:
     """What the captures of one `vk.accelerate` share."""
 
-    inductor: bool
+    options: Options
     settled: bool = False  # something has run on our kernels, or the user has been told that nothing did
     why: str = "it has no convolution or linear layer"
     depth: int = 0
@@ -136,9 +136,8 @@ class Capture:
         """Why no new graph is captured."""
         if why := self._refusals.get(_modes(target)):
             return why
-        if not (self.acceleration.inductor or _must_capture()) and (
-            why := policy.unfit(_device(target, inputs, keywords))
-        ):
+        inductor, tune = self.acceleration.options
+        if not (inductor or _must_capture()) and (why := policy.unfit(_device(target, inputs, keywords), tune)):
             return why
         if self._captures >= MOST_CAPTURES or self._in_a_row >= MOST_IN_A_ROW:
             raise recovery.Redo("each call would need a new capture, as it does when a hook appends to a list")
@@ -149,7 +148,7 @@ class Capture:
 
     def _capture(self, target: Any, inputs: Any, keywords: Any, checkpointed: bool) -> Any:
         if checkpointed not in self._entries:
-            self._entries[checkpointed] = _new_entry(self.name, self.acceleration.inductor, checkpointed)
+            self._entries[checkpointed] = _new_entry(self.name, self.acceleration.options, checkpointed)
         self._captures, self._in_a_row = self._captures + 1, self._in_a_row + 1
         try:
             with _torch.capture_settings(**_SETTINGS):
@@ -220,14 +219,14 @@ def in_python(target: Any, inputs: Any, keywords: Any) -> Any:
     )
 
 
-def _new_entry(name: str, inductor: bool, checkpointed: bool) -> tuple[Any, Any]:
+def _new_entry(name: str, options: Options, checkpointed: bool) -> tuple[Any, Any]:
     """A function for Dynamo to keep its captures on, and that function compiled."""
 
     def entry(target: Any, inputs: Any, keywords: Any) -> Any:
         return in_python(target, inputs, keywords) if is_dynamo_compiling() else _MISSED
 
     def backend(module: torch.fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        lowered = Lowered(module, examples, inductor, name)
+        lowered = Lowered(module, examples, options, name)
         guarded = recovery.guarded(module.graph, lowered.run, checkpointed)
 
         def run(*inputs: Any) -> Any:

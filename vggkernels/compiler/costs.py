@@ -1,4 +1,7 @@
-"""The modelled time of a match on our kernels and on PyTorch's, on the GPU and on the host, in nanoseconds."""
+"""The modelled time of a match on our kernels and on PyTorch's, on the GPU and on the host, in nanoseconds.
+
+While tuning, a layer's own time on either side is measured.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from vggkernels.compiler import upsampling
+from vggkernels import runtime
+from vggkernels.compiler import timed, upsampling
 from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.folding import has_bias, has_scale
@@ -64,29 +68,34 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     """`changed` are the tensors that become channels_last, and `channels_last` is the layout of the output."""
     step, x, result = match.step, facts(match.reads[0]), facts(match.nodes[0])
     assert isinstance(step, LayerStep)
-    problems = list(_problems(match, step, changed, channels_last))
-    own_bias = "linear" in operation(match.nodes[0])  # cuBLAS adds it
+    calls = list(_calls(match, step, changed, channels_last))
+    problems = [call.description.problem for call in calls]
+    transposes = (_streaming(2 * x.bytes, machine) + _streaming(2 * result.bytes, machine)) * len(problems)
+    ours = sum(_ours(problem, machine) for problem in problems)
+    if runtime.is_tuning() and ours < math.inf and timed.can_time(match.nodes[0]):
+        ours, theirs = sum(timed.ours(call, result.device) for call in calls), timed.pytorchs(match.nodes[0])
+        own_bias = len(match.nodes[0].all_input_nodes) > 2
+    else:
+        theirs = sum(_vendors(problem, machine) for problem in problems)
+        if _vendor_transposes(problems[0]) and result.is_dense(False) and not facts(match.reads[1]).is_dense(True):
+            theirs += transposes
+        own_bias = "linear" in operation(match.nodes[0])  # cuBLAS adds it
     passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or not own_bias]
-    transposes = _streaming(2 * x.bytes, machine) + _streaming(2 * result.bytes, machine)
-    theirs = sum(_vendors(problem, machine) for problem in problems)
     theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
-    if _vendor_transposes(problems[0]) and result.is_dense(False) and not facts(match.reads[1]).is_dense(True):
-        theirs += transposes * len(problems)
     if (weight := facts(match.reads[1])).dtype != result.dtype:  # autocast's kernels, for it and for its gradient
         theirs += _streaming(weight.bytes * 3 / 2, machine) * (1 + (result.requires_grad and weight.requires_grad))
     if result.requires_grad and x.requires_grad and len(match.reads[0].users) > 1:
         theirs += _streaming(2 * x.bytes, machine)  # autograd adds the input's other gradient in a pass of its own
-    ours = sum(_ours(problem, machine) for problem in problems)
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
-    return Race(ours, theirs, transposes * len(problems))
+    return Race(ours, theirs, transposes)
 
 
 def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine) -> bool:
     """Whether a 1×1 layer and a pass of ours beat that layer with its residual, in channels_last and for inference."""
     step, result = match.step, facts(match.writes[0])
     assert isinstance(step, LayerStep)
-    fused = next(_problems(match, step, changed, True))
+    fused = next(_calls(match, step, changed, True)).description.problem
     if match.trains or fused.filter.volume > 1 or not fused.output.has_vectors(fused.dtype):
         return False
     alone = replace(fused, extras=fused.extras._replace(residual=None))
@@ -98,7 +107,7 @@ def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine)
 def joins_faster_apart(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> bool:
     """Whether a layer is faster behind a copy of its cached frames, where every kernel can take it."""
     assert isinstance(match.step, LayerStep)
-    fused = next(_problems(match, match.step, changed, channels_last))
+    fused = next(_calls(match, match.step, changed, channels_last)).description.problem
     earlier, size = facts(match.reads[EARLIER_FRAMES]), fused.input.size
     whole, frames = dense(size._replace(z=size.z + earlier.shape[2]), 3, True), earlier.shape[2]
     apart = replace(
@@ -183,7 +192,7 @@ def pytorchs(node: Node, machine: Machine) -> float:
     return max(_streaming(traffic, machine), flop(node) / machine.mma_tflops / 1e3)
 
 
-def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels_last: bool) -> Iterator[Problem]:
+def _calls(match: Match, step: LayerStep, changed: Collection[Node], channels_last: bool) -> Iterator[timed.Call]:
     """The layer with its epilogue, and the gradients that it will be asked for, in the layouts that they will have."""
     x, weight, result, layer = facts(match.reads[0]), facts(match.reads[1]), facts(match.nodes[0]), step.layer
 
@@ -201,14 +210,17 @@ def _problems(match: Match, step: LayerStep, changed: Collection[Node], channels
     extra = ExtraOperands(scale, match.reads[4] and operand(match.reads[4]), slopes)
     for earlier in match.reads[EARLIER_FRAMES:]:
         input, extra = dense(x.shape, 3, True), extra._replace(second=dense(facts(earlier).shape, 3, True))
-    yield describe_forward(Operands(dtype, input, filters, bias), extra, True, layer, epilogue, step.alpha != 1).problem
+    operands = Operands(dtype, input, filters, bias)
+    yield timed.Call(describe_forward(operands, extra, True, layer, epilogue, step.alpha != 1), operands, extra)
     gradient, nothing = dense(result.shape, layer.rank, True), ExtraOperands()
     if result.requires_grad and x.requires_grad:
         pair = Operands(dtype, gradient, filters)
-        yield describe_input_gradient(pair, nothing, True, layer, x.shape, input.strides[1] == 1).problem
+        description = describe_input_gradient(pair, nothing, True, layer, x.shape, input.strides[1] == 1)
+        yield timed.Call(description, pair, nothing)
     if result.requires_grad and weight.requires_grad:
         pair = Operands(dtype, *((gradient, input) if layer.transposed else (input, gradient)))
-        yield describe_weight_gradient(pair, nothing, True, layer, weight.shape, weight.strides[1] == 1).problem
+        description = describe_weight_gradient(pair, nothing, True, layer, weight.shape, weight.strides[1] == 1)
+        yield timed.Call(description, pair, nothing)
 
 
 def _ours(problem: Problem, machine: Machine) -> float:

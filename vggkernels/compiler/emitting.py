@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from vggkernels import runtime
 from vggkernels.compiler import upsampling
 from vggkernels.compiler.effects import Effects
 from vggkernels.compiler.facts import facts, known, revise
@@ -94,9 +95,8 @@ class _Emitter:
         masters = defaultdict(list)
         for weight, dtype in self.masters.items():
             masters[dtype].append(slots[weight])
-        region = Region(
-            steps, outputs, [slot for slot, node in enumerate(inputs) if not self._is_steady(node)], masters
-        )
+        varying = [slot for slot, node in enumerate(inputs) if not self._is_steady(node)]
+        region = Region(steps, outputs, varying, masters, runtime.is_tuning())
         passed = tuple(self.graph.call_method("clone", (node,)) if node in fleeting else node for node in inputs)
         call = self.graph.call_function(self.wrap(region.call), (self.graph.call_function(_boxed, passed),))
         items = {slot: self.graph.call_function(operator.getitem, (call, index)) for index, slot in enumerate(outputs)}

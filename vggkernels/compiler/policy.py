@@ -1,4 +1,4 @@
-"""Which matches we expect to beat PyTorch. Nothing is timed: `costs` models both sides."""
+"""Which matches we expect to beat PyTorch. `costs` models both sides, or times their layers while tuning."""
 
 from __future__ import annotations
 
@@ -49,9 +49,15 @@ def hopper(device: torch.device) -> Machine | None:
     return machine if machine and machine.hopper else None
 
 
-def unfit(device: torch.device) -> str | None:
+def _machine(device: torch.device, tunes: bool) -> Machine | None:
+    """Only timing can say which layers win on a card other than Hopper."""
+    usable = tunes and device.type == "cuda" and not runtime.why_unusable(device)
+    return hopper(device) or (runtime.machine_of(device) if usable else None)
+
+
+def unfit(device: torch.device, tunes: bool = False) -> str | None:
     """Why nothing on this device is taken."""
-    if hopper(device):
+    if _machine(device, tunes):
         return None
     if device.type != "cuda":
         return "it runs on the CPU, where PyTorch is faster"
@@ -65,7 +71,7 @@ def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> 
 
     def declines(match: Match, part: str) -> bool:
         result, channels_last = facts(match.nodes[0]), writes_channels_last(match, changed, fused)
-        machine = None if _taking_everything else hopper(result.device)
+        machine = None if _taking_everything else _machine(result.device, runtime.is_tuning())
         if part == CACHED_FRAMES:  # they have no gradient rule
             return match.trains or bool(machine and costs.joins_faster_apart(match, changed, channels_last, machine))
         if result.has_layout and not channels_last:
@@ -82,7 +88,8 @@ def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> 
 
 def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Match, str]:
     """The matches that stay with PyTorch, and why. Leaving one may change the layouts around it, so this repeats."""
-    found = {match: why for match in matches if not _taking_everything and (why := unfit(facts(match.nodes[0]).device))}
+    unfits = ((match, unfit(facts(match.nodes[0]).device, runtime.is_tuning())) for match in matches)
+    found = {match: why for match, why in unfits if why and not _taking_everything}
     while True:
         kept = [match for match in matches if match not in found]
         changed = changed_families(graph, kept, effects)
@@ -92,7 +99,8 @@ def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict
         if _taking_everything:
             return found
         fused = {node for match in kept for node in match.nodes}
-        races = {match: _race(match, changed, fused) for match in kept if match.writes_activations}
+        racing = runtime.with_progress([match for match in kept if match.writes_activations])
+        races = {match: _race(match, changed, fused) for match in racing}
         made = {node for match in kept for node in match.results}
         between = {match for match in races if match.reads[0] in made and not fused.isdisjoint(match.writes[0].users)}
         losers = {
@@ -108,7 +116,7 @@ def _has_odd_strides(match: Match, changed: Mapping[Node, set[Node]]) -> bool:
 
 
 def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
-    machine = hopper(facts(match.nodes[0]).device)
+    machine = _machine(facts(match.nodes[0]).device, runtime.is_tuning())
     assert machine
     race = costs.race_of_pass if isinstance(match.step, Pass) else costs.race
     return race(match, changed, writes_channels_last(match, changed, fused), machine)
@@ -156,4 +164,5 @@ def _clusters(matches: Sequence[Match], changed: Mapping[Node, set[Node]]) -> li
 
 
 def _modelled(subject: str, ours: float, theirs: float) -> str:
-    return f"{subject} is modelled at {ours / 1e3:.1f} µs, and PyTorch at {theirs / 1e3:.1f} µs"
+    source = "estimated from timings" if runtime.is_tuning() else "modelled"
+    return f"{subject} is {source} at {ours / 1e3:.1f} µs, and PyTorch at {theirs / 1e3:.1f} µs"

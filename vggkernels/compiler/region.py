@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from vggkernels import runtime
 from vggkernels.compiler import observer
 from vggkernels.compiler.autograd import differentiated
 from vggkernels.compiler.homes import Home
@@ -68,6 +69,7 @@ class Region:
     """`varying` are the inputs whose shapes or strides may differ between calls.
 
     `masters` are the float32 weights that it casts as it starts, by dtype. Their layers write float32 gradients.
+    A region that `tunes` times its plans whenever it records its launches.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Region:
         outputs: Sequence[int],
         varying: Sequence[int],
         masters: Mapping[torch.dtype, Sequence[int]],
+        tunes: bool = False,
     ) -> None:
         self.steps, self.outputs, self._varying, self._masters = steps, outputs, varying, masters
         self._blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
@@ -90,9 +93,8 @@ class Region:
             for index, (step, reads, writes, *_) in enumerate(steps)
         ]
         self._infer, self.forward, self.backward = (
-            Replayed(self._inference, observer.current),
-            Replayed(self._forward, observer.current),
-            Replayed(self._backward, observer.current),
+            Replayed(runtime.tuning_if(tunes)(function), observer.current)
+            for function in (self._inference, self._forward, self._backward)
         )
         self.needs = functools.lru_cache(MOST_SIGNATURES)(self._find_needs)
 
@@ -119,7 +121,7 @@ class Region:
             for slot, weight in zip(slots, cast(_fetched(slots, values), dtype), strict=True):
                 values[slot] = weight
         notify = observer.current()
-        for index, (step, fetch, results, spent) in enumerate(self._program):
+        for index, (step, fetch, results, spent) in enumerate(runtime.with_progress(self._program)):
             home = self.steps[index].home
             operands, out = home.settle(step, fetch(values)) if home else (fetch(values), None)
             if notify:
@@ -173,7 +175,7 @@ class Region:
         for slot, gradient, need in zip(self.outputs, tensors[:count], needs.outputs, strict=True):
             if gradient is not None and need:
                 shares[slot].append(gradient)
-        for index, start, note in reversed(records.steps):
+        for index, start, note in runtime.with_progress(records.steps[::-1]):
             _step_back(self.steps[index], shares, tensors[count + start :], note, needs.operands[index])
             del tensors[count + start :]
         return [_gradient(shares.pop(slot, ()), layout) for slot, layout in enumerate(records.channels_last)], None

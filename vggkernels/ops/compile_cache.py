@@ -7,23 +7,14 @@ and its gradient rule.
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-PACKAGE = Path(__file__).parents[1]
+from vggkernels.runtime.version import DIGEST
 
-
-def _digest_of_sources() -> str:
-    """The version would not do, since every commit between two releases has the same one."""
-    sources = b"".join(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
-    return hashlib.blake2b(sources, digest_size=8).hexdigest()
-
-
-TAG = f"+vggkernels-{_digest_of_sources()}"  # read on import, before an upgrade can change the files
+TAG = f"+vggkernels-{DIGEST}"
 
 
 def tagging(on_fake: Callable[..., Any]) -> Callable[..., Any]:

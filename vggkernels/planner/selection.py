@@ -1,8 +1,9 @@
-"""Choose the plan with the least modelled time. Nothing is timed at run time."""
+"""Choose the plan with the least modelled time. Nothing is timed here."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from operator import methodcaller
 
 from vggkernels.planner.describe import sums_of
@@ -10,6 +11,9 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import DirectPlan, Kernel, Plan
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.registry import families
+from vggkernels.planner.sm90.tiled.plan import TiledPlan
+
+MOST_RIVALS = 9
 
 
 def choose(problem: Problem, machine: Machine | None) -> Plan:
@@ -28,6 +32,20 @@ def ranked(problem: Problem, machine: Machine) -> list[Plan]:
         if plans := [plan for kernel in family for plan in kernel.plans(problem, machine)]:
             return sorted(plans, key=lambda plan: (plan != chosen, plan.nanoseconds(problem, machine)))
     return [chosen]
+
+
+def rivals(others: Sequence[Plan]) -> list[Plan]:
+    """The next two in the model's order, then the best of each other way to load, schedule and split the work."""
+    kinds: dict[object, Plan] = {}
+    for plan in others:
+        tiled = isinstance(plan, TiledPlan) and (
+            plan.loading.loader,
+            plan.loading.pack_input,
+            plan.schedule,
+            plan.ranks,
+        )
+        kinds.setdefault(tiled or plan, plan)
+    return list(dict.fromkeys([*others[:2], *kinds.values()]))[:MOST_RIVALS]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,10 +1,19 @@
-"""From a described call to a running kernel: the plan cache, the launch, its replay and the one timer."""
+"""From a described call to a running kernel: the plan cache, the launch, its replay, tuning and the one timer."""
 
 from vggkernels.runtime.cache import call, run
 from vggkernels.runtime.extension import _C, HAS_CUDA, HAS_HOPPER, machine_of, why_unusable
 from vggkernels.runtime.launch import CACHED_CALLS, allocate, cast, distance, view
 from vggkernels.runtime.study import microbench, study_kernel
-from vggkernels.runtime.switches import choosing, observing, overlapped_launch, recording, rehearsing
+from vggkernels.runtime.switches import (
+    choosing,
+    is_tuning,
+    observing,
+    overlapped_launch,
+    recording,
+    rehearsing,
+    tuning_if,
+)
+from vggkernels.runtime.tuning import with_progress
 
 __all__ = [
     "CACHED_CALLS",
@@ -16,6 +25,7 @@ __all__ = [
     "cast",
     "choosing",
     "distance",
+    "is_tuning",
     "machine_of",
     "microbench",
     "observing",
@@ -24,6 +34,8 @@ __all__ = [
     "rehearsing",
     "run",
     "study_kernel",
+    "tuning_if",
     "view",
     "why_unusable",
+    "with_progress",
 ]

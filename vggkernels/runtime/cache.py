@@ -13,6 +13,7 @@ from vggkernels.planner.problem import VECTOR_BYTES
 from vggkernels.runtime.launch import CACHED_CALLS, Prepared, Results, empty
 from vggkernels.runtime.operands import read
 from vggkernels.runtime.switches import plans_anew, settings, this_thread
+from vggkernels.runtime.tuning import tuned
 
 _DEFAULT_EXTRAS = (0, 0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
 
@@ -87,7 +88,9 @@ def run(
     except (AttributeError, RuntimeError, TypeError):
         describe(*read(tensors), False, *options)  # names the argument at fault
         raise
-    if prepared is None or settings.chooser or this_thread.notify:
+    if this_thread.tunes and not plans_anew():
+        prepared = tuned(describe(*read(tensors), tensors[0].is_cuda, *options), tensors, numbers)
+    elif prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, tensors, key)
     if this_thread.recorder:
         results: Results = this_thread.recorder.run(prepared, numbers, tensors, addresses)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ except ModuleNotFoundError as error:
 HAS_CUDA = _C.HAS_CUDA
 HAS_HOPPER = _C.HAS_HOPPER
 HOST = _C.HOST
+BEFORE_HOPPER = 89  # what VGGKERNELS_HOPPER=0 makes of a Hopper card
 
 NO_GPU_KERNELS = (
     "vggkernels was built without nvcc and has no GPU kernels: install one of its wheels, "
@@ -63,6 +65,8 @@ def machine_of(device: torch.device) -> Machine | None:
     if not built:
         raise RuntimeError(f"vggkernels was built without code for the {card.name}: {rebuild}")
     capability = 10 * card.major + card.minor if built >= HOPPER else built
+    if capability == HOPPER and os.environ.get("VGGKERNELS_HOPPER") == "0":
+        capability = BEFORE_HOPPER
     return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
 
 

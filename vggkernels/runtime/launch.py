@@ -21,7 +21,7 @@ from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.distance import DistanceProblem
 from vggkernels.planner.simt.pointwise import pointwise_plan
 from vggkernels.runtime.extension import _C, HOST, index_of, machine_of
-from vggkernels.runtime.switches import settings, this_thread
+from vggkernels.runtime.switches import Chooser, settings, this_thread
 
 CACHED_CALLS = 4096
 
@@ -92,11 +92,15 @@ class Prepared(NamedTuple):
     launches: Sequence[tuple[Launch, Sequence[int]]] = ()
 
     @classmethod
-    def of(cls, description: Description, device: torch.device, given_output: bool) -> Prepared:
+    def of(
+        cls, description: Description, device: torch.device, given_output: bool, plan: Plan | None = None
+    ) -> Prepared:
+        """A `plan` stands in for the model's choice."""
+        chooser: Chooser | None = (lambda *_: plan) if plan else settings.chooser
         if description.problem.extras.moments:
-            description = moments.settled(description, machine_of(device), settings.chooser)
+            description = moments.settled(description, machine_of(device), chooser)
         problem, dtype = description.problem, getattr(torch, description.problem.output_dtype.name)
-        launches, index = _launches(description, device), index_of(device)
+        launches, index = _launches(description, device, chooser), index_of(device)
         results: list[Any] = [
             (None if given_output else description.output, dtype),
             (description.kept, getattr(torch, description.kept_dtype or "", dtype)),
@@ -152,7 +156,7 @@ def _flat(elements: int) -> Operand:
     return Operand((elements,), (1,))
 
 
-def _launches(description: Description, device: torch.device) -> list[Launch]:
+def _launches(description: Description, device: torch.device, chooser: Chooser | None) -> list[Launch]:
     """There are two for an epilogue that no fast kernel has: one stores the sums, and the other applies it."""
     problem, machine = description.problem, machine_of(device)
     if this_thread.notify:
@@ -160,7 +164,7 @@ def _launches(description: Description, device: torch.device) -> list[Launch]:
         return []
     if description.planner:
         return [Launch(description.planner(machine), problem, device)]
-    plan, sums = (settings.chooser(problem, machine), None) if settings.chooser else _pick(description, machine)
+    plan, sums = (chooser(problem, machine), None) if chooser else _pick(description, machine)
     if not sums:
         return [Launch(plan, problem, device)]
     rest = replace(problem, input=sums.output)

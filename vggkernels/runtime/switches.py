@@ -1,4 +1,4 @@
-"""The ways to watch and steer launches, for tests, measurements, `vk.explain` and `vk.plans`."""
+"""The ways to watch and steer launches, for tests, measurements, tuning, `vk.explain` and `vk.plans`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ class _Settings:
 class _Thread(threading.local):
     notify: Callable[[Description, Machine | None], None] | None = None
     recorder: Any = None  # of replay.py
+    tunes = False
 
 
 settings, this_thread = _Settings(), _Thread()
@@ -49,7 +50,7 @@ def overlapped_launch(enabled: bool) -> AbstractContextManager[bool]:
     return _setting("overlap", enabled)
 
 
-def observing(observer: Observer) -> AbstractContextManager[Observer]:
+def observing(observer: Observer | None) -> AbstractContextManager[Observer | None]:
     """Tell `observer` of every call."""
     return _setting("observer", observer)
 
@@ -75,6 +76,20 @@ def rehearsing(notify: Callable[[Description, Machine | None], None]) -> Iterato
         yield
     finally:
         this_thread.notify = None
+
+
+@contextmanager
+def tuning_if(enabled: bool) -> Iterator[None]:
+    """Whether this thread decides by timing. Calls elsewhere never get the plans that it finds."""
+    before, this_thread.tunes = this_thread.tunes, enabled
+    try:
+        yield
+    finally:
+        this_thread.tunes = before
+
+
+def is_tuning() -> bool:
+    return this_thread.tunes
 
 
 def plans_anew() -> bool:

@@ -15,12 +15,16 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from vggkernels import _torch
+
 ROUNDS = 9
 # A slow contender leaves the race once it has had this many samples and this many seconds, by either rule.
 ENOUGH = ((3, 0.3), (1, 3.0))
 # From here up a launch costs under 1% of the call, so a graph would only multiply the wait.
 SLOW_CALL_US = 5_000
 GRAPH_CALLS = 8
+QUEUED_CALLS = 4
+HEAD_START = 4e9  # cycles for each second of the host's work: about twice as long, at any card's clock
 # Sustained load lowers the clocks, which would charge one contender for the work of the one before it.
 REST_SECONDS = 0.002
 L2_TURNOVERS = 4
@@ -101,6 +105,35 @@ class GraphTimer:
         ended.record()
         ended.synchronize()
         return float(began.elapsed_time(ended)) / self._calls * 1e3
+
+
+def queued_timer(call: Callable[..., object], sets: Sets) -> Timer:
+    """GPU time alone, inside a user's program, whose other threads would break the capture of a graph.
+
+    The GPU spins while the host queues the calls.
+    """
+    rotation = itertools.cycle(sets)
+
+    def queue() -> float:
+        began = time.perf_counter()
+        for operands in itertools.islice(rotation, QUEUED_CALLS):
+            call(*operands)
+        return time.perf_counter() - began
+
+    call(*sets[0])
+    cycles = round(queue() * HEAD_START)
+
+    def sample() -> float:
+        with torch.cuda.device(sets[0][0].device):
+            began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            _torch.spin(cycles)
+            began.record()
+            queue()
+            ended.record()
+            ended.synchronize()
+        return float(began.elapsed_time(ended)) / QUEUED_CALLS * 1e3
+
+    return sample
 
 
 def gpu_timer(call: Callable[..., object], sets: Sets) -> Timer:

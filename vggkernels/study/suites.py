@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, cases, channels_last
 from vggkernels.bench.measuring.trials import VENDOR, Trial
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Plan
 from vggkernels.planner.sm80 import mma
-from vggkernels.planner.sm90.tiled.plan import TiledPlan
 from vggkernels.planner.study.cost import launches
 from vggkernels.planner.study.product import ProductPlan
 from vggkernels.study.ladder import ladder
 
 CHOSEN, RIVAL = "chosen plan", "rival"
-STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES, RIVALS = 12, 8, 10, 80, 9
+STUDY_TRIALS, PRODUCT_TRIALS, MMA_TRIALS, CHOICES = 12, 8, 10, 80
 
 
 def ladders(machine: Machine) -> Iterator[Trial]:
@@ -56,7 +54,7 @@ def validation(machine: Machine) -> Iterator[Trial]:
         chosen, *others = selection.ranked(case.problem, machine)
         if others:
             yield Trial(case, CHOSEN, chosen)
-            yield from (Trial(case, RIVAL, plan) for plan in _rivals(others))
+            yield from (Trial(case, RIVAL, plan) for plan in selection.rivals(others))
 
 
 def _random_layer(rng: random.Random, name: str, linear: bool, scale: int) -> Layer:
@@ -67,20 +65,6 @@ def _random_layer(rng: random.Random, name: str, linear: bool, scale: int) -> La
     if rng.random() < 0.3:  # small and deep, like Conv2
         inputs, outputs, height, width = 2 * inputs, 3 * outputs, rng.randint(6, 12), rng.randint(6, 12)
     return Layer.vgg(name, inputs, outputs, height, width)
-
-
-def _rivals(ranked: Sequence[Plan]) -> list[Plan]:
-    """The next two in the model's order, then the best of each other way to load, schedule and split the work."""
-    kinds: dict[object, Plan] = {}
-    for plan in ranked:
-        tiled = isinstance(plan, TiledPlan) and (
-            plan.loading.loader,
-            plan.loading.pack_input,
-            plan.schedule,
-            plan.ranks,
-        )
-        kinds.setdefault(tiled or plan, plan)
-    return list(dict.fromkeys([*ranked[:2], *kinds.values()]))[:RIVALS]
 
 
 SUITES: dict[str, Callable[[Machine], Iterator[Trial]]] = {"ladder": ladders, "sweep": sweep, "validation": validation}
