@@ -5,8 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
-from vggkernels.ops.compile_cache import PACKAGE
+import vggkernels
+
+PACKAGE = Path(vggkernels.__file__).parent
 
 # It compiles in another thread than the one that imports us, and sets a tag of its own.
 PROGRAM = """

@@ -1,5 +1,6 @@
 """The ways in which convolution kernels break, for every kind of layer, forward and backward."""
 
+import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -25,6 +26,8 @@ from views import VIEWS, among_nans, shifted
 
 import vggkernels as vk
 from vggkernels import runtime
+from vggkernels.planner.machine import H100
+from vggkernels.planner.selection import solution
 
 # The host has one kernel, which small layers test as well as large ones.
 LAYERS = pytest.mark.parametrize(
@@ -335,8 +338,21 @@ def test_memory_stays_in_proportion_to_the_operands(call, layout):
     """An im2col buffer would be as many times the input as the filter has taps."""
     call = replace(call, input=(2**25 // math.prod(call.input[1:]), *call.input[1:]))
     tensors = call.tensors(torch.bfloat16, "cuda", layout, lambda shape: torch.ones(shape, device="cuda"))
+    gc.collect()  # what an earlier test left would hide some of the peak
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     results = sum(tensor.nbytes for tensor in step(call, tensors).values())
     peak = torch.cuda.max_memory_allocated() - before
     assert peak <= 2 * results + 64e6, f"a peak of {peak / 1e6:.0f} MB for {results / 1e6:.0f} MB of results"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@GPU_LAYERS
+def test_an_h100s_workspaces_stay_in_proportion_too(call, layout):
+    """The planner's part of the test above, which needs no GPU."""
+    call = replace(call, input=(2**25 // math.prod(call.input[1:]), *call.input[1:]))
+    tensors, descriptions = call.tensors(torch.bfloat16, "cpu", layout, torch.ones), []
+    with runtime.rehearsing(lambda description, _: descriptions.append(description)):
+        results = sum(tensor.nbytes for tensor in step(call, tensors).values())
+    workspaces = [solution(each.problem, H100)[0].workspace_bytes for each in descriptions if not each.planner]
+    assert max(workspaces) <= results + 64e6

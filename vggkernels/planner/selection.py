@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from operator import methodcaller
+from collections.abc import Mapping, Sequence
 
 from vggkernels.planner.describe import sums_of
 from vggkernels.planner.machine import Machine
@@ -14,6 +13,7 @@ from vggkernels.planner.registry import families
 from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 MOST_RIVALS = 9
+NEAR_TIE, WORTH_SAVING_BYTES = 1.05, 64 << 20  # the model's times err by about that factor
 
 
 def choose(problem: Problem, machine: Machine | None) -> Plan:
@@ -21,8 +21,17 @@ def choose(problem: Problem, machine: Machine | None) -> Plan:
     for family in families(problem, machine) if machine else ():
         assert machine
         if plans := [plan for kernel in family for plan in (kernel.shortlist or kernel.plans)(problem, machine)]:
-            return min(plans, key=methodcaller("nanoseconds", problem, machine))
+            return _best({plan: plan.nanoseconds(problem, machine) for plan in plans})
     return DirectPlan()
+
+
+def _best(times: Mapping[Plan, float]) -> Plan:
+    """The fastest, unless another is about as fast and needs far less workspace."""
+    fastest = min(times, key=times.__getitem__)
+    lean = (plan for plan in times if plan.workspace_bytes + WORTH_SAVING_BYTES <= fastest.workspace_bytes)
+    return min(
+        (plan for plan in lean if times[plan] <= NEAR_TIE * times[fastest]), key=times.__getitem__, default=fastest
+    )
 
 
 def ranked(problem: Problem, machine: Machine) -> list[Plan]:
