@@ -73,7 +73,8 @@ def sheet_rows(report: Report) -> list[dict[str, object]]:
 
 def _kernel(row: Measurement) -> str:
     names = {"study": "study", "ours": f"ours: {row.kernel.partition(' (')[0]}", "trial": row.step}
-    return textwrap.shorten(names.get(row.contender) or row.kernel, KERNEL_WIDTH)
+    vendor = row.kernel.partition(" (eng")[0]  # only the files have the engine and knobs of a plan of cuDNN's
+    return textwrap.shorten(names.get(row.contender) or vendor, KERNEL_WIDTH)
 
 
 def _our_plans(report: Report) -> list[str]:
