@@ -2,7 +2,6 @@
 
 import math
 import random
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -29,8 +28,6 @@ forms = pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
 
 @pytest.fixture(scope="session")
 def simulated_gather(tmp_path_factory):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs the CUDA headers that come with nvcc")
     return simulator.build(tmp_path_factory.mktemp("simt"), "gather")
 
 

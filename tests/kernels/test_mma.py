@@ -2,7 +2,6 @@
 
 import math
 import random
-import shutil
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -33,8 +32,6 @@ from vggkernels.planner.sm80.mma import BLOCK_SHAPES, mma_plans
 
 @pytest.fixture(scope="session")
 def simulated_kernels(tmp_path_factory):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs the CUDA headers that come with nvcc")
     return simulator.build(tmp_path_factory.mktemp("simt"))
 
 

@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pybind11
+import pytest
 
 ROOT = Path(__file__).parents[2]
 TWINS = Path(__file__).parent
@@ -20,6 +22,8 @@ SOURCES = {
 
 def build(folder, family="mma"):
     """The kernels of one family. nvcc only finds the CUDA headers here: the host's compiler does the work."""
+    if not shutil.which("nvcc"):
+        pytest.skip("needs the CUDA headers that come with nvcc")
     includes = [f"-I{path}" for path in (TWINS, ROOT / "csrc", pybind11.get_include(), sysconfig.get_path("include"))]
     flags = ["-x", "c++", "-std=c++20", "-O1", "-include", "threads.h", "-Xcompiler=-fPIC,-fno-strict-aliasing,-w"]
     flags += ["-Xcompiler=-fvisibility=hidden", "-U_FORTIFY_SOURCE"]

@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-import shutil
 
 import pytest
 import simulator
@@ -24,8 +23,6 @@ each_step = pytest.mark.parametrize("step", HopperStep, ids=lambda step: step.na
 
 @pytest.fixture(scope="session")
 def simulated_steps(tmp_path_factory):
-    if not shutil.which("nvcc"):
-        pytest.skip("needs the CUDA headers that come with nvcc")
     return simulator.build(tmp_path_factory.mktemp("ladder"), "ladder")
 
 

@@ -32,7 +32,7 @@ def backend(
     """`options` are those of `vk.accelerate`."""
     if unknown := set(options or ()).difference(Options._fields):
         raise ValueError(f"the {NAME} backend's options are 'inductor' and 'tune', but it was given {min(unknown)!r}")
-    lowered = Lowered(module, example_inputs, Options(*map(bool, Options(**options or {}))))
+    lowered = Lowered(module, example_inputs, Options(**options or {}))
     return lambda *inputs: module.forward(*inputs) if _torch.transformed() else lowered.run(*inputs)
 
 

@@ -174,9 +174,8 @@ class _Launches:
         block_jobs, (store, floats) = ceil_div(jobs * ranks, blocks), self.stores[ranks]
         store = self.lone_stores[tiling.style] if ranks == 1 else store
         staged, counts = ranks == 1 and bool(self.staged[tiling.style]), _stage_counts(schedule, block_jobs, ranks)
-        floats, counts = (
-            (False, counts[:1]) if staged else (floats, counts)
-        )  # a residual needs its warpgroup's own stage
+        if staged:  # a residual needs its warpgroup's own stage
+            floats, counts = False, counts[:1]
         for stages, depth in product(counts, (2, 3) if raw_box_width else (0,)):
             demand = Demand(
                 tiling,

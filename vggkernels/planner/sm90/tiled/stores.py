@@ -67,10 +67,11 @@ def _moves_by_rows(layout: Layout, problem: Problem, style: str) -> bool:
 
 def after_staged_residual(problem: Problem, style: str) -> Problem | None:
     """What is left for the store if TMA brings the residual into the stage; None if it cannot."""
-    residual, rest = problem.extras.residual, replace(problem, extras=problem.extras._replace(residual=None))
-    same_pixels = problem.pool == 1 and problem.extras.mask is not Mask.unpool
-    simple = same_pixels and problem.activation.is_floor and not float_stage(rest, 1)
-    if not (residual and simple and _moves_by_rows(residual, problem, style)):
+    residual, same_pixels = problem.extras.residual, problem.pool == 1 and problem.extras.mask is not Mask.unpool
+    if not (residual and same_pixels and problem.activation.is_floor and _moves_by_rows(residual, problem, style)):
+        return None
+    rest = replace(problem, extras=problem.extras._replace(residual=None))
+    if float_stage(rest, 1):
         return None
     return rest if lone_store(rest, style) in (Store.packed, Store.tma_rows) else None
 
