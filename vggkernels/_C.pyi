@@ -7,7 +7,7 @@ from vggkernels.planner.study.launch import StudyLaunch
 from vggkernels.planner.study.microbench import MicrobenchPlan
 
 class Launcher:
-    # The extras are scale, residual, slopes, kept, mask, second, alpha, beta and slope.
+    # The extras are scale, residual, slopes, kept, mask, second, control, alpha, beta and slope.
     def start(
         self,
         input: int,
@@ -31,7 +31,7 @@ HAS_CUDA: bool
 HAS_HOPPER: bool
 
 def study(kernel: int, launch: StudyLaunch, problem: Problem, device: int, /) -> Launcher: ...
-def describe_card(device: int, /) -> tuple[int, int, bool]: ...
+def describe_card(device: int, /) -> tuple[int, int, bool, int, int, list[int]]: ...
 def cuda_versions() -> tuple[int, int]: ...
 def cast(
     rows: Sequence[Sequence[int]], dtype: Dtype, device: int, /

@@ -14,6 +14,7 @@ from vggkernels.planner.constraints import DIRECTIONS, Plan
 from vggkernels.planner.describe import Description, sums_of
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.registry import refusals
+from vggkernels.runtime.operands import NARROW
 
 _FUNCTIONS = [getattr(functional, name) for name in functional.__all__]
 
@@ -40,8 +41,10 @@ def plans(
     """
     if not any(function is each for each in _FUNCTIONS):
         raise TypeError(f"function must be vk.linear or one of vk's convolutions, not {function!r}")
+    narrow = keywords.get("out_dtype") in NARROW or getattr(input, "dtype", None) in NARROW
+    in_int8 = narrow and keywords.get("out_dtype") not in (None, torch.int32)
     for name, tensor in (("input", input), ("weight", weight)):
-        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point() or tensor.is_meta:
+        if not isinstance(tensor, torch.Tensor) or not (tensor.is_floating_point() or in_int8) or tensor.is_meta:
             raise TypeError(f"{name} must be a real floating-point tensor on the CPU or a GPU")
     found: dict[str, Choices] = {}
 
@@ -56,6 +59,8 @@ def plans(
     keywords.pop("plan", None)
     with runtime.rehearsing(note):
         function(input, weight, *arguments, **keywords)  # with or without a mask, as the caller's own call would be
+        if narrow or keywords.get("scatter") is not None:  # these have no gradients
+            return found
         with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             input, weight = (_ordinary(tensor).requires_grad_() for tensor in (input, weight))
             keywords = {name: _ordinary(value) for name, value in keywords.items()}

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from vggkernels import runtime
 from vggkernels._torch import any_autocast, dispatch_modes, dual_level, functorch_active, is_tracing, without_dynamo
-from vggkernels.ops import call, composite
+from vggkernels.ops import call, composite, indexed
 from vggkernels.ops.dispatch import DIRECT, PLAIN_TYPES
 from vggkernels.ops.layer import Recipe, fused_layer
 from vggkernels.ops.options import fused, holds_data, plain
@@ -40,6 +40,8 @@ class Keywords(TypedDict, total=False):
     flip: bool
     out_dtype: torch.dtype | None
     out: Tensor | None
+    gather: Tensor | None
+    scatter: Tensor | None
     plan: Plan | Sequence[Plan] | None
 
 
@@ -87,8 +89,9 @@ def conv2d(
     - `residual`, `alpha`, `beta`: as in the formula.
     - `keep`: "before" or "after" the activation. The call returns those unpooled values, then the result.
     - `flip`: mirror the filter, for a true convolution.
-    - `out_dtype`: torch.float32, for 16-bit operands.
+    - `out_dtype`: torch.float32 for 16-bit operands. With it, operands and results may also be FP8 (e4m3) or int8.
     - `out`: a tensor for the result, which may be a slice of a larger one. The call then has no gradient.
+    - `gather`, `scatter`: indices of the images to read from the input, and of those to write in `out`.
     - `plan`: a `Plan` to force, or one for each direction.
 
     float32 on a GPU is computed in TF32 where PyTorch's settings allow its own convolutions that.
@@ -177,7 +180,7 @@ def linear(
     activation: str | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
-    """`torch.nn.functional.linear`, with the keywords of `conv2d` but `pool` and `flip`.
+    """`torch.nn.functional.linear`, with the keywords of `conv2d` but `pool`, `flip`, `gather` and `scatter`.
 
     float32 on a GPU is computed in TF32 where PyTorch's settings allow its own matrix products that.
     """
@@ -196,6 +199,8 @@ def _call(
 
     The result may have been written `into` the caller's tensor.
     """
+    if keywords and ("gather" in keywords or "scatter" in keywords):
+        return _call_indexed(options, input, weight, bias, keywords)
     if keywords and (out := keywords.pop("out", None)) is not None:
         check_out(out, (input, weight, bias, *keywords.values()))
         result = _call(options, input, weight, bias, keywords, out)
@@ -205,9 +210,7 @@ def _call(
         return _call_outside_the_graph(options, input, weight, bias, keywords)
     options, plan = plain(options), None
     if keywords:
-        for name in keywords:
-            if name not in _KEYWORDS:
-                raise TypeError(f"unexpected keyword argument {name!r}")
+        _check_names(keywords)
         plan = encode(keywords.pop("plan", None))
     if compiling or type(input) not in PLAIN_TYPES or type(weight) not in PLAIN_TYPES or is_tracing():
         return composite.record(options[:7], input, weight, bias, fused(*options[7:], **keywords), plan)
@@ -239,6 +242,33 @@ def _call(
             return output if rows is input else output.view(input.shape[:-1] + output.shape[1:])
     layer = Layer._make((*options[:7], tf32_of_call(options[0], input.dtype), plan))
     return call.run(layer, input, weight, bias, fused(*options[7:], **keywords), into)
+
+
+def _check_names(keywords: Any) -> None:
+    for name in keywords:
+        if name not in _KEYWORDS:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+
+
+def _call_indexed(options: tuple[Any, ...], input: Tensor, weight: Tensor, bias: Tensor | None, keywords: Any) -> Any:
+    gather, scatter = lists = indexed.ImageLists(keywords.pop("gather", None), keywords.pop("scatter", None))
+    if gather is None and scatter is None:
+        return _call(options, input, weight, bias, keywords)
+    _check_names(keywords)
+    if (out := keywords.pop("out", None)) is not None:
+        check_out(out, (input, weight, bias, *keywords.values()))
+    lists.check(options[0], input, out)
+    result = None
+    if not (is_dynamo_compiling() or is_tracing()):
+        own, others = plain(options), {name: value for name, value in keywords.items() if name != "plan"}
+        layer = Layer._make((*own[:7], tf32_of_call(own[0], input.dtype), encode(keywords.get("plan"))))
+        result = call.run(layer, input, weight, bias, fused(*own[7:], **others), out, lists)
+    if result is None:
+        result = _call(options, input if gather is None else indexed.gathered(input, gather), weight, bias, keywords)
+    *kept, output = result if isinstance(result, tuple) else (result,)
+    if out is not None and output is not out:
+        output = deliver(output, out) if scatter is None else indexed.scattered(output, scatter, out)
+    return (*kept, output) if kept else output
 
 
 _call_outside_the_graph = without_dynamo(_call)

@@ -28,17 +28,20 @@ Function* driver_function(const char* name, unsigned interface_version = 12000) 
   return reinterpret_cast<Function*>(address);
 }
 
-inline int most_shared_bytes(int device) {
-  int bytes = 0;
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "sizing shared memory");
-  return bytes;
+inline int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "reading the driver's version");
+  return version;
 }
 
-inline int multiprocessors(int device) {
-  int count = 0;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device), "counting multiprocessors");
-  return count;
+inline int device_attribute(cudaDeviceAttr name, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, name, device), "describing the card");
+  return value;
 }
+
+inline int most_shared_bytes(int device) { return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device); }
+inline int multiprocessors(int device) { return device_attribute(cudaDevAttrMultiProcessorCount, device); }
 
 // Makes a context of the device current, then puts back the one that was there. A context that already belongs to the
 // device stays, for it may be a green one. A new thread has none, and restoring by number would create one on device 0.

@@ -1,6 +1,8 @@
 // The element type of each dtype and of each kind of math, with a CUDA toolkit and without.
 #pragma once
 
+#include <cmath>
+#include <tuple>
 #include <type_traits>
 
 #include "common/problem.h"
@@ -25,6 +27,31 @@ using Bfloat16 = c10::BFloat16;
 
 namespace vk {
 
+// e4m3, rounded to nearest even. It saturates, and keeps NaN.
+struct Float8 {
+  static constexpr float kMost = 448;
+  uint8_t bits;
+
+  Float8() = default;
+  VK_PORTABLE explicit Float8(float value) {
+    constexpr uint32_t kDropped = 20, kRebias = (127 - 7) << 3, kNan = 0x7f;
+    const float size = std::fmin(std::fabs(value), kMost);
+    const uint32_t word = same_bits<uint32_t>(size), tie = word >> kDropped & 1;
+    const uint32_t normal = ((word + (1 << (kDropped - 1)) - 1 + tie) >> kDropped) - kRebias;
+    const uint32_t code = size < 0x1p-6f ? uint32_t(std::rint(size * 0x1p9f)) : normal;
+    bits = value != value ? kNan : code | (same_bits<uint32_t>(value) >> 31 << 7);
+  }
+};
+
+// Rounded to nearest even. It saturates, and NaN becomes 0.
+struct Int8 {
+  int8_t bits;
+
+  Int8() = default;
+  VK_PORTABLE explicit Int8(float value)
+      : bits(value == value ? int(std::rint(std::fmin(std::fmax(value, -128.f), 127.f))) : 0) {}
+};
+
 // Calls `action.template operator()<T>()` with the element type of a dtype that is summed in floats.
 template <typename Action>
 void with_float_dtype(Dtype dtype, Action action) {
@@ -33,7 +60,7 @@ void with_float_dtype(Dtype dtype, Action action) {
   action.template operator()<float>();
 }
 
-// The same for any dtype.
+// The same for any dtype that is not narrow.
 template <typename Action>
 void with_dtype(Dtype dtype, Action action) {
   dtype == Dtype::kFloat64 ? action.template operator()<double>() : with_float_dtype(dtype, action);
@@ -41,22 +68,21 @@ void with_dtype(Dtype dtype, Action action) {
 
 // The type that a kind of math has in global memory.
 template <Math kMath>
-using Element =
-    std::conditional_t<kMath == Math::kFloat16, Float16, std::conditional_t<kMath == Math::kBfloat16, Bfloat16, float>>;
+using Element = std::tuple_element_t<int(kMath), std::tuple<Float16, Bfloat16, float, float, Float8, Int8>>;
 
-// Calls `action` with the math as a compile-time constant.
+// Calls `action` with the math as a compile-time constant, if it is one of these.
+template <Math... kMaths>
+struct Maths {
+  template <typename Action>
+  static void with(Math math, const Action& action) {
+    (void)((math == kMaths && (action(std::integral_constant<Math, kMaths>{}), true)) || ...);
+  }
+};
+
+// The same for all that are not narrow.
 template <typename Action>
 void with_math(Math math, Action action) {
-  switch (math) {
-    case Math::kFloat16:
-      return action(std::integral_constant<Math, Math::kFloat16>{});
-    case Math::kBfloat16:
-      return action(std::integral_constant<Math, Math::kBfloat16>{});
-    case Math::kTf32:
-      return action(std::integral_constant<Math, Math::kTf32>{});
-    case Math::kSplit:
-      return action(std::integral_constant<Math, Math::kSplit>{});
-  }
+  Maths<Math::kFloat16, Math::kBfloat16, Math::kTf32, Math::kSplit>::with(math, action);
 }
 
 // How many elements make a 16-byte vector.
@@ -68,5 +94,26 @@ template <typename T, int kCount = kPerVector<T>>
 struct alignas(kCount * sizeof(T)) Vector {
   T at[kCount];
 };
+
+template <typename T, typename Real, int kCount>
+VK_PORTABLE Vector<T, kCount> vector_of(const Real (&values)[kCount]) {
+  Vector<T, kCount> result;
+#if __CUDA_ARCH__ >= 890
+  if constexpr (std::is_same_v<T, Float8>) {  // one instruction takes two
+    uint32_t words[kCount / kQuad];
+    VK_EACH(i, kCount / kQuad) {
+      asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+          "mov.b32 %0, {a, b};}"
+          : "=r"(words[i])
+          : "f"(values[4 * i]), "f"(values[4 * i + 1]), "f"(values[4 * i + 2]), "f"(values[4 * i + 3]));
+    }
+    result = same_bits<decltype(result)>(words);
+  } else
+#endif
+  {
+    VK_EACH(i, kCount) result.at[i] = T(values[i]);
+  }
+  return result;
+}
 
 }  // namespace vk

@@ -31,12 +31,6 @@ class RelaxedCapture {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-bool driver_overlaps_graphs() {
-  int version = 0;
-  check(cudaDriverGetVersion(&version), "reading the driver's version");
-  return version >= kEdgeDataVersion;
-}
-
 void connect(CUgraph graph, CUgraphNode from, CUgraphNode to, bool overlapped) {
   using AddEdges = CUresult(CUgraph, const CUgraphNode*, const CUgraphNode*, const CUgraphEdgeData*, size_t);
   static const auto add_edges = driver_function<AddEdges>("cuGraphAddDependencies", kEdgeDataVersion);
@@ -53,7 +47,7 @@ void connect(CUgraph graph, CUgraphNode from, CUgraphNode to, bool overlapped) {
 // A stream that is being captured records the single launches. One of another context, such as a green one, has
 // multiprocessors of its own, which a graph made in this context would ignore.
 uint64_t KernelGraph::context_for(int device, void* handle) {
-  static const bool supported = driver_overlaps_graphs();
+  static const bool supported = driver_version() >= kEdgeDataVersion;
   static const auto context_of = driver_function<CUresult(CUstream, CUcontext*)>("cuStreamGetCtx");
   static const auto identify = driver_function<CUresult(CUcontext, unsigned long long*)>("cuCtxGetId");
   const DeviceScope scope(device);

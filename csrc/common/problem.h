@@ -25,10 +25,17 @@
 
 namespace vk {
 
-enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64 };
+// The last two are narrow: e4m3 and int8. Only the tiled kernel multiplies them.
+enum class Dtype { kFloat16, kBfloat16, kFloat32, kFloat64, kFloat8, kInt8 };
+
+constexpr int element_bytes(Dtype dtype) {
+  return dtype >= Dtype::kFloat8 ? 1 : dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+}
 
 // How products are formed. kSplit rebuilds full fp32 from a TF32 product and two corrections.
-enum class Math { kFloat16, kBfloat16, kTf32, kSplit };
+enum class Math { kFloat16, kBfloat16, kTf32, kSplit, kFloat8, kInt8 };
+
+constexpr int element_bytes(Math math) { return math >= Math::kFloat8 ? 1 : math >= Math::kTf32 ? 4 : 2; }
 
 // Five numbers in PyTorch's order. For weights, n is the output channel and c the input channel of its group.
 struct Dims {
@@ -106,11 +113,25 @@ struct Extras {
   // for the last of the padding. Only the tiled and the direct kernel read those.
   Layout second;
   int64_t scale_stride, slope_stride;
+  // The call's `control` is a Guard, and the layer runs only if that is raised. The tiled and the direct kernel obey.
+  bool guarded;
+  // `control` lists, as int64, the image that each of the problem's is read from, and then the one that it is written
+  // to. These are the numbers of images in the two tensors, or 0 where there is no list. Only the tiled kernel has
+  // this.
+  int64_t gathered_from, scattered_to;
 };
+
+// A kernel raises this when it finds that narrow operands cannot hold its values. Launches in full precision follow,
+// and do nothing otherwise. So the host never waits for the verdict.
+struct alignas(16) Guard {
+  int raised;
+};
+
+VK_PORTABLE bool is_raised(const void* guard) { return static_cast<const Guard*>(guard)->raised != 0; }
 
 // A convolution with its epilogue. 2-D is 3-D of depth 1, and a linear layer is a 1x1 filter over one row of pixels.
 struct Problem {
-  Dtype dtype;
+  Dtype dtype, output_dtype;
   Form form;
   Layout input, weight, output;  // the output's size is after pooling
   Triple stride, padding, dilation;
@@ -127,7 +148,7 @@ constexpr int kWarp = 32, kVectorBytes = 16;
 
 // The operands of the extras. Any pointer may be null.
 struct ExtraOperands {
-  void *scale, *residual, *slopes, *kept, *mask, *second;
+  void *scale, *residual, *slopes, *kept, *mask, *second, *control;
   double alpha = 1, beta = 1, slope;  // `slope` is Activation::kLeaky's, and `slopes` Activation::kPrelu's
 };
 

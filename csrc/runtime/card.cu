@@ -6,6 +6,23 @@ namespace vk {
 
 static __global__ void empty() {}
 
+// A cluster lies within one GPC, and those differ in size, even between cards of one model.
+static std::vector<int> cluster_blocks(int shared_bytes) {
+  constexpr unsigned kLargestCluster = 8;  // that every card with clusters has
+  check(cudaFuncSetAttribute(empty, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+        "reserving shared memory");
+  std::vector<int> blocks;
+  for (unsigned size = 1; size <= kLargestCluster; ++size) {
+    cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension, .val = {.clusterDim = {size, 1, 1}}};
+    const cudaLaunchConfig_t config{
+        .gridDim = size, .blockDim = 1, .dynamicSmemBytes = size_t(shared_bytes), .attrs = &cluster, .numAttrs = 1};
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, empty, &config), "counting clusters");
+    blocks.push_back(clusters * size);
+  }
+  return blocks;
+}
+
 Card describe_card(int device) {
   const DeviceScope scope(device);
   cudaFuncAttributes attributes = {};
@@ -16,13 +33,16 @@ Card describe_card(int device) {
     return {.ptx_too_new = ptx_too_new};
   }
   check(status, "loading a kernel");
-  return {attributes.ptxVersion, most_shared_bytes(device)};
+  const int shared_bytes = most_shared_bytes(device);
+  const bool clusters = attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch, device);
+  return {attributes.ptxVersion,
+          shared_bytes,
+          false,
+          device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor, device),
+          device_attribute(cudaDevAttrMaxBlocksPerMultiprocessor, device),
+          clusters ? cluster_blocks(shared_bytes) : std::vector<int>()};
 }
 
-CudaVersions cuda_versions() {
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "reading the driver's version");
-  return {CUDART_VERSION, driver};
-}
+CudaVersions cuda_versions() { return {CUDART_VERSION, driver_version()}; }
 
 }  // namespace vk

@@ -35,6 +35,7 @@ inline void read(py::handle from, Layout& to) { VK_READ(size), VK_READ(stride); 
 inline void read(py::handle from, Extras& to) {
   VK_READ(scaled), VK_READ(wide), VK_READ(float_channels), VK_READ(keep), VK_READ(mask);
   VK_READ(moments), VK_READ(scale_stride), VK_READ(slope_stride);
+  VK_READ(guarded), VK_READ(gathered_from), VK_READ(scattered_to);
   to.has_residual = !from.attr("residual").is_none();
   if (to.has_residual) VK_READ(residual);
   to.has_second = !from.attr("second").is_none();
@@ -43,7 +44,7 @@ inline void read(py::handle from, Extras& to) {
 }
 
 inline void read(py::handle from, Problem& to) {
-  VK_READ(dtype), VK_READ(form), VK_READ(input), VK_READ(weight), VK_READ(output);
+  VK_READ(dtype), VK_READ(output_dtype), VK_READ(form), VK_READ(input), VK_READ(weight), VK_READ(output);
   VK_READ(stride), VK_READ(padding), VK_READ(dilation), VK_READ(groups), VK_READ(group_stride);
   VK_READ(bias_stride), VK_READ(pool), VK_READ(activation), VK_READ(extras);
   Activations::require(to.activation);
@@ -61,13 +62,13 @@ using Kernel = std::function<void(const Call&)>;
 inline void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 // The fields of ExtraOperands, in order.
-using ExtraTuple = std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, double, double, double>;
+using ExtraTuple =
+    std::tuple<uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, double, double, double>;
 
 inline ExtraOperands extra_operands(const ExtraTuple& values) {
-  const auto [scale, residual, slopes, kept, mask, second, alpha, beta, slope] = values;
-  return {pointer(scale), pointer(residual), pointer(slopes), pointer(kept),
-          pointer(mask),  pointer(second),   alpha,           beta,
-          slope};
+  const auto [scale, residual, slopes, kept, mask, second, control, alpha, beta, slope] = values;
+  return {pointer(scale),  pointer(residual), pointer(slopes), pointer(kept), pointer(mask),
+          pointer(second), pointer(control),  alpha,           beta,          slope};
 }
 
 // A kernel bound to its problem and device, so that a call passes only what changes.

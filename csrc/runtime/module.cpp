@@ -35,7 +35,8 @@ PYBIND11_MODULE(_C, module) {
 #if VK_CUDA
   module.def("describe_card", [](int device) {
     const Card card = describe_card(device);
-    return std::tuple(card.built_for, card.shared_bytes, card.ptx_too_new);
+    return std::tuple(card.built_for, card.shared_bytes, card.ptx_too_new, card.most_threads, card.most_blocks,
+                      card.cluster_blocks);
   });
   module.def("cuda_versions", [] {
     const CudaVersions versions = cuda_versions();

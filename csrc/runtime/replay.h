@@ -20,9 +20,9 @@ class Replay {
  public:
   // An operand lies this many bytes after one of the addresses that a call brings.
   using Place = std::pair<int, int64_t>;
-  // The places of input, weight, bias, output, scale, residual, slopes, kept, mask, second and workspace; alpha, beta
-  // and slope.
-  using Step = std::tuple<Launcher, std::array<Place, 11>, std::array<double, 3>>;
+  // The places of input, weight, bias, output, scale, residual, slopes, kept, mask, second, control and workspace;
+  // alpha, beta and slope.
+  using Step = std::tuple<Launcher, std::array<Place, 12>, std::array<double, 3>>;
   using Addresses = std::vector<uintptr_t>;
 
   explicit Replay(std::vector<Step> steps) : steps_(std::move(steps)) {}
@@ -40,8 +40,8 @@ class Replay {
     const auto& [launcher, places, numbers] = step;
     const auto at = [&, &places = places](int i) { return pointer(addresses.at(places[i].first) + places[i].second); };
     const auto [alpha, beta, slope] = numbers;
-    call.input = at(0), call.weight = at(1), call.bias = at(2), call.output = at(3), call.workspace = at(10);
-    call.extras = {at(4), at(5), at(6), at(7), at(8), at(9), alpha, beta, slope};
+    call.input = at(0), call.weight = at(1), call.bias = at(2), call.output = at(3), call.workspace = at(11);
+    call.extras = {at(4), at(5), at(6), at(7), at(8), at(9), at(10), alpha, beta, slope};
     call.device = launcher.device;
     launcher.kernel(call);
   }

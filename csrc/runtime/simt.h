@@ -42,14 +42,21 @@ inline void read(py::handle from, ChannelNormPlan& to) {
   VK_READ(vectors), VK_READ(centres), VK_READ(share), VK_READ(epsilon), VK_READ(floor), VK_READ(lanes), VK_READ(blocks);
 }
 
+inline void read(py::handle from, FactorsPlan& to) { VK_READ(reach); }
+
 inline void read(py::handle from, ResamplePlan& to) { VK_READ(method), VK_READ(grid), VK_READ(value); }
+
+template <void (*kRun)(const Problem&, const Call&)>
+Launcher unplanned_launcher(py::handle, py::handle problem, int device) {
+  return {[p = parse<Problem>(problem)](const Call& call) { kRun(p, call); }, device};
+}
 
 inline void bind(py::module_& module) {
   bind_cast(module);
   bind_distance(module);
-  module.def("direct", [](py::handle, py::handle problem, int device) {
-    return Launcher([p = parse<Problem>(problem)](const Call& call) { run_direct(p, call); }, device);
-  });
+  module.def("direct", unplanned_launcher<run_direct>);
+  module.def("narrow_weights", unplanned_launcher<run_narrow_weights>);
+  module.def("factors", planned_launcher<FactorsPlan, run_factors>);
   module.def("direct_pointwise", planned_launcher<DirectPointwisePlan, run_direct_pointwise>);
   module.def("pointwise", planned_launcher<PointwisePlan, run_pointwise>);
   module.def("statistics", planned_launcher<NormPlan, run_statistics>);

@@ -14,7 +14,7 @@ inline void read(py::handle from, MatvecPlan& to) { VK_READ(outputs), VK_READ(wa
 inline void read(py::handle from, FirstLayerPlan& to) { VK_READ(blocks); }
 
 inline void read_loading(py::handle from, TiledPlan& to) {
-  VK_READ(loader), VK_READ(input_warps), VK_READ(input_mask), VK_READ(chunks), VK_READ(half_last_chunk);
+  VK_READ(loader), VK_READ(input_warps), VK_READ(input_mask), VK_READ(chunks), VK_READ(last_steps);
   VK_READ(pack_input), VK_READ(pack_weight), VK_READ(weights_across), VK_READ(packed_input_offset);
 }
 
@@ -31,7 +31,7 @@ inline void read_shared_memory(py::handle from, TiledPlan& to) {
 
 inline void read(py::handle from, TiledPlan& to) {
   VK_READ(math), VK_READ(schedule), VK_READ(blocks), VK_READ(ranks), VK_READ(store), VK_READ(float_stage);
-  VK_READ(stages_residual);
+  VK_READ(stages_residual), VK_READ(mixed), VK_READ(run_taps);
   read_loading(from.attr("loading"), to);
   read_tiling(from.attr("tiling"), to);
   read_shared_memory(from.attr("shared"), to);

@@ -99,6 +99,7 @@ struct Convolution {
   const T *input, *weight;
   bool pointwise = false, float_input = false;
   const T* earlier = nullptr;  // the frames before the input, of a layer that has one group
+  const void* guard = nullptr;
 
   VK_PORTABLE int64_t items() const { return windows.pixels() * windows.count.c; }
 
@@ -135,6 +136,7 @@ struct Convolution {
 
   // Neighbouring threads take neighbouring pixels and the same channels, so a warp shares its weights.
   VK_PORTABLE void operator()(int64_t index) const {
+    if (guard && !is_raised(guard)) return;
     const Place window = windows.locate(index / windows.pixels(), index % windows.pixels());
     const Channels channels(p, window.c);
     windows.run(window, [&](const Place& pixel) { return pointwise ? load(pixel) : convolve(channels, pixel); });
@@ -252,6 +254,7 @@ void run_direct(const Problem& problem, const Call& call) {
     }
     Convolution<T> body{problem, Windows<T>::of(problem, call, before_pooling(problem)), input, weight};
     body.earlier = static_cast<const T*>(call.extras.second);
+    if (problem.extras.guarded) body.guard = call.extras.control;
     run_grid(body, {0, body.kMaxThreads}, call);
   });
 }

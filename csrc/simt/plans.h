@@ -76,6 +76,10 @@ struct ChannelNormPlan {
   int lanes, blocks;  // this many lanes of a warp take a pixel
 };
 
+struct FactorsPlan {
+  double reach;  // see narrowing.h
+};
+
 enum class Resampling {
   kConstant,  // these four pad
   kReflect,
@@ -107,6 +111,8 @@ void run_pointwise(const PointwisePlan& plan, const Problem& problem, const Call
 void run_statistics(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_norm_gradient(const NormPlan& plan, const Problem& problem, const Call& call);
 void run_norm(const NormPlan& plan, const Problem& problem, const Call& call);
+void run_factors(const FactorsPlan& plan, const Problem& problem, const Call& call);
+void run_narrow_weights(const Problem& problem, const Call& call);
 void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
 void run_channel_norm_terms(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
 void run_resample(const ResamplePlan& plan, const Problem& problem, const Call& call);

@@ -29,15 +29,18 @@ struct Rows {
   }
 };
 
-// The epilogue's activation, and the one rounding.
 template <typename T, int kWidth>
-VK_PORTABLE Vector<T, kWidth> activated(const Epilogue<T>& epilogue, RealOf<T> (&values)[kWidth]) {
+VK_PORTABLE void activate(const Epilogue<T>& epilogue, RealOf<T> (&values)[kWidth]) {
   Activations::with(epilogue.activation, [&](auto function) {
     VK_EACH(c, kWidth) values[c] = function.value(values[c], epilogue.slope);
   });
-  Vector<T, kWidth> rounded;
-  VK_EACH(c, kWidth) rounded.at[c] = T(values[c]);
-  return rounded;
+}
+
+// The epilogue's activation, and the one rounding.
+template <typename T, int kWidth>
+VK_PORTABLE Vector<T, kWidth> activated(const Epilogue<T>& epilogue, RealOf<T> (&values)[kWidth]) {
+  activate(epilogue, values);
+  return vector_of<T>(values);
 }
 
 // A thread keeps its channels, and the blocks of an image take turns at the pixels.

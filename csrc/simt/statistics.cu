@@ -24,7 +24,8 @@ struct SumMoments : NormInput<T, kWidth> {
   };
 
   const float* given;
-  Moments* moments;  // for each image, channel and chunk
+  const void* guard;  // if it is raised, another launch has replaced the values that `given` describes
+  Moments* moments;   // for each image, channel and chunk
 
   VK_PORTABLE double pivot(int64_t image, int channel) const {
     const int first = channel / this->group_channels * this->group_channels;
@@ -71,7 +72,8 @@ struct SumMoments : NormInput<T, kWidth> {
   VK_PORTABLE void work(float* shared, int block, int thread) const {
     const Place at = this->place(block, thread);
     Share own{};
-    if (at.channel < this->channels) given ? merge_rows(own, at, thread / grid.columns) : sum_pixels(own, at);
+    const bool merges = given && !(guard && is_raised(guard));
+    if (at.channel < this->channels) merges ? merge_rows(own, at, thread / grid.columns) : sum_pixels(own, at);
     reinterpret_cast<Share*>(shared)[thread] = own;
   }
 
@@ -128,8 +130,10 @@ struct FinishStatistics {
 void run_statistics(const NormPlan& plan, const Problem& problem, const Call& call) {
   with_width(problem.dtype, plan.grid.vectors, [&]<typename T, int kWidth>() {
     using Sum = SumMoments<T, kWidth>;
-    const Sum sum{
-        {plan, problem, call}, static_cast<const float*>(call.extras.mask), static_cast<Moments*>(call.workspace)};
+    const Sum sum{{plan, problem, call},
+                  static_cast<const float*>(call.extras.mask),
+                  call.extras.control,
+                  static_cast<Moments*>(call.workspace)};
     run_phases(sum, sum.blocks(), sum.threads() * sizeof(typename Sum::Share) / sizeof(float), call);
     const FinishStatistics<Sum> finish{sum, static_cast<Statistics*>(call.extras.kept), call.bias, call.extras.scale};
     run_reduction(finish, finish.terms(), call);

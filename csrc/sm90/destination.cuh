@@ -53,6 +53,7 @@ struct Destination {
   GeneralTargets general;
   float* moments;        // may be null
   Divisor line_columns;  // from one row of a part to the next, or in a wide tile from one column
+  Dtype dtype;
 };
 
 __device__ __forceinline__ bool within(Voxel at, Voxel size) {

@@ -7,6 +7,8 @@ OPERANDS = {  # tag: (depth and types, trailing transpose flags)
     "Float16": ("k16.f32.f16.f16", ", 0, 0"),
     "Bfloat16": ("k16.f32.bf16.bf16", ", 0, 0"),
     "Tf32": ("k8.f32.tf32.tf32", ""),
+    "Int8": ("k32.s32.s8.s8", ""),
+    "Float8": ("k32.f32.e4m3.e4m3", ""),
     # "Across": the rows in shared memory run along M or N, not along K.
     "Float16WeightsAcross": ("k16.f32.f16.f16", ", 1, 0"),
     "Bfloat16WeightsAcross": ("k16.f32.bf16.bf16", ", 1, 0"),
@@ -18,6 +20,15 @@ WRAPPER = """
 __device__ __forceinline__ void wgmma(As{tag}, float (&d)[{count}], uint64_t a, uint64_t b, int accumulate) {{
   asm volatile("{{.reg .pred p; setp.ne.b32 p, %{flag}, 0;"
                "wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{slots}}}, {a}, %{b}, p, 1, 1{flags};}}"
+               : {registers} : "l"(a), "l"(b), "r"(accumulate));
+}}
+"""
+
+# Integers have integer sums and no signs to flip.
+OF_INTEGERS = """
+__device__ __forceinline__ void wgmma(AsInt8, int (&d)[{count}], uint64_t a, uint64_t b, int accumulate) {{
+  asm volatile("{{.reg .pred p; setp.ne.b32 p, %{flag}, 0;"
+               "wgmma.mma_async.sync.aligned.m64n{columns}{kind} {{{slots}}}, {a}, %{b}, p;}}"
                : {registers} : "l"(a), "l"(b), "r"(accumulate));
 }}
 """
@@ -34,8 +45,8 @@ __device__ __forceinline__ void wgmma(As{tag}, float (&d)[{count}], uint4 a, uin
 
 def wrapper(tag: str, columns: int, a_in_registers: bool = False) -> str:
     count, a_count = columns // 2, 4 if a_in_registers else 1
-    kind, flags = OPERANDS[tag]
-    return (FROM_REGISTERS if a_in_registers else WRAPPER).format(
+    (kind, flags), integers = OPERANDS[tag], tag == "Int8"
+    return (FROM_REGISTERS if a_in_registers else OF_INTEGERS if integers else WRAPPER).format(
         tag=tag,
         count=count,
         a=",".join(f"%{count + i}" for i in range(a_count)),
@@ -45,7 +56,7 @@ def wrapper(tag: str, columns: int, a_in_registers: bool = False) -> str:
         kind=kind,
         flags=flags[-3:] if a_in_registers else flags,
         slots=",".join(f"%{i}" for i in range(count)),
-        registers=",".join(f'"+f"(d[{i}])' for i in range(count)),
+        registers=",".join(f'"+{"r" if integers else "f"}"(d[{i}])' for i in range(count)),
     )
 
 

@@ -5,9 +5,6 @@
 
 namespace vk::sm90 {
 
-template <Math kMath>
-constexpr int kRowElements = kRowBytes / sizeof(Element<kMath>);
-
 // Calls action(chunk, tap, offsets) for each load of a job that Loader::kIm2col serves. The one load of a phase
 // without taps names a tap past the filter's last.
 template <typename Action>
@@ -24,33 +21,29 @@ __device__ __forceinline__ void load_weights(const TiledArguments& a, uint32_t t
 }
 
 // A slot of weights is one tap and one chunk, for all the job's output channels.
-template <Math kMath>
 __device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Pipeline& pipeline, int channel, int chunk,
                                                  int tap) {
   pipeline.await_vacant();
   mbarrier_expect(pipeline.full(), a.plan.weights.slot_bytes);
-  if (sizeof(Element<kMath>) == 2 && a.plan.weights_across) {
+  if (a.plan.weights_across) {
 #pragma unroll 1
     for (int first = 0; first < a.job_channels; first += kGroupChannels) {
-      const Coordinates at{channel + first, tap, 0, chunk * kRowElements<kMath>};
+      const Coordinates at{channel + first, tap, 0, chunk * a.row_elements};
       load_weights(a, pipeline.data() + first * kRowBytes, pipeline.full(), at);
     }
   } else {
-    load_weights(a, pipeline.data(), pipeline.full(), {chunk * kRowElements<kMath>, tap, 0, channel});
+    load_weights(a, pipeline.data(), pipeline.full(), {chunk * a.row_elements, tap, 0, channel});
   }
   pipeline.advance();
 }
 
 // One thread streams the weights.
-template <Math kMath>
 __device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < (a.plan.resident ? 1 : s.jobs); job = s.job(++index)) {
-    const auto copy = [&](int chunk, int tap, Pixels = {}) {
-      copy_weight_slot<kMath>(a, pipeline, job.channel, chunk, tap);
-    };
+    const auto copy = [&](int chunk, int tap, Pixels = {}) { copy_weight_slot(a, pipeline, job.channel, chunk, tap); };
     if (a.plan.loader == Loader::kIm2col) {
       walk_unfolded(s, job.origin.y, copy);
       continue;
@@ -63,7 +56,6 @@ __device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pi
 }
 
 // One thread streams a run of channels-last pixels for each tap.
-template <Math kMath>
 __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   const Unfolding& u = a.unfolding;
@@ -74,19 +66,20 @@ __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline p
     walk_unfolded(s, job.origin.y, [&](int chunk, int, Pixels offsets) {
       pipeline.await_vacant();
       mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
-      u.load(pipeline.data(), a.input_map, pipeline.full(), chunk * kRowElements<kMath>, corner, offsets);
+      u.load(pipeline.data(), a.input_map, pipeline.full(), chunk * a.row_elements, corner, offsets);
       pipeline.advance();
     });
   }
 }
 
 // One thread streams channels-last inputs. TMA supplies the zero padding.
-template <Math kMath>
+template <bool kGathers>
 __device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pipeline) {
   const TiledArguments& a = s.a;
   Voxel tile = s.voxel(s.job(0).origin);
   await_previous_kernel();
   for (int job = 0; job < s.jobs; tile = s.voxel(s.job(++job).origin)) {
+    if (kGathers) tile.n = a.gather[tile.n];
     for (int chunk = s.first_chunk; chunk < s.first_chunk + s.chunks; ++chunk) {
 #pragma unroll 1
       for (int load = 0; load < a.loads; ++load, pipeline.advance()) {
@@ -96,7 +89,7 @@ __device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pip
         pipeline.await_vacant();
         mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
         tma_load(pipeline.data(), earlier > 0 ? a.earlier_map : a.input_map, pipeline.full(),
-                 {chunk * kRowElements<kMath>, inner, outer, tile.n, z + earlier});
+                 {chunk * a.row_elements, inner, outer, tile.n, z + earlier});
       }
     }
   }

@@ -24,16 +24,18 @@ struct PackArguments {
   Operand operands[2];  // indexed by Role
   Divisor chunks;
   SharedPreload preload;
+  const void* guard;  // may be null
 };
 
 template <Math kMath>
 __device__ __forceinline__ void pack_rows(const Operand& operand, Role role, unsigned task, Divisor chunks,
-                                          uint32_t rows) {
+                                          const void* guard, uint32_t rows) {
   const int chunk = chunks.remainder(task), first = chunks.quotient(task) * kWarp;
   const Pixels at = operand.pixels.pixel(first + lane_index());
   Row<kMath> row;
   await_previous_kernel();
-  if (operand.loader == Loader::kGather) {
+  if (guard != nullptr && !is_raised(guard)) return;
+  if (sizeof(Element<kMath>) > 1 && operand.loader == Loader::kGather) {
     row.template load<Loader::kGather>(operand.source, at, chunk);
   } else if (sizeof(Element<kMath>) == 4 && operand.loader == Loader::kQuads) {
     row.template load<Loader::kQuads>(operand.source, at, chunk);
@@ -66,7 +68,8 @@ __global__ void __launch_bounds__(kPackWarps* kWarp) pack(const __grid_constant_
   const Role role = task < input_tasks ? Role::kInput : Role::kWeight;
   const unsigned own_task = role == Role::kInput ? task : task - input_tasks;
   const Operand& operand = a.operands[int(role)];
-  if (own_task < operand.tasks) pack_rows<kMath>(operand, role, own_task, a.chunks, shared_address(rows[warp]));
+  if (own_task < operand.tasks)
+    pack_rows<kMath>(operand, role, own_task, a.chunks, a.guard, shared_address(rows[warp]));
 }
 
 // z is folded into y. The planner has checked that the strides allow it.
@@ -96,8 +99,11 @@ void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
     if (plan.loader == Loader::kGather) weight.loader = Loader::kGather;
   }
   const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
-  if (plan.pack_weight) arguments.preload = SharedPreload::of(problem, call, element_bytes(plan.math), blocks);
+  if (problem.extras.guarded) arguments.guard = call.extras.control;
+  if (plan.pack_weight && !arguments.guard)
+    arguments.preload = SharedPreload::of(problem, call, element_bytes(plan.math), blocks);
   const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
+  if (element_bytes(plan.math) == 1) return launch<pack<Math::kInt8>, Start::kOverlapped>(shape, call, arguments);
   with_math(plan.math, [&](auto math) { launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments); });
 }
 

@@ -45,6 +45,7 @@ struct TiledPlan {
   int input_warps;
   bool pack_input, pack_weight;  // convert into the workspace first
   bool weights_across;           // their rows run along the output channels, as those of an input gradient do
+  bool mixed;                    // the variant whose operands may have another type than its results
   bool float_stage;
   bool stages_residual;  // TMA brings the residual into the stage, and the accumulators take it from there
   Pair input_mask;  // the size of a mask that kPlanes or kQuads apply to the input, un-pooling it if that is smaller;
@@ -58,14 +59,15 @@ struct TiledPlan {
   Pixels tiles;        // how many tiles cover the output
   Pixels column_step;  // accumulator columns between neighbouring output pixels
 
-  Pixels box;            // input pixels of one load
-  Pixels row_step;       // shared-memory rows between neighbouring input pixels
-  int octet_step;        // shared-memory rows between accumulator columns 0 and 8
-  int shifts;            // loads per chunk of channels: for kIm2col, one per tap
-  bool dense;            // each filter column has a load of its own
-  bool transposed;       // the box lies column by column
-  int chunks;            // 128-byte rows that hold one pixel's channels
-  bool half_last_chunk;  // its second half is all zeros
+  Pixels box;       // input pixels of one load
+  Pixels row_step;  // shared-memory rows between neighbouring input pixels
+  int octet_step;   // shared-memory rows between accumulator columns 0 and 8
+  int shifts;       // loads per chunk of channels: for kIm2col, one per tap
+  bool dense;       // each filter column has a load of its own
+  bool transposed;  // the box lies column by column
+  int chunks;       // 128-byte rows that hold one pixel's channels
+  int last_steps;   // of the last chunk's four wgmmas, those that have more than zeros: 2 or 4, or in 8 bits also 3
+  int run_taps;     // after this many taps, FP8's sums leave the tensor cores
 
   PipelinePlan inputs, weights, stages;
   PipelinePlan raw_boxes;  // Loader::kTranspose fetches into these, a few for each warp

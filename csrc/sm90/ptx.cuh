@@ -250,11 +250,16 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // Waits for every wgmma, and keeps the compiler from reading the accumulators any earlier.
-template <int kCount>
-__device__ __forceinline__ void wgmma_await_all(float (&d)[kCount]) {
+template <typename Sum, int kCount>
+__device__ __forceinline__ void wgmma_await_all(Sum (&d)[kCount]) {
   wgmma_wait<0>();
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+  VK_EACH(i, kCount) {
+    if constexpr (std::is_same_v<Sum, int>) {
+      asm volatile("" : "+r"(d[i])::"memory");
+    } else {
+      asm volatile("" : "+f"(d[i])::"memory");
+    }
+  }
 }
 
 }  // namespace vk::sm90

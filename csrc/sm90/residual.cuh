@@ -1,4 +1,4 @@
-// Brings a 16-bit residual into a warpgroup's stage while its job multiplies, so that no store has to wait for it.
+// Brings a residual into a warpgroup's stage while its job multiplies, so that no store has to wait for it.
 //
 // A spare warp serves each warpgroup. It also hands the finished stage to TMA, since the next residual must wait for
 // that.
@@ -25,17 +25,17 @@ class ResidualStage {
   __device__ __forceinline__ void release() const { mbarrier_arrive(released()); }
 
   // The spare warp's side.
-  template <typename T>
+  template <typename T, bool kScatters>
   __device__ __forceinline__ void serve(const TileScheduler& s, int group, uint32_t buffer) const {
     await_previous_kernel();
     for (int job = s.first_job(group), use = 0; job < s.jobs; job += s.job_step(), ++use) {
       const Job part = s.part(job, group);
-      if (lane_index() == 0) mbarrier_expect(filled_, s.a.output.part.count * kRowBytes);
+      if (lane_index() == 0) mbarrier_expect(filled_, s.a.output.part.count * kGroupChannels * sizeof(T));
       __syncwarp();
       each_box<T>(s, part, buffer,
                   [&](uint32_t to, Coordinates from) { tma_load(to, s.a.residual_map, filled_, from); });
       mbarrier_wait(released(), use % 2);
-      if (s.a.plan.copies()) copy_stage<T>(s, part, buffer), await_stores_read();
+      if (s.a.plan.copies()) copy_stage<T>(s, kScatters ? s.scattered(part) : part, buffer), await_stores_read();
       __syncwarp();
     }
   }

@@ -1,6 +1,7 @@
 // Builds the 128-byte rows that wgmma reads, from any layout. One thread makes one row.
 //
 // A row holds one chunk of one pixel's channels:
+//   FP8, int8    128 channels
 //   fp16, bf16   64 channels
 //   TF32         32 channels, rounded
 //   split fp32   16 channels rounded to TF32, then 32 bf16 values that correct their product
@@ -111,7 +112,7 @@ class Row {
   }
 
  private:
-  using Bits = std::conditional_t<sizeof(Element<kMath>) == 2, uint16_t, uint32_t>;
+  using Bits = std::tuple_element_t<sizeof(Element<kMath>) / 2, std::tuple<uint8_t, uint16_t, uint32_t>>;
   static constexpr int kQuads = kChunkChannels<kMath> / kQuad;
 
   static __device__ __forceinline__ bool inside(const Source& source, unsigned n, unsigned y, unsigned x) {
@@ -165,7 +166,10 @@ class Row {
   }
 
   __device__ __forceinline__ uint32_t word(int index, Role role) const {
-    if constexpr (sizeof(Bits) == 2) {
+    if constexpr (sizeof(Bits) == 1) {
+      const uint32_t* bytes = bits_ + 4 * index;
+      return __byte_perm(__byte_perm(bytes[0], bytes[1], 0x40), __byte_perm(bytes[2], bytes[3], 0x40), 0x5410);
+    } else if constexpr (sizeof(Bits) == 2) {
       return __byte_perm(bits_[2 * index], bits_[2 * index + 1], 0x5410);
     } else if constexpr (kMath == Math::kTf32) {
       return round_tf32(bits_[index]);

@@ -15,6 +15,19 @@ constexpr int kGroupChannels = 64;  // wgmma's M
 constexpr int kGroupWarps = kWarpgroup / kWarp;
 constexpr int kMaxLoads = 12, kMaxTaps = 50;
 
+// A list that leads from the problem's images to those of a tensor. An entry that is out of range leads to the image
+// after the last, which TMA reads as zeros and which no store writes.
+struct ImageList {
+  const int64_t* entries;  // null where the images come in their order
+  int images;              // of the tensor
+
+  __device__ __forceinline__ int operator[](int image) const {
+    if (entries == nullptr) return image;
+    const int64_t entry = entries[image];
+    return uint64_t(entry) < uint64_t(images) ? entry : images;
+  }
+};
+
 struct TiledArguments {
   CUtensorMap input_map, weight_map, output_map, residual_map;
   CUtensorMap earlier_map;  // of the frames that come before the input
@@ -31,6 +44,7 @@ struct TiledArguments {
   Divisor depth;      // a tile's n counts the planes of all images
   Pixels stride;      // along z, y and x
   int earlier_frames;
+  int row_elements;  // of an operand, as TMA reads it
 
   // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
   int loads, taps;
@@ -41,6 +55,10 @@ struct TiledArguments {
     bool last;      // of its load
   } tap[kMaxTaps];
   Unfolding unfolding;  // Loader::kIm2col's. Its tiles are runs along x, and their y is the phase
+
+  // Only the mixed variant reads these.
+  const void* guard;  // may be null
+  ImageList gather, scatter;
 };
 
 struct Job {
@@ -97,6 +115,13 @@ struct TileScheduler {
 
   __device__ __forceinline__ Voxel voxel(Pixels at) const {
     return {a.depth.quotient(at.n), a.depth.remainder(at.n), at.y, at.x};
+  }
+
+  // Where a part of one image is stored.
+  __device__ __forceinline__ Job scattered(Job part) const {
+    const Voxel at = voxel(part.origin);
+    part.origin.n = a.scatter[at.n] * a.depth.value + at.z;
+    return part;
   }
 
   __device__ __forceinline__ int rounds_per_chunk(int index) const {

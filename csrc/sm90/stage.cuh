@@ -30,13 +30,14 @@ __device__ __forceinline__ int first_channel_of_thread() {
   return thread / kWarp * 16 + thread % kWarp / 4;
 }
 
+constexpr int kOctetsTogether = 4;
+
 // The epilogue may have more accumulators than wgmma filled. It leaves off after the last group of octets that has
 // sums.
 template <int kCount, typename Action>
 __device__ __forceinline__ void each_octet(int columns, const Action& action) {
-  constexpr int kTogether = 4;
   VK_EACH(octet, kCount / 4) {
-    if (octet % kTogether == 0 && octet * 8 >= columns) break;
+    if (octet % kOctetsTogether == 0 && octet * 8 >= columns) break;
     action(octet);
   }
 }
@@ -47,72 +48,6 @@ __device__ __forceinline__ uint32_t matrix_row_offset(int columns) {
   const uint32_t lane = group_lane();
   return stage_offset<S>(columns, lane % 8, first_channel_of_thread() / 16 * 2 + lane / 8 % 2);
 }
-
-// What a thread does to its two channels while they are still in its registers. The main loop leaves room only for
-// the bias to be fetched ahead.
-template <typename T>
-class ChannelTerms {
- public:
-  __device__ __forceinline__ ChannelTerms(const TileScheduler& s, int group_channel) {
-    const Destination& out = s.a.output;
-    VK_EACH(i, 2) bias_[i] = s.rank == 0 ? out.epilogue.as<T>().fetch_bias(channel(out, group_channel, i)) : 0;
-  }
-
-  template <typename List, int kCount>
-  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount],
-                                        int columns) const {
-    typename Epilogue<T>::Channel own[2];
-    fetch(a.output, group_channel, own);
-    List::with(a.output.early, [&](auto function) {
-      each_octet<kCount>(columns, [&](int octet) {
-        VK_EACH(i, 4) {
-          const auto [scale, bias, slope] = own[i / 2];
-          d[octet * 4 + i] = value_for<T>(function, fmaf(d[octet * 4 + i], scale, bias), slope);
-        }
-      });
-    });
-  }
-
-  // The whole epilogue in one sweep over a 16-bit stage in which TMA has left the residual. Each warp overwrites only
-  // what it has read, a few octets at a time so that the reads overlap. The activation is a floor.
-  template <int kCount>
-  __device__ __forceinline__ void stage_over_residual(const Destination& out, int group_channel,
-                                                      const float (&d)[kCount], uint32_t buffer) const {
-    constexpr int kOctets = kCount / 4, kTogether = 4;
-    typename Epilogue<T>::Channel own[2];
-    fetch(out, group_channel, own);
-    const Floor<T> floor(out.early);
-    const uint32_t first = buffer + matrix_row_offset<T>(kOctets * 8);
-    const auto finish = [&](const float* sums, int which, uint32_t residuals) {
-      const auto value = [&](float sum, float residual) {
-        return fmaf(out.epilogue.beta, residual, fmaf(sum, own[which].scale, own[which].bias));
-      };
-      const float2 pair = unpack_pair<T>(residuals);
-      return floor(pack_pair<T>(value(sums[2 * which], pair.x), value(sums[2 * which + 1], pair.y)));
-    };
-    uint2 residuals[kTogether];
-    VK_EACH(octet, kOctets) {
-      const uint32_t at = first + octet * 8 * kRowBytes;
-      VK_EACH(i, kTogether) {
-        if (octet % kTogether == 0 && octet + i < kOctets) residuals[i] = load_transposed(at + i * 8 * kRowBytes);
-      }
-      const auto [upper, lower] = residuals[octet % kTogether];
-      store_transposed(at, finish(d + octet * 4, 0, upper), finish(d + octet * 4, 1, lower), true);
-    }
-  }
-
- private:
-  __device__ __forceinline__ void fetch(const Destination& out, int group_channel,
-                                        typename Epilogue<T>::Channel (&own)[2]) const {
-    VK_EACH(i, 2) own[i] = out.epilogue.as<T>().channel(channel(out, group_channel, i), bias_[i]);
-  }
-
-  static __device__ __forceinline__ int channel(const Destination& out, int group_channel, int which) {
-    return min(group_channel + first_channel_of_thread() + 8 * which, out.channels - 1);
-  }
-
-  uint32_t bias_[2];
-};
 
 // Where a thread's four values of each octet lie in a stage.
 template <typename S>
@@ -153,6 +88,92 @@ class Fragments {
   }
 
   uint32_t first_, twists_, buffer_;
+};
+
+// What a thread does to its two channels while they are still in its registers. The main loop leaves room only for
+// the bias to be fetched ahead.
+template <typename T>
+class ChannelTerms {
+ public:
+  __device__ __forceinline__ ChannelTerms(const TileScheduler& s, int group_channel) {
+    const Destination& out = s.a.output;
+    VK_EACH(i, 2) bias_[i] = s.rank == 0 ? out.epilogue.as<T>().fetch_bias(channel(out, group_channel, i)) : 0;
+  }
+
+  template <typename List, int kCount>
+  __device__ __forceinline__ void apply(const TiledArguments& a, int group_channel, float (&d)[kCount],
+                                        int columns) const {
+    typename Epilogue<T>::Channel own[2];
+    fetch(a.output, group_channel, own);
+    List::with(a.output.early, [&](auto function) {
+      each_octet<kCount>(columns, [&](int octet) {
+        VK_EACH(i, 4) {
+          const auto [scale, bias, slope] = own[i / 2];
+          d[octet * 4 + i] = value_for<T>(function, fmaf(d[octet * 4 + i], scale, bias), slope);
+        }
+      });
+    });
+  }
+
+  // The whole epilogue in one sweep over a stage in which TMA has left the residual. Each warp overwrites only what it
+  // has read, a few octets at a time so that the reads overlap. The activation is a floor.
+  template <int kCount>
+  __device__ __forceinline__ void stage_over_residual(const Destination& out, int group_channel,
+                                                      const float (&d)[kCount], int columns, uint32_t buffer) const {
+    typename Epilogue<T>::Channel own[2];
+    fetch(out, group_channel, own);
+    const Floor<T> floor(out.early);
+    const auto value = [&](int at, float residual) {
+      return fmaf(out.epilogue.beta, residual, fmaf(d[at], own[at / 2 % 2].scale, own[at / 2 % 2].bias));
+    };
+    if constexpr (sizeof(T) == 2) {
+      const uint32_t first = buffer + matrix_row_offset<T>(columns);
+      const auto finish = [&](int at, uint32_t residuals) {
+        const float2 pair = unpack_pair<T>(residuals);
+        return floor(pack_pair<T>(value(at, pair.x), value(at + 1, pair.y)));
+      };
+      const auto read = [&](int octet) { return load_transposed(first + octet * 8 * kRowBytes); };
+      sweep<kCount>(columns, read, [&](int octet, uint2 words) {
+        store_transposed(first + octet * 8 * kRowBytes, finish(octet * 4, words.x), finish(octet * 4 + 2, words.y),
+                         true);
+      });
+    } else {
+      const Fragments<T> fragments(columns, true, buffer);
+      const auto finish = [&](int at, float residual) {
+        return __uint_as_float(floor(__float_as_uint(value(at, residual))));
+      };
+      const auto read = [&](int octet) { return fragments.read(octet); };
+      sweep<kCount>(columns, read, [&](int octet, float4 r) {
+        const float results[] = {finish(octet * 4, r.x), finish(octet * 4 + 1, r.y), finish(octet * 4 + 2, r.z),
+                                 finish(octet * 4 + 3, r.w)};
+        fragments.write(octet, results, true);
+      });
+    }
+  }
+
+ private:
+  // The accumulators are all filled, or else whole groups of octets are.
+  template <int kCount, typename Read, typename Write>
+  static __device__ __forceinline__ void sweep(int columns, const Read& read, const Write& write) {
+    decltype(read(0)) residuals[kOctetsTogether];
+    each_octet<kCount>(columns, [&](int octet) {
+      VK_EACH(i, kOctetsTogether) {
+        if (octet % kOctetsTogether == 0 && octet + i < kCount / 4) residuals[i] = read(octet + i);
+      }
+      write(octet, residuals[octet % kOctetsTogether]);
+    });
+  }
+
+  __device__ __forceinline__ void fetch(const Destination& out, int group_channel,
+                                        typename Epilogue<T>::Channel (&own)[2]) const {
+    VK_EACH(i, 2) own[i] = out.epilogue.as<T>().channel(channel(out, group_channel, i), bias_[i]);
+  }
+
+  static __device__ __forceinline__ int channel(const Destination& out, int group_channel, int which) {
+    return min(group_channel + first_channel_of_thread() + 8 * which, out.channels - 1);
+  }
+
+  uint32_t bias_[2];
 };
 
 template <typename S, int kCount>

@@ -97,7 +97,9 @@ class PlainStore {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) values[i] = vector_max<S>(values[i], others[i]);
     }
-    if (sizeof(S) == 4 && needs_floats<List>(out_)) return activate(pieces, values);
+    if constexpr (sizeof(S) == 4 && !std::is_same_v<List, Floors>) {
+      if (needs_floats<List>(out_)) return activate(pieces, values);
+    }
     VK_EACH(i, kBatch) values[i] = Floor<S>(out_.late)(values[i]);
   }
 
@@ -132,6 +134,10 @@ class PlainStore {
   static __device__ __forceinline__ void store_vector(T* to, uint4 v) {
     if constexpr (sizeof(S) == sizeof(T)) {
       *reinterpret_cast<uint4*>(to) = v;
+    } else if constexpr (sizeof(T) == 1) {
+      float values[kQuad];
+      unpack_vector<float>(v, values);
+      *reinterpret_cast<Vector<T, kQuad>*>(to) = vector_of<T>(values);
     } else {
       *reinterpret_cast<uint2*>(to) = {pack_pair<T>(__uint_as_float(v.x), __uint_as_float(v.y)),
                                        pack_pair<T>(__uint_as_float(v.z), __uint_as_float(v.w))};

@@ -8,8 +8,6 @@
 
 namespace vk::sm90 {
 
-inline int element_bytes(Math math) { return math == Math::kFloat16 || math == Math::kBfloat16 ? 2 : 4; }
-
 // The order in which a box's dimensions lie in shared memory, innermost first. A box is one plane deep.
 using Order = std::array<int64_t Dims::*, 4>;
 constexpr Order kByRows{&Dims::c, &Dims::x, &Dims::y, &Dims::n}, kByColumns{&Dims::c, &Dims::y, &Dims::x, &Dims::n},
@@ -82,6 +80,7 @@ struct TmaTensor {
 
   CUtensorMapDataType type() const {
     if (rounds) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    if (element_bytes(math) == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
     return element_bytes(math) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   }
 };

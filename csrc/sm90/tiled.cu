@@ -7,6 +7,14 @@
 namespace vk::sm90 {
 namespace {
 
+// The math whose type the results have, or for narrow results the stage. It selects the kernel.
+Math results_math(const TiledPlan& plan, const Problem& p) {
+  if (!plan.mixed) return plan.math;
+  return p.output_dtype == Dtype::kFloat16    ? Math::kFloat16
+         : p.output_dtype == Dtype::kBfloat16 ? Math::kBfloat16
+                                              : Math::kTf32;
+}
+
 // Rows that run_pack wrote.
 TmaTensor packed(void* data, Dims size, const TiledPlan& plan) {
   size.c = int64_t{plan.chunks} * kRowBytes / element_bytes(plan.math);
@@ -28,6 +36,7 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
   const TiledPlan& plan = a.plan;
   const int row = kRowBytes / element_bytes(plan.math), vector = kVectorBytes / element_bytes(plan.math);
   TmaTensor input{call.input, p.input, plan.math};
+  if (a.gather.entries != nullptr) input.layout.size.n = a.gather.images;
   if (plan.pack_input)
     input = packed(static_cast<char*>(call.workspace) + plan.packed_input_offset, p.input.size, plan);
   const auto encode_boxes = [&](const TmaTensor& tensor, CUtensorMap& map) {
@@ -52,11 +61,11 @@ void describe_input(TiledArguments& a, const Problem& p, const Call& call) {
 }
 
 // Between the stage and a tensor of the output's size.
-void describe_copies(TiledArguments& a, CUtensorMap& map, void* data, const Layout& layout) {
+void describe_copies(TiledArguments& a, Math math, CUtensorMap& map, void* data, const Layout& layout) {
   const TiledPlan& plan = a.plan;
   const Pixels part = plan.part, step = plan.column_step;
-  const int bytes = element_bytes(plan.math);
-  const TmaTensor tensor{data, plan.loader == Loader::kIm2col ? all_in_one_row(layout) : layout, plan.math, false};
+  const int bytes = element_bytes(math);
+  const TmaTensor tensor{data, plan.loader == Loader::kIm2col ? all_in_one_row(layout) : layout, math, false};
   if (plan.store == Store::kTmaPlanes) {
     const int swizzle_bytes = plane_swizzle(part.x * bytes) ? part.x * bytes : 0;
     tensor.encode_boxes(map, {1, kGroupChannels, 1, part.y, part.x}, kByPlanes, swizzle_bytes);
@@ -69,6 +78,13 @@ void describe_copies(TiledArguments& a, CUtensorMap& map, void* data, const Layo
   a.output.copies = Raster::of({int(part.n / box.n), int(part.y / box.y), int(kGroupChannels / box.c)});
 }
 
+void describe_control(TiledArguments& a, const Problem& p, const Call& call) {
+  const int64_t* lists = static_cast<const int64_t*>(call.extras.control);
+  if (p.extras.guarded) a.guard = call.extras.control;
+  if (p.extras.gathered_from) a.gather = {lists, int(p.extras.gathered_from)}, lists += p.output.size.n;
+  if (p.extras.scattered_to) a.scatter = {lists, int(p.extras.scattered_to)};
+}
+
 void describe_jobs(TiledArguments& a, const Problem& p) {
   const TiledPlan& plan = a.plan;
   a.job_channels = (plan.schedule == Schedule::kCooperativeChannels ? kGroups : 1) * kGroupChannels;
@@ -76,6 +92,7 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
   a.tiles = Raster::of(plan.tiles);
   a.jobs = a.tiles.count * a.channel_blocks.value;
   a.weights_once = !plan.pack_weight && (plan.resident || a.jobs * plan.ranks == plan.blocks);
+  a.row_elements = kRowBytes / element_bytes(plan.math);
   a.depth = Divisor(p.output.size.z);
   a.ranks = Divisor(plan.ranks);
   a.clusters = Divisor(plan.blocks / plan.ranks);
@@ -115,11 +132,10 @@ void list_taps(TiledArguments& a, const Problem& p) {
 
 Voxel pixels_of(Dims size) { return {int(size.n), int(size.z), int(size.y), int(size.x)}; }
 
-GeneralTargets general_targets(const TiledPlan& plan, const Problem& p, const Call& call) {
+GeneralTargets general_targets(const Problem& p, const Call& call) {
   const Extras& extras = p.extras;
-  const int bytes = extras.wide ? sizeof(float) : element_bytes(plan.math);
   const auto target = [&](bool present, void* data, const Layout& layout) {
-    return Target<uint32_t>::of(present ? data : nullptr, layout, bytes);
+    return Target<uint32_t>::of(present ? data : nullptr, layout, element_bytes(p.output_dtype));
   };
   const bool keeps = extras.keep != Keep::kNothing;
   Dims size = keeps ? extras.kept.size : p.output.size;
@@ -149,7 +165,8 @@ bool stores_floats(const TiledPlan& plan, const Problem& p) {
 Destination destination_of(const TiledPlan& plan, Problem p, const Call& call) {
   if (plan.stages_residual) p.extras.has_residual = false;  // it is in the sums before any store sees them
   Destination out = {};
-  out.output = Target<int64_t>::of(call.output, p.output, element_bytes(plan.math));
+  out.output = Target<int64_t>::of(call.output, p.output, element_bytes(p.output_dtype));
+  out.dtype = p.output_dtype;
   out.channels = p.output.size.c;
   out.size = pixels_of(p.output.size);
   out.part = Raster::of({plan.part.n, plan.part.y / p.pool, plan.part.x / p.pool});
@@ -158,7 +175,7 @@ Destination destination_of(const TiledPlan& plan, Problem p, const Call& call) {
   out.epilogue = Epilogue<float>::of(p, call);
   (activates_early(plan, p) ? out.early : out.late) = p.activation;
   if (!stores_floats(plan, p)) Floors::require(out.late);
-  if (plan.has_extras()) out.general = general_targets(plan, p, call);
+  if (plan.has_extras()) out.general = general_targets(p, call);
   out.moments = static_cast<float*>(p.extras.moments ? call.extras.mask : nullptr);
   out.line_columns = Divisor(std::max(plan.column_step.y, plan.column_step.x));
   return out;
@@ -171,7 +188,10 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   TiledArguments a = {};
   a.plan = plan;
   describe_jobs(a, problem);
-  a.output = destination_of(plan, problem, call);
+  describe_control(a, problem, call);
+  Problem stored = problem;
+  if (a.scatter.entries != nullptr) stored.output.size.n = a.scatter.images;
+  a.output = destination_of(plan, stored, call);
   if (plan.loader == Loader::kIm2col) {
     a.unfolding = Unfolding::of(problem), a.loads = a.taps = 1, a.tap[0].last = true;
   } else {
@@ -179,10 +199,11 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   }
   describe_weights(a, problem, call);
   describe_input(a, problem, call);
-  if (plan.copies()) describe_copies(a, a.output_map, call.output, problem.output);
-  if (plan.stages_residual) describe_copies(a, a.residual_map, call.extras.residual, problem.extras.residual);
+  const Math results = results_math(plan, problem);
+  if (plan.copies()) describe_copies(a, results, a.output_map, call.output, stored.output);
+  if (plan.stages_residual) describe_copies(a, results, a.residual_map, call.extras.residual, problem.extras.residual);
   if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
-  with_math(plan.math, [&](auto math) { launch_tiled<math.value>(a, call); });
+  with_math(results, [&](auto math) { launch_tiled<math.value>(a, call); });
 }
 
 }  // namespace vk::sm90

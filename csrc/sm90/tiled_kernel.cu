@@ -1,7 +1,7 @@
 // The tiled kernel: a persistent implicit GEMM for convolutions, their input gradients and linear layers.
 //
 // Warps 0 to 7 are two warpgroups that multiply and store, warp 8 streams the weights, and the rest load
-// the input. The build compiles this file once per kind of math, named by VK_MATH.
+// the input. The build compiles this file once per kind of math that has a type of results, named by VK_MATH.
 
 #include "common/launch.cuh"
 #include "sm90/loaders.cuh"
@@ -24,8 +24,22 @@ constexpr int kWeightWarp = kGroups * kGroupWarps, kFirstInputWarp = kWeightWarp
 // then give up what the multiplying warpgroups take.
 constexpr int kFewInputWarps = 3, kManyInputWarps = 7;
 
-VK_PORTABLE constexpr int group_registers(int input_warps) { return input_warps == kManyInputWarps ? 168 : 176; }
-VK_PORTABLE constexpr int producer_registers(int input_warps) { return input_warps == kManyInputWarps ? 88 : 152; }
+enum class Variant {
+  // Each main loop runs straight on into an epilogue of its own, since a small layer would feel every jump to cold
+  // code.
+  kFloors,
+  // It has every activation, in one epilogue that all widths share.
+  kActivations,
+  // The same, but the plan names the operands' math, and only TMA loads. It also has guards and lists of images.
+  kMixed,
+};
+
+VK_PORTABLE constexpr int group_registers(int input_warps, Variant variant) {
+  return variant == Variant::kMixed ? 224 : input_warps == kManyInputWarps ? 168 : 176;
+}
+VK_PORTABLE constexpr int producer_registers(int input_warps, Variant variant) {
+  return variant == Variant::kMixed ? 56 : input_warps == kManyInputWarps ? 88 : 152;
+}
 
 constexpr int threads_for(int input_warps) { return (kFirstInputWarp + input_warps) * kWarp; }
 
@@ -55,16 +69,21 @@ using WidthsOf =
                        std::conditional_t<kInputWarps == kManyInputWarps, Widths<64, 104, 112, 128, 160, 192, 200>,
                                           Widths<32, 56, 64, 104, 112, 128, 160, 192, 200, 216, 224, 240, 256>>>;
 
+using MixedWidths = Widths<64, 128, 160, 192, 224, 256>;
+
 // TMA needs only one of the three input warps, and the others then bring the residual.
-template <Math kMath, int kInputWarps, typename List>
+template <Math kMath, int kInputWarps, Variant kVariant>
 constexpr bool kMayStageResidual =
-    sizeof(Element<kMath>) == 2 && kInputWarps == kFewInputWarps && std::is_same_v<List, Floors>;
+    kVariant == Variant::kMixed ||
+    (sizeof(Element<kMath>) == 2 && kInputWarps == kFewInputWarps && kVariant == Variant::kFloors);
 
 // One of the two warpgroups that multiply and store.
-template <Math kMath, int kInputWarps, typename List>
+template <Math kMath, int kInputWarps, Variant kVariant>
 struct Group {
+  static constexpr bool kMixed = kVariant == Variant::kMixed;
   using T = Element<kMath>;
-  using Columns = WidthsOf<kMath, kInputWarps>;
+  using List = std::conditional_t<kVariant == Variant::kFloors, Floors, Activations>;
+  using Columns = std::conditional_t<kMixed, MixedWidths, WidthsOf<kMath, kInputWarps>>;
   const TileScheduler& s;
   const TiledPlan& plan;
   Pipeline inputs, weights;
@@ -74,7 +93,7 @@ struct Group {
   __device__ __forceinline__ bool ping_pong() const { return plan.schedule == Schedule::kPingPong; }
 
   __device__ __forceinline__ bool stages_residual() const {
-    return kMayStageResidual<kMath, kInputWarps, List> && plan.stages_residual;
+    return kMayStageResidual<kMath, kInputWarps, kVariant> && plan.stages_residual;
   }
   __device__ __forceinline__ ResidualStage residual() const {
     return {stage_free - kStageFreeOffset + kResidualOffset, group};
@@ -102,8 +121,8 @@ struct Group {
   __device__ __forceinline__ void run_job(int job, const Job& part, uint32_t first_round) const {
     if (plan.has_extras() && s.rank == 0) GeneralStore<T, List>(s.anew(), part, buffer).prefetch();
     const ChannelTerms<T> channels(s, part.channel);
-    const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
-    if constexpr (std::is_same_v<List, Floors>) {
+    if constexpr (kVariant == Variant::kFloors) {
+      const TapWalk<kMath> walk(s, job, first_round, group, inputs, weights);
       Columns::with(plan.columns, [&](auto columns) {
         float sums[columns.value / 2] = {};
         accumulate_job(sums, walk, multiply_turn(job));
@@ -111,25 +130,45 @@ struct Group {
       });
     } else {
       float widest[Columns::kWidest / 2];
-      Columns::with(plan.columns, [&](auto columns) {
-        float sums[columns.value / 2] = {};
-        accumulate_job(sums, walk, multiply_turn(job));
-        VK_EACH(i, Columns::kWidest / 2) widest[i] = i < columns.value / 2 ? sums[i] : 0;
-      });
+      if (kMixed && plan.math != kMath) {
+        if constexpr (kMixed) accumulate_mixed(widest, job, first_round);
+      } else {
+        accumulate<kMath>(widest, job, first_round);
+      }
       fill_stage(widest, plan.columns, channels, job, part);
     }
     if (plan.copies() || stages_residual()) fence_async_proxy();
     plan.ranks > 1 ? cluster_sync() : named_sync(kWithinGroup + group, kWarpgroup);
-    store(job, part);
+    store(job, kMixed ? s.scattered(part) : part);
+  }
+
+  template <Math kOperands, int kCount>
+  __device__ __forceinline__ void accumulate(float (&widest)[kCount], int job, uint32_t first_round) const {
+    const TapWalk<kOperands> walk(s, job, first_round, group, inputs, weights);
+    Columns::with(plan.columns, [&](auto columns) {
+      float sums[columns.value / 2] = {};
+      accumulate_job(sums, walk, multiply_turn(job));
+      VK_EACH(i, kCount) widest[i] = i < columns.value / 2 ? sums[i] : 0;
+    });
+  }
+
+  // Any results may come from narrow operands, and floats from fp16 too.
+  template <int kCount>
+  __device__ __forceinline__ void accumulate_mixed(float (&widest)[kCount], int job, uint32_t first_round) const {
+    if constexpr (sizeof(T) == 4) {
+      if (plan.math == Math::kFloat16) return accumulate<Math::kFloat16>(widest, job, first_round);
+    }
+    if (plan.math == Math::kFloat8) return accumulate<Math::kFloat8>(widest, job, first_round);
+    accumulate<Math::kInt8>(widest, job, first_round);
   }
 
   template <int kCount>
   __device__ __forceinline__ void fill_stage(float (&sums)[kCount], int columns, const ChannelTerms<T>& channels,
                                              int job, const Job& part) const {
-    if constexpr (kMayStageResidual<kMath, kInputWarps, List>) {
+    if constexpr (kMayStageResidual<kMath, kInputWarps, kVariant>) {
       if (__builtin_expect(plan.stages_residual, false)) {
         residual().await_filled(ping_pong() ? job / kGroups : job);
-        return channels.stage_over_residual(s.a.output, part.channel, sums, buffer);
+        return channels.stage_over_residual(s.a.output, part.channel, sums, columns, buffer);
       }
     }
     channels.template apply<List>(s.a, part.channel, sums, columns);
@@ -147,18 +186,25 @@ struct Group {
       GeneralStore<T, List>(s.anew(), part, buffer).run();
     } else if (plan.store == Store::kPacked) {
       PackedStore<T, List>(s.anew(), part, buffer).run();
+    } else if (kMixed && sizeof(T) == 4 && s.a.output.dtype != Dtype::kFloat32) {
+      if constexpr (kMixed && sizeof(T) == 4) store_narrow(part);
     } else if (floats()) {
       PlainStore<float, T, List>(s, part, buffer).run();
     } else {
       PlainStore<T, T, List>(s, part, buffer).run();
     }
     __syncwarp();
-    if (std::is_same_v<List, Floors> && s.a.output.moments != nullptr) {
+    if (kVariant != Variant::kActivations && s.a.output.moments != nullptr) {
       Moments<T>(s.anew(), part, buffer).run(s.anew().part_number(job, group));
     }
     if (plan.ranks > 1) cluster_meet();  // no block may exit while another reads its stage
     if (plan.stages.slots == 1) mbarrier_arrive(stage_free);
     if (stages_residual()) residual().release();
+  }
+
+  __device__ __forceinline__ void store_narrow(const Job& part) const {
+    if (s.a.output.dtype == Dtype::kFloat8) return PlainStore<float, Float8, Floors>(s, part, buffer).run();
+    PlainStore<float, Int8, Floors>(s, part, buffer).run();
   }
 
   // Waits until nobody reads the stage. A block of a cluster has one job, and its stages lie over the pipelines.
@@ -200,10 +246,7 @@ __device__ __forceinline__ void convert_with_loader(const TileScheduler& s, Pipe
   convert_inputs<kMath, Loader::kPlanes>(s, inputs, warp);
 }
 
-// There is one kernel for the floors, and one for all activations. In the first, each main loop runs straight on into
-// an epilogue of its own, since a small layer would feel every jump to cold code. The second has one that all widths
-// share.
-template <Math kMath, int kInputWarps, typename List>
+template <Math kMath, int kInputWarps, Variant kVariant>
 __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __grid_constant__ TiledArguments a) {
   extern __shared__ __align__(1024) char memory[];
   const TiledPlan& plan = a.plan;
@@ -221,30 +264,37 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
   const TileScheduler s(a);
   fence_async_proxy();
   __syncthreads();
+  constexpr bool kMixed = kVariant == Variant::kMixed;
+  if (kMixed && a.guard != nullptr) {
+    await_previous_kernel();
+    if (!is_raised(a.guard)) return;
+  }
 
   const auto stage_of = [&](int group) {
     return shared + plan.stages.offset + (plan.stages.slots > 1 ? group : 0) * plan.stages.slot_bytes;
   };
-  constexpr bool kMovesRegisters = kInputWarps == kManyInputWarps || !std::is_same_v<List, Floors>;
+  constexpr bool kMovesRegisters = kInputWarps == kManyInputWarps || kVariant != Variant::kFloors;
   if (warp < kWeightWarp) {
-    if constexpr (kMovesRegisters) grow_registers<group_registers(kInputWarps)>();
+    if constexpr (kMovesRegisters) grow_registers<group_registers(kInputWarps, kVariant)>();
     const int group = warp / kGroupWarps;
-    Group<kMath, kInputWarps, List>{s, plan, inputs, weights, stage_of(group), stage_free, group}.run();
+    Group<kMath, kInputWarps, kVariant>{s, plan, inputs, weights, stage_of(group), stage_free, group}.run();
   } else {
-    if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps)>();
+    if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps, kVariant)>();
     if (warp == kWeightWarp) {
-      if (lane_index() == 0) copy_weights<kMath>(s, weights);
-    } else if (kMayStageResidual<kMath, kInputWarps, List> && plan.stages_residual && warp > kFirstInputWarp) {
+      if (lane_index() == 0) copy_weights(s, weights);
+    } else if (kMayStageResidual<kMath, kInputWarps, kVariant> && plan.stages_residual && warp > kFirstInputWarp) {
       const int group = warp - kFirstInputWarp - 1;
-      ResidualStage(barriers + kResidualOffset, group).serve<Element<kMath>>(s, group, stage_of(group));
+      ResidualStage(barriers + kResidualOffset, group).serve<Element<kMath>, kMixed>(s, group, stage_of(group));
     } else if (plan.loader == Loader::kTma) {
-      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMath>(s, inputs);
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMixed>(s, inputs);
     } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {
-      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded<kMath>(s, inputs);
-    } else if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
-      Transposer<kMath>(s, shared, raw_box_barriers, warp - kFirstInputWarp).run(inputs);
-    } else {
-      convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded(s, inputs);
+    } else if constexpr (!kMixed) {
+      if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
+        Transposer<kMath>(s, shared, raw_box_barriers, warp - kFirstInputWarp).run(inputs);
+      } else {
+        convert_with_loader<kMath>(s, inputs, warp - kFirstInputWarp);
+      }
     }
   }
 }
@@ -253,10 +303,14 @@ template <Math kMath, int kInputWarps>
 void launch_with(const TiledArguments& arguments, const Call& call) {
   const TiledPlan& plan = arguments.plan;
   const LaunchShape shape{plan.blocks, threads_for(kInputWarps), plan.shared_bytes, plan.ranks};
-  if (Floors::has(arguments.output.epilogue.activation)) {
-    return launch<tiled<kMath, kInputWarps, Floors>, Start::kOverlapped>(shape, call, arguments);
+  if constexpr (kInputWarps == kFewInputWarps && kMath != Math::kSplit) {
+    if (plan.mixed)
+      return launch<tiled<kMath, kInputWarps, Variant::kMixed>, Start::kOverlapped>(shape, call, arguments);
   }
-  launch<tiled<kMath, kInputWarps, Activations>, Start::kOverlapped>(shape, call, arguments);
+  if (Floors::has(arguments.output.epilogue.activation)) {
+    return launch<tiled<kMath, kInputWarps, Variant::kFloors>, Start::kOverlapped>(shape, call, arguments);
+  }
+  launch<tiled<kMath, kInputWarps, Variant::kActivations>, Start::kOverlapped>(shape, call, arguments);
 }
 
 }  // namespace

@@ -93,15 +93,15 @@ def spills(code):
 
 
 def serializes_wgmma(code):
-    """Our wgmmas go in groups of two or four, and only the last of a group reports its end."""
-    wgmmas = re.findall(r"HGMMA[^;]*;", code)
+    """Our wgmmas go in groups of two to four, and only the last of a group reports its end."""
+    wgmmas = re.findall(r"[HIQ]GMMA[^;]*;", code)
     return 2 * sum("gsb0" in instruction for instruction in wgmmas) > len(wgmmas)
 
 
 def moves_descriptors(code):
     """Whether a descriptor comes from a thread's own registers inside a group of wgmmas."""
     steps = "".join(
-        "r" if "R2UR" in text else "e" if "gsb0" in text else "w" for text in re.findall(r"R2UR|HGMMA[^;]*", code)
+        "r" if "R2UR" in text else "e" if "gsb0" in text else "w" for text in re.findall(r"R2UR|[HIQ]GMMA[^;]*", code)
     )
     return "wr" in steps
 
@@ -156,6 +156,10 @@ def test_tiled_kernels_pipeline_their_wgmmas(kernels):
     tiled = [each for each in kernels if "HGMMA" in each.code]
     assert len(tiled) >= 4
     assert [each.signature for each in tiled if serializes_wgmma(each.code)] == []
+
+
+def test_narrow_operands_are_multiplied_as_they_are(kernels):
+    assert sum("QGMMA" in each.code and "IGMMA" in each.code for each in kernels) == 3 * runtime.HAS_HOPPER
 
 
 def test_the_tiled_main_loop_stays_on_the_uniform_datapath(kernels):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vggkernels.planner.arguments import ExtraOperands, Layer, Operands, dense
-from vggkernels.planner.describe import describe_conv2d, describe_weight_gradient
+from vggkernels.planner.describe import describe_weight_gradient
 from vggkernels.planner.machine import H100, H200
 from vggkernels.planner.plans import ROW_BYTES, DirectPlan, Pixels
 from vggkernels.planner.problem import Dtype
@@ -22,7 +22,6 @@ from vggkernels.planner.sm90.stream import StreamPlan
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES, Loader
 from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY
-from vggkernels.runtime.operands import operands
 
 
 def planned(shape, outputs, precision="fp16", layout="nhwc", machine=H100, **options):
@@ -166,9 +165,9 @@ def test_a_card_gets_only_instructions_that_it_has(precision, capability, has_mm
 @pytest.mark.parametrize(("capability", "shared_bytes"), [(75, 64 * 1024), (80, 163 * 1024), (86, 99 * 1024)])
 @pytest.mark.parametrize(("taps", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2), (7, 2), (11, 4)])
 def test_mma_plans_fit_each_cards_shared_memory(capability, shared_bytes, taps, stride):
-    checked = operands(torch.empty(2, 128, 56, 56).half(), torch.empty(64, 128, taps, taps).half(), None)
+    x, w = torch.empty(2, 128, 56, 56).half(), torch.empty(64, 128, taps, taps).half()
     card = replace(H100, capability=capability, shared_bytes=shared_bytes)
-    plans = ranked(describe_conv2d(*checked, stride=stride).problem, card)
+    plans = ranked(fuzzer.forward_problem(x, w, stride=stride), card)
     assert max(plan.shared_bytes for plan in plans) <= shared_bytes
 
 

@@ -12,23 +12,19 @@ from torch._subclasses import FakeTensorMode
 
 import vggkernels as vk
 from vggkernels import runtime
-from vggkernels.compiler import policy
 
 
-def test_only_the_inputs_card_is_asked_whether_it_is_a_hopper(monkeypatch):
+def test_only_the_inputs_card_is_asked_whether_our_kernels_run(monkeypatch):
     """As in one rank of a job on eight cards."""
     with FakeTensorMode():
         x = torch.empty(1, device="meta")
         x.fake_device = torch.device("cuda", 5)
     asked = []
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(runtime, "machine_of", lambda device: asked.append(device))
-    monkeypatch.setattr(runtime, "why_unusable", lambda device: None)
-    monkeypatch.setattr(runtime, "HAS_HOPPER", True)
-    monkeypatch.setattr(policy, "hopper", policy.hopper.__wrapped__)
-    with pytest.warns(UserWarning, match="do not run on this card"):
+    monkeypatch.setattr(runtime, "why_unusable", lambda device: asked.append(device) or "it is too old")
+    with pytest.warns(UserWarning, match="it is too old"):
         vk.accelerate(lambda *inputs, **keywords: None)(3, torch.ones(1), nested={"images": [x]})
-    assert asked == [torch.device("cuda", 5)]
+    assert set(asked) == {torch.device("cuda", 5)}
 
 
 CONTEXTS_AFTER_WORK = """

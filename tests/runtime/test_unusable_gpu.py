@@ -35,12 +35,13 @@ def pretend(monkeypatch):
     """Makes PyTorch and the extension describe an H100 that has the given faults."""
 
     def forget():
-        for function in (runtime.machine_of, runtime.why_unusable, policy.hopper):
+        for function in (runtime.machine_of, runtime.why_unusable):
             function.cache_clear()
 
     def pretend(has_cuda=True, driver=13010, built_for=90, ptx_too_new=False):
         answers = SimpleNamespace(
-            cuda_versions=lambda: (13010, driver), describe_card=lambda _: (built_for, H100.shared_bytes, ptx_too_new)
+            cuda_versions=lambda: (13010, driver),
+            describe_card=lambda _: (built_for, H100.shared_bytes, ptx_too_new, 1536, 24, [132, 132, 120]),
         )
         monkeypatch.setattr(extension, "_C", answers)
         monkeypatch.setattr(extension, "HAS_CUDA", has_cuda)
@@ -104,10 +105,16 @@ def test_machine_code_runs_under_an_older_driver_of_the_same_major_version(prete
     assert policy.unfit(GPU) is None
 
 
-def test_a_build_without_the_hopper_kernels_does_not_blame_the_card(pretend, monkeypatch):
+def test_a_build_without_the_hopper_kernels_is_of_use_too(pretend):
     pretend(built_for=80)
-    monkeypatch.setattr(runtime, "HAS_HOPPER", False)
-    assert "were not built (9.0 was not in TORCH_CUDA_ARCH_LIST)" in policy.unfit(GPU)
+    assert (policy.unfit(GPU), runtime.machine_of(GPU).hopper) == (None, False)
+
+
+def test_the_driver_says_how_many_blocks_fit(pretend):
+    pretend()
+    machine = runtime.machine_of(GPU)
+    assert machine.concurrent_blocks(3) == 120
+    assert (machine.resident_blocks(256, 16), machine.resident_blocks(32, 16)) == (6, 24)
 
 
 OLD_DRIVER = "int cuDriverGetVersion(int* version) { *version = 11080; return 0; }"

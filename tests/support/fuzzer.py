@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from oracle import LAYOUTS, PRECISIONS
 
-from vggkernels.planner.describe import describe_conv2d, describe_linear
+from vggkernels.planner.arguments import Epilogue, ExtraOperands, Layer
+from vggkernels.planner.describe import describe_forward
 from vggkernels.planner.machine import H100
 from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.registry import HOPPER_KERNELS, candidates
@@ -54,9 +55,12 @@ def random_case(rng):
 def problem_of(case, precision):
     shapes = (case.input_shape, (case.outputs, case.input_shape[1], 3, 3)[: len(case.input_shape)])
     tensors = [torch.empty(shape, dtype=PRECISIONS[precision], memory_format=LAYOUTS[case.layout]) for shape in shapes]
-    checked = operands(*tensors, None)
-    describe = describe_conv2d if len(case.input_shape) == 4 else describe_linear
-    return describe(*checked, tf32=precision == "tf32", **case.options).problem
+    return forward_problem(*tensors, tf32=precision == "tf32", **case.options)
+
+
+def forward_problem(x, w, activation=None, pool=None, **geometry):
+    layer = Layer(w.dim() - 2, **geometry)
+    return describe_forward(operands(x, w, None), ExtraOperands(), True, layer, Epilogue(activation, pool)).problem
 
 
 def is_hopper(plan):
@@ -82,7 +86,7 @@ def variants(plan, problem):
         ("planes", plan.store is Store.tma_planes and tiling.part.x),
         ("ranks", plan.ranks, plan.schedule),
         ("raw_boxes", plan.shared.raw_boxes.slots, plan.ranks > 1, many_jobs, tiling.tiles.x > 1),
-        ("half chunk", loading.half_last_chunk, plan.ranks > 1),
+        ("half chunk", loading.last_steps < 4, plan.ranks > 1),
     }
 
 

@@ -97,7 +97,7 @@ class Call:
         launch = getattr(runtime._C, plan.kernel)(plan, self.problem, runtime._C.HOST if on_host else self.device.index)
         workspace = torch.full((plan.workspace_bytes,), 0xFF, dtype=torch.uint8, device=self.device)
         input, weight, bias, output = map(address, self.operands)
-        extras = (*map(address, self.extras), address(self.second), *self.factors)
+        extras = (*map(address, self.extras), address(self.second), 0, *self.factors)
 
         def run():
             stream = 0 if on_host else torch.cuda.current_stream().cuda_stream

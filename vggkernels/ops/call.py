@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from vggkernels._torch import any_autocast, any_requires_grad, transformed
-from vggkernels.ops import convolution, other_dtypes
+from vggkernels.ops import convolution, indexed, narrow, other_dtypes
 from vggkernels.ops.activations import MASKED
 from vggkernels.ops.dispatch import route_for
 from vggkernels.ops.layer import Recipe, fused_layer, unfused
 from vggkernels.ops.options import Fused, fused
 from vggkernels.ops.out import writable
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Operand, broadcast, check_epilogue
-from vggkernels.runtime.operands import DTYPES, NAMES, check_types
+from vggkernels.runtime.operands import DTYPES, NAMES, NARROW, check_types
 
 _NO_EPILOGUE = Epilogue()
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -23,28 +23,46 @@ _CAST_BY_AUTOCAST = (torch.float16, torch.bfloat16, torch.float32)
 
 
 def run(
-    layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, asked: Fused, out: Tensor | None = None
+    layer: Layer,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    asked: Fused,
+    out: Tensor | None = None,
+    lists: indexed.ImageLists | None = None,
 ) -> Any:
-    """The output, or the kept tensor and the output. The output may be `out`."""
+    """The output, or the kept tensor and the output. The output may be `out`.
+
+    With `lists`, it returns None unless a kernel follows them.
+    """
     activation, pool, keep, scale, residual, slopes, numbers, flip, out_dtype = asked
     tensors: tuple[Any, ...] = (input, weight, bias, scale, residual, slopes)
     check_types(tensors, required=2)
     if flip:
         if not layer.rank:
             raise ValueError("flip mirrors a convolution's filter, and linear has none")
-        tensors = (input, weight.flip(list(range(2, weight.dim()))), *tensors[2:])
-    if input.dtype not in DTYPES:
-        bare = all(each is None for each in (activation, pool, keep, out_dtype, *tensors[3:]))
-        return _not_floating(layer, input, tensors[1], bias, bare and numbers == DEFAULT_NUMBERS)
-    if any_autocast():
-        tensors = autocast(tensors, out_dtype)
-    wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
-    if wide or scale is not None or slopes is not None:
-        tensors = _widened(tensors, wide)
+        tensors = (input, narrow.flipped(weight), *tensors[2:])
+    if _is_exact(input.dtype, out_dtype):
+        bare = all(each is None for each in (activation, pool, keep, *tensors[3:])) and numbers == DEFAULT_NUMBERS
+        return None if lists else _not_floating(layer, input, tensors[1], bias, bare, out_dtype)
+    if any_autocast() and input.dtype not in NARROW:
+        tensors = autocast(tensors, out_dtype and narrow.addend_dtype(out_dtype))
     epilogue = _NO_EPILOGUE
-    if wide or activation is not None or pool is not None or keep is not None:
-        epilogue = Epilogue(activation, pool, keep, False, wide)
-    if not layer.rank:
+    if input.dtype in NARROW or out_dtype in NARROW:
+        tensors = narrow.checked(tensors, out_dtype)
+        epilogue = Epilogue(activation, pool, keep, result=narrow.name_of(out_dtype or input.dtype))
+    else:
+        wide = out_dtype is not None and _is_wide(out_dtype, tensors[0].dtype)
+        if wide or scale is not None or slopes is not None:
+            tensors = _widened(tensors, wide)
+        if wide or activation is not None or pool is not None or keep is not None:
+            epilogue = Epilogue(activation, pool, keep, False, wide)
+    if lists:
+        dtype = convolution.output_dtype(epilogue, tensors[0])
+        if not (results := indexed.without_copies(layer, epilogue, tensors, numbers, dtype, out, lists)):
+            return None
+        output, kept = results
+    elif not layer.rank:
         output, kept = _linear(layer, epilogue, tensors, numbers, out)
     elif input.dim() == layer.rank + 1:
         output, kept = apply(layer, epilogue, (tensors[0].unsqueeze(0), *tensors[1:]), numbers)
@@ -61,11 +79,11 @@ def apply(
 
     `tensors` holds input, weight, bias, scale, residual and slopes, and `numbers` alpha, beta and slope.
     """
-    if transformed():
+    if transformed() and not epilogue.result:
         return unfused(layer, epilogue, tensors, numbers)
     route = route_for(*tensors)
     if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        out = writable(out, torch.float32 if epilogue.wide else tensors[0].dtype, tensors)
+        out = writable(out, convolution.output_dtype(epilogue, tensors[0]), tensors)
         output, kept, _ = convolution.forward(layer, epilogue, tensors, numbers, route, out)
     elif epilogue.keep == "after" and epilogue.activation not in MASKED:  # the gradient would need a third output
         return unfused(layer, epilogue, tensors, numbers)
@@ -95,8 +113,8 @@ def _linear(
     if residual is not None:
         residual = as_matrix("residual", residual)
     if bias_is_matrix:
-        addend = as_matrix("bias", bias).to(torch.float32 if epilogue.wide else input.dtype)
-        if bias.dtype not in (input.dtype, torch.float32):
+        addend = as_matrix("bias", bias).to(narrow.addend_dtype(convolution.output_dtype(epilogue, input)))
+        if bias.dtype not in (input.dtype, torch.float32) and not epilogue.result:
             raise TypeError(f"bias is {bias.dtype}, but input is {input.dtype}")
         bias, residual = None, addend if residual is None else addend.add(residual, alpha=numbers[1])
         numbers = (numbers[0], 1.0, numbers[2])
@@ -106,7 +124,8 @@ def _linear(
 
 def _is_wide(out_dtype: torch.dtype, dtype: torch.dtype) -> bool:
     if out_dtype is not dtype and (out_dtype is not torch.float32 or dtype.itemsize != 2):
-        raise TypeError(f"out_dtype must be the operands' {dtype}, or float32 if they have 16 bits, but is {out_dtype}")
+        others = "float8_e4m3fn, int8, or float32 if they have 16 bits"
+        raise TypeError(f"out_dtype must be the operands' {dtype}, {others}, but is {out_dtype}")
     return out_dtype is not dtype
 
 
@@ -137,14 +156,27 @@ def _widened(tensors: tuple[Any, ...], wide: bool) -> tuple[Any, ...]:
     return input, weight, vectors[0], vectors[1], residual, vectors[2]
 
 
-def _not_floating(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, bare: bool) -> Tensor:
+def _is_exact(dtype: torch.dtype, out_dtype: torch.dtype | None) -> bool:
+    """Whether `other_dtypes` has the call, or refuses it."""
+    if dtype is torch.int8:
+        return out_dtype in (None, torch.int32)
+    return dtype not in DTYPES and dtype not in NARROW
+
+
+def _not_floating(
+    layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None, bare: bool, out_dtype: torch.dtype | None
+) -> Tensor:
     if not input.is_complex() and input.dtype not in _INTEGERS:
-        raise TypeError(f"input must be float16, bfloat16, float32, float64, complex or integer, but is {input.dtype}")
+        kinds = "float16, bfloat16, float32, float64, float8_e4m3fn, complex or integer"
+        raise TypeError(f"input must be {kinds}, but is {input.dtype}")
+    if input.dtype is weight.dtype is torch.int8 and out_dtype:
+        input, weight, out_dtype = input.int(), weight.int(), None
     for name, tensor in zip(NAMES[1:], (weight, bias), strict=False):
         if tensor is not None and tensor.dtype != input.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
-    if not bare:
-        raise TypeError(f"input is {input.dtype}, and only real floating-point layers have an epilogue")
+    if not bare or out_dtype:
+        rule = "only real floating-point layers have an epilogue, and int8 ones with an out_dtype other than int32"
+        raise TypeError(f"input is {input.dtype}, and {rule}")
 
     def real(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         with torch.autocast("cuda" if input.is_cuda else "cpu", enabled=False):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from vggkernels import runtime
+from vggkernels.ops import narrow, vendor
 from vggkernels.ops.dispatch import (
     DIFFERENTIABLE,
     DIRECT,
@@ -69,7 +70,11 @@ def forward(
     The direct route can write into `out`, and may return the output's moments in place of a mask. There a seventh
     tensor holds the frames that come before a 3-D layer's input.
     """
-    if route is DIRECT:
+    if route is DIRECT and epilogue.result:
+        output, kept, mask = narrow.forward(layer, epilogue, tensors, numbers, out, moments)
+    elif layer.plan == vendor.PLAN:
+        output, kept, mask = vendor.forward(layer, epilogue, tensors, numbers, out)
+    elif route is DIRECT:
         options = (layer, epilogue, numbers[0] != 1, moments)
         output, kept, mask = runtime.run(describe_forward, options, (*tensors[:6], None), numbers, out, *tensors[6:])
     else:
@@ -78,6 +83,10 @@ def forward(
         epilogue = epilogue._replace(channels_last=bool(layer.rank and unpooled.strides[-1] != 1))
         output, kept, mask = torch.ops.vggkernels._forward(*tensors, text(layer), text(epilogue), *numbers)
     return output, kept if epilogue.keep else None, mask if epilogue.mask or moments else None
+
+
+def output_dtype(epilogue: Epilogue, input: Tensor) -> torch.dtype:
+    return torch.float32 if epilogue.wide else getattr(torch, epilogue.result or "", input.dtype)
 
 
 def input_gradient(
@@ -95,6 +104,8 @@ def input_gradient(
         return _product(weight, gradient, _Wanted(layer, INPUT, shape, channels_last))
     if route is DISPATCHED:
         return torch.ops.vggkernels._input_gradient(gradient, weight, text(layer), shape, channels_last)
+    if layer.plan == vendor.PLAN:
+        return vendor.input_gradient(layer, gradient, weight, shape, channels_last, mask, residual)
     tensors = (gradient, weight, None, None, residual, None, mask)
     return runtime.run(describe_input_gradient, (layer, shape, channels_last), tensors, DEFAULT_NUMBERS)[0]
 
@@ -144,6 +155,8 @@ def weight_and_bias_gradients(
     sums: torch.dtype | None,
 ) -> tuple[Any, Any]:
     """On the direct route. The bias's has the dtype `sums`, and is None unless the same kernel can sum it."""
+    if layer.plan == vendor.PLAN:
+        return vendor.weight_gradient(layer, input, gradient, shape, channels_last, wide), None
     fine, coarse = (gradient, input) if layer.transposed else (input, gradient)
     of_bias = DTYPES[sums] if sums and not layer.transposed else None
     options, absent = (layer, shape, channels_last, wide, of_bias), [None] * 5
@@ -251,7 +264,7 @@ def _real_forward(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
     input, layer, epilogue = arguments[0], parsed(Layer, arguments[6]), parsed(Epilogue, arguments[7])
     output, unpooled = outputs_of(*read(arguments[:6], real=False), input.is_cuda, layer, epilogue)
-    dtype = torch.float32 if epilogue.wide else input.dtype
+    dtype = output_dtype(epilogue, input)
     kept = fake(input, unpooled, dtype) if epilogue.keep else None
     mask = input.new_empty(mask_shape(unpooled.shape), dtype=torch.uint8) if epilogue.mask else None
     return filled(input, fake(input, output, dtype), kept, mask)

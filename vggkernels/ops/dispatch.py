@@ -50,7 +50,7 @@ def text(options: Layer | Epilogue) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def parsed(kind: type[_Options], text: str) -> _Options:
-    return kind._make(_tuples(json.loads(text)))
+    return kind(*_tuples(json.loads(text)))
 
 
 def _tuples(value: Any) -> Any:

@@ -21,7 +21,7 @@ from vggkernels.ops.out import writable
 from vggkernels.ops.shares import total
 from vggkernels.planner.arguments import DEFAULT_ALPHA, DEFAULT_BETA, Epilogue, check_epilogue, dense
 from vggkernels.planner.simt.norm import MOST_CHANNELS, OverChannels, OverGroups
-from vggkernels.runtime.operands import read
+from vggkernels.runtime.operands import DTYPES, check_types
 
 TENSORS = 4
 
@@ -48,7 +48,9 @@ def _fake(input: Tensor, residual: Any, weight: Any, bias: Any, *options: Any) -
             raise TypeError(
                 f"{name} is {tensor.dtype} on {tensor.device}, but input is {input.dtype} on {input.device}"
             )
-    read((input, None, None), real=False)
+    if input.dtype not in DTYPES:
+        raise TypeError(f"input must be float16, bfloat16, float32 or float64, but is {input.dtype}")
+    check_types((input,), required=1)
     if not 2 <= input.dim() <= 5:
         raise ValueError(f"input must have 2 to 5 dimensions, but has shape {tuple(input.shape)}")
     if groups is None and input.shape[1] > MOST_CHANNELS:

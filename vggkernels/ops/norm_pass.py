@@ -18,11 +18,12 @@ from vggkernels.ops.dispatch import DIRECT
 from vggkernels.ops.passes import Pass, as_rows, has_rows, new_rows, through_rows
 from vggkernels.ops.shares import Share, Summed, masked_total, total
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Shape, dense
-from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.problem import VECTOR_BYTES, Dtype
 from vggkernels.planner.simt.norm import (
     Norm,
     OverChannels,
     OverGroups,
+    describe_narrow_norm,
     describe_norm,
     describe_norm_gradient,
     describe_pixel_terms,
@@ -30,6 +31,13 @@ from vggkernels.planner.simt.norm import (
 )
 
 OF_SCALE, OF_BIAS, OF_INPUT = range(3)  # the blocks of a gradient's sums
+
+
+class Guarded(NamedTuple):
+    """Moments that no longer hold if the guard is raised."""
+
+    moments: Any
+    guard: Tensor
 
 
 class Operands(NamedTuple):
@@ -139,14 +147,27 @@ class NormPass(Pass):
 
     def _launch(self, own: Operands, out: Tensor, masks: bool) -> tuple[Any, Any]:
         """Returns the statistics and ReLU's mask, or None for each."""
-        x, statistics = self._rows(own.x), None
-        if isinstance(self.norm, OverGroups):
-            tensors: Any = (x, None, own.running_mean, own.running_var, None, own.shift, own.moments)
-            statistics = runtime.run(describe_statistics, (self.norm,), tensors, self.numbers)[1]
-        tensors = (x, None, own.bias, own.scale, self._rows(own.residual), own.shift, statistics)
+        tensors = self.pass_operands(own)
         with through_rows(out, self._axes) as rows:
             mask = runtime.run(describe_norm, (self.norm, self.activation, masks), tensors, self.numbers, rows)[1]
-        return statistics, mask
+        return tensors[-1], mask
+
+    def pass_operands(self, own: Operands) -> tuple[Any, ...]:
+        """Launches the statistics, which come last."""
+        x, statistics = self._rows(own.x), None
+        if isinstance(self.norm, OverGroups):
+            moments, guard = own.moments if isinstance(own.moments, Guarded) else (own.moments, None)
+            tensors = (x, None, own.running_mean, own.running_var, None, own.shift, moments)
+            statistics = runtime.run(describe_statistics, (self.norm,), tensors, self.numbers, control=guard)[1]
+        return x, None, own.bias, own.scale, self._rows(own.residual), own.shift, statistics
+
+    def write_narrow(self, tensors: Sequence[Any], out: Tensor, dtype: Dtype, control: Tensor) -> None:
+        runtime.run(
+            describe_narrow_norm, (self.norm, self.activation, dtype), tensors, self.numbers, out, control=control
+        )
+
+    def write_guarded(self, tensors: Sequence[Any], out: Tensor, guard: Tensor) -> None:
+        runtime.run(describe_norm, (self.norm, self.activation, False), tensors, self.numbers, out, control=guard)
 
 
 def _row(sums: Any, block: int, shape: Shape) -> Tensor:

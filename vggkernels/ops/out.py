@@ -30,11 +30,16 @@ def writable(out: Tensor | None, dtype: torch.dtype, operands: Sequence[Any]) ->
     return out
 
 
-def deliver(result: Tensor, out: Tensor) -> Tensor:
-    for what in ("shape", "dtype", "device"):
+def check_result(result: Tensor, out: Tensor, first_dimension: int = 0) -> None:
+    if out.shape[first_dimension:] != result.shape[first_dimension:]:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {result.shape}")
+    for what, error in (("dtype", TypeError), ("device", ValueError)):
         if getattr(out, what) != getattr(result, what):
-            error = TypeError if what == "dtype" else ValueError
             raise error(f"out has {what} {getattr(out, what)}, but the result has {what} {getattr(result, what)}")
+
+
+def deliver(result: Tensor, out: Tensor) -> Tensor:
+    check_result(result, out)
     return out if result is out else out.copy_(result)
 
 

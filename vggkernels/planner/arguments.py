@@ -39,6 +39,7 @@ class ExtraOperands(NamedTuple):
     mask: Operand | None = None
     out: Operand | None = None  # the caller's own tensor for the output
     second: Operand | None = None  # as in `Extras`
+    control: Operand | None = None  # a guard, or lists of images
 
 
 class Layer(NamedTuple):
@@ -69,6 +70,7 @@ class Epilogue(NamedTuple):
     mask: bool = False  # write one, for the gradient of ReLU and the pool
     wide: bool = False  # float32 outputs from 16-bit operands
     channels_last: bool | None = None  # of the outputs; None for PyTorch's choice
+    result: str | None = None  # the name of the outputs' dtype, where that or the operands' is narrow
 
 
 class Steps(NamedTuple):
@@ -118,6 +120,8 @@ def after_frames(layer: Layer, operands: Operands, earlier: Operand) -> Layer:
 
 def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: Layer, epilogue: Epilogue) -> Outputs:
     """Checks everything. An unbatched input gives unbatched outputs."""
+    if operands.dtype.bytes == 1 and not epilogue.result:
+        raise TypeError(f"input is {operands.dtype.name}, so out_dtype must name the result's dtype")
     shape = (_convolution_shape if layer.rank else _linear_shape)(operands, layer)
     channels = shape[-1 - layer.rank] if layer.rank or len(operands.weight.shape) == 2 else 1
     _check_vectors(operands.bias, extra, channels, scalar_bias=not layer.rank)
@@ -126,7 +130,7 @@ def outputs_of(operands: Operands, extra: ExtraOperands, on_gpu: bool, layer: La
         raise ValueError("slope must be a tensor for activation='prelu', and for no other activation")
     if extra.residual:
         broadcast("residual", extra.residual, shape)
-        if extra.residual.wide != epilogue.wide:
+        if extra.residual.wide != epilogue.wide and not epilogue.result:
             raise TypeError("residual must have the output's dtype")
     if epilogue.pool and any(side < 2 for side in shape[-2:]):
         raise ValueError(f"pool=2 does not fit the convolution's {_sides(shape[-2:])} output")

@@ -83,7 +83,8 @@ def listed(problem: Problem, sums: Problem | None, machine: Machine | None, dire
     found = list(_fast(problem, machine))
     if sums and not found:
         found = list(_fast(sums, machine))
-    found.append((DirectPlan.kernel, DirectPlan(), problem, None))
+    if not registry.only_tiled(problem):
+        found.append((DirectPlan.kernel, DirectPlan(), problem, None))
     seen: Counter[str] = Counter()
     result = []
     for kernel, plan, solved, microseconds in found:

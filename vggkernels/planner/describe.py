@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vggkernels.planner.arguments import (
     Epilogue,
@@ -71,7 +71,7 @@ def describe_forward(
 
     problem = replace(
         _problem(operands, layout(output), layer, layer.transposed),
-        bias_stride=_step(operands.bias),
+        bias_stride=step_of(operands.bias),
         pool=2 if epilogue.pool else 1,
         activation=Activation[epilogue.activation or "none"],
         extras=Extras(
@@ -82,15 +82,54 @@ def describe_forward(
             mask=Mask.write if epilogue.mask else Mask.none,
             residual=residual and layout(residual),
             kept=kept and layout(kept),
-            scale_stride=_step(extra.scale),
-            slope_stride=_step(extra.slopes),
+            scale_stride=step_of(extra.scale),
+            slope_stride=step_of(extra.slopes),
             moments=moments,
             second=extra.second and layout(extra.second),
+            result=Dtype[epilogue.result] if epilogue.result else None,
+            guarded=extra.control is not None,
         ),
     )
     if _is_linear_in_effect(problem):
         problem = replace(problem, input=_as_row(problem.input), output=_as_row(problem.output), linear=True)
     return Description(problem, output, kept, mask_shape(unpooled.shape) if epilogue.mask else None, layer.plan)
+
+
+def describe_epilogue(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, epilogue: Epilogue, scaled: bool
+) -> Description:
+    """A pass over `operands.input`, which holds a convolution's sums. It is described as a depthwise 1×1 layer."""
+    _, channels, *image = operands.input.shape
+    weight = dense((channels, 1, *[1] * len(image)), len(image), False)
+    layer = Layer(len(image), groups=channels)
+    description = describe_forward(operands._replace(weight=weight), extra, on_gpu, layer, epilogue, scaled)
+    planner = partial(pointwise_plan, description.problem, float_input=False, channel_sums=False)
+    return description._replace(planner=planner)
+
+
+def describe_indexed(
+    operands: Operands,
+    extra: ExtraOperands,
+    on_gpu: bool,
+    layer: Layer,
+    epilogue: Epilogue,
+    scaled: bool,
+    gathers: bool,
+    scatters: bool,
+) -> Description:
+    """`extra.control` has a row for each list of images. The problem has as many images as a row has entries."""
+    assert extra.control
+    count, input, out = extra.control.shape[-1], operands.input, extra.out
+
+    def listed(images: Operand) -> Operand:
+        return images._replace(shape=(count, *images.shape[1:]))
+
+    operands = operands._replace(input=listed(input))
+    extra = extra._replace(out=listed(out) if out and scatters else out, control=None)
+    description = describe_forward(operands, extra, on_gpu, layer, epilogue, scaled)
+    problem, written = description.problem, out.shape[0] if out and scatters else 0
+    extras = problem.extras._replace(gathered_from=gathers * input.shape[0], scattered_to=written)
+    return description._replace(problem=replace(problem, extras=extras))
 
 
 def describe_input_gradient(
@@ -175,29 +214,9 @@ def describe_pointwise_gradient(
     return Description(problem, output if values else None, planner=planner, channel_sums=channel_sums)
 
 
-def describe_conv2d(
-    dtype: Dtype,
-    input: Operand,
-    weight: Operand,
-    bias: Operand | None,
-    activation: str | None = None,
-    pool: int | None = None,
-    **layer: Any,
-) -> Description:
-    operands = Operands(dtype, input, weight, bias)
-    return describe_forward(operands, ExtraOperands(), True, Layer(2, **layer), Epilogue(activation, pool))
-
-
-def describe_linear(
-    dtype: Dtype, input: Operand, weight: Operand, bias: Operand | None, activation: Any = None, tf32: bool = False
-) -> Description:
-    operands = Operands(dtype, input, weight, bias)
-    return describe_forward(operands, ExtraOperands(), True, Layer(0, tf32=tf32), Epilogue(activation))
-
-
 def sums_of(problem: Problem) -> Problem | None:
     """The problem that stores the sums unrounded, for a second pass to apply the epilogue."""
-    if problem.form is Form.weight_gradient or problem.extras.second:
+    if problem.form is Form.weight_gradient or problem.extras.second or problem.mixed:
         return None
     size = (*problem.output.size[:2], *problem.pixels)
     sums = dense(size, len(problem.pixels), channels_last=problem.output.stride.c == 1)
@@ -264,7 +283,7 @@ def _masked(shape: Shape, extra: ExtraOperands, channels_last: bool, scaled: boo
         float_channels=bool(extra.scale and extra.scale.wide),
         mask=Mask.none if not extra.mask else Mask.apply if output.shape == shape else Mask.unpool,
         residual=extra.residual and _layout(broadcast("residual", extra.residual, output.shape), rank),
-        scale_stride=_step(extra.scale),
+        scale_stride=step_of(extra.scale),
     )
 
 
@@ -280,5 +299,5 @@ def triple(values: Shape, missing: int) -> Triple:
     return Triple(*(missing, missing, missing, *values)[-3:])
 
 
-def _step(vector: Operand | None) -> int:
+def step_of(vector: Operand | None) -> int:
     return vector.strides[0] if vector and vector.shape not in ((), (1,)) else 0

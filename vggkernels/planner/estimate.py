@@ -61,8 +61,8 @@ def slowest(*times: float, power: float = PIPELINED) -> float:
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int, int]:
-    size = problem.dtype.bytes
-    return problem.input.elements * size, problem.weight.elements * size, problem.output.elements * size
+    size, stored = problem.dtype.bytes, (problem.extras.result or problem.dtype).bytes
+    return problem.input.elements * size, problem.weight.elements * size, problem.output.elements * stored
 
 
 def blockwise_dram(problem: Problem, machine: Machine, waves: float) -> tuple[float, float]:

@@ -15,7 +15,6 @@ from vggkernels.planner.kernel_costs import KernelCosts
 HOPPER = 90
 WARP_SCHEDULERS = 4
 REGISTERS = 65_536
-MOST_BLOCKS, MOST_THREADS = 32, 2048  # on one multiprocessor
 RESERVED_SHARED_BYTES = 1024  # for each block
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 H20_MULTIPROCESSORS, H20_TFLOPS, H20_DRAM_GBS = 78, 148, 4000  # quoted, since none has run this code
@@ -45,6 +44,9 @@ class Machine:
     dram_latency_ns: Annotated[float, Meta(ge=10, le=50_000)]
     launch_ns: Annotated[float, Meta(ge=50, le=500_000)]
     kernel_costs: KernelCosts | None = None  # the H100's, unless given
+    most_threads: Annotated[int, Meta(ge=512, le=8192)] = 2048  # on one multiprocessor
+    most_blocks: Annotated[int, Meta(ge=4, le=256)] = 32
+    cluster_blocks: tuple[Annotated[int, Meta(ge=0, le=1000)], ...] = ()  # that run at once, in clusters of 1, 2, …
 
     @property
     def costs(self) -> KernelCosts:
@@ -63,12 +65,16 @@ class Machine:
 
     def concurrent_blocks(self, cluster: int) -> int:
         """A cluster lies within one GPC. GPCs differ in size, so large clusters leave some multiprocessors over."""
+        if cluster <= len(self.cluster_blocks):
+            return self.cluster_blocks[cluster - 1]
         return self.multiprocessors if cluster <= 2 else int(self.multiprocessors * (0.85 if cluster == 3 else 0.8))
 
     def resident_blocks(self, threads: int, registers: int, shared_bytes: int = 0) -> int:
         """How many blocks one multiprocessor holds at once. `threads` counts whole warps."""
         by_memory = (self.shared_bytes + RESERVED_SHARED_BYTES) // (shared_bytes + RESERVED_SHARED_BYTES)
-        return max(1, min(MOST_BLOCKS, MOST_THREADS // threads, REGISTERS // (threads * registers), by_memory))
+        return max(
+            1, min(self.most_blocks, self.most_threads // threads, REGISTERS // (threads * registers), by_memory)
+        )
 
 
 def _built_in(name: str) -> Machine:

@@ -32,7 +32,7 @@ def settled(
 
 
 def _plan_if_faster(problem: Problem, plain: Problem, machine: Machine) -> Plan | None:
-    output_bytes = problem.output.elements * problem.dtype.bytes
+    output_bytes = problem.output.elements * problem.output_dtype.bytes
     if output_bytes < LEAST_L2_SHARE * machine.l2_bytes:
         return None
     plan, apart = choose(problem, machine), choose(plain, machine).nanoseconds(plain, machine)

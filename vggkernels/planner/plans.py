@@ -40,21 +40,26 @@ class Math(Enum):
     bf16 = 1
     tf32 = 2
     fp32 = 3  # full precision, as a sum of products of split operands
+    fp8 = 4
+    int8 = 5
 
     @classmethod
     def of(cls, problem: Problem) -> Math:
         if problem.dtype is Dtype.float32:
             return cls.tf32 if problem.tf32 else cls.fp32
-        return cls[{Dtype.float16: "fp16", Dtype.bfloat16: "bf16"}[problem.dtype]]
+        return _MATHS[problem.dtype]
 
     @property
     def chunk_channels(self) -> int:
-        return (64, 64, 32, 16)[self.value]
+        return (64, 64, 32, 16, 128, 128)[self.value]
 
     @property
     def least_capability(self) -> int:
         """The oldest compute capability that has mma.sync for it."""
         return 75 if self is Math.fp16 else 80
+
+
+_MATHS = {Dtype.float16: Math.fp16, Dtype.bfloat16: Math.bf16, Dtype.float8_e4m3fn: Math.fp8, Dtype.int8: Math.int8}
 
 
 class Pixels(NamedTuple):

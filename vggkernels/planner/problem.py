@@ -17,10 +17,12 @@ class Dtype(Enum):
     bfloat16 = 1
     float32 = 2
     float64 = 3
+    float8_e4m3fn = 4
+    int8 = 5
 
     @cached_property
     def bytes(self) -> int:
-        return (2, 2, 4, 8)[self.value]
+        return (2, 2, 4, 8, 1, 1)[self.value]
 
 
 class Dims(NamedTuple):
@@ -159,6 +161,10 @@ class Extras(NamedTuple):
     slope_stride: int = 0
     moments: bool = False  # for a norm after the layer. Only the tiled kernel has this
     second: Layout | None = None  # the frames before a layer's input, or an addend of a norm's gradient
+    result: Dtype | None = None  # of the outputs and the residual, if narrow operands or results make it another
+    guarded: bool = False
+    gathered_from: int = 0
+    scattered_to: int = 0
 
 
 @dataclass(frozen=True)
@@ -189,7 +195,16 @@ class Problem:
 
     @property
     def output_dtype(self) -> Dtype:
-        return Dtype.float32 if self.extras.wide else self.dtype
+        return Dtype.float32 if self.extras.wide else self.extras.result or self.dtype
+
+    @property
+    def indexed(self) -> bool:
+        return bool(self.extras.gathered_from or self.extras.scattered_to)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether it needs the tiled kernel's mixed variant."""
+        return self.extras.result is not None or self.extras.guarded or self.indexed
 
     @property
     def pixels(self) -> Triple:

@@ -30,7 +30,7 @@ def families(problem: Problem, machine: Machine) -> list[Family]:
     """The kernels of a family compete by their modelled time. A later family runs only what no earlier one can."""
     if _beyond_all(problem):
         return []
-    if _only_tiled(problem) or problem.extras.second:
+    if only_tiled(problem) or problem.extras.second or problem.extras.guarded:
         return [(tiled.KERNEL,)] * machine.hopper
     if not machine.hopper:
         return [PORTABLE_KERNELS]
@@ -44,7 +44,7 @@ def candidates(problem: Problem, machine: Machine | None) -> Iterator[Plan]:
     if machine:
         for kernel in chain.from_iterable(families(problem, machine)):
             yield from kernel.plans(problem, machine)
-    if not _only_tiled(problem):
+    if not only_tiled(problem):
         yield DirectPlan()
 
 
@@ -56,6 +56,8 @@ def refusals(problem: Problem, machine: Machine | None) -> dict[str, str]:
     for kernel in KERNELS:
         if kernel in HOPPER_KERNELS and not machine.hopper:
             reasons[kernel.name] = "it needs a Hopper card, and a build for one"
+        elif problem.mixed and kernel is not tiled.KERNEL:
+            reasons[kernel.name] = "only the tiled kernel has narrow dtypes and lists of images"
         elif not any(kernel.plans(problem, machine)):
             reasons[kernel.name] = f"it takes only {kernel.takes}"
     return reasons
@@ -73,8 +75,9 @@ def why_direct(problem: Problem, machine: Machine | None) -> str:
     return "its epilogue, a sum's length or the filter's span is beyond the other kernels' limits"
 
 
-def _only_tiled(problem: Problem) -> bool:
-    return bool(problem.input_mask or problem.extras.moments)
+def only_tiled(problem: Problem) -> bool:
+    """Whether even the direct kernel lacks something. The caller then asks first if there is a plan."""
+    return bool(problem.input_mask or problem.extras.moments or problem.extras.result or problem.indexed)
 
 
 def _beyond_all(problem: Problem) -> str | None:

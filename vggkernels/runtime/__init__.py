@@ -1,8 +1,8 @@
 """From a described call to a running kernel: the plan cache, the launch, its replay, tuning and the one timer."""
 
-from vggkernels.runtime.cache import call, run
+from vggkernels.runtime.cache import call, has_fast_plan, run
 from vggkernels.runtime.extension import _C, HAS_CUDA, HAS_HOPPER, machine_of, why_unusable
-from vggkernels.runtime.launch import CACHED_CALLS, allocate, cast, distance, view
+from vggkernels.runtime.launch import CACHED_CALLS, allocate, cast, distance, foreign, view
 from vggkernels.runtime.study import microbench, study_kernel
 from vggkernels.runtime.switches import (
     choosing,
@@ -25,6 +25,8 @@ __all__ = [
     "cast",
     "choosing",
     "distance",
+    "foreign",
+    "has_fast_plan",
     "is_tuning",
     "machine_of",
     "microbench",

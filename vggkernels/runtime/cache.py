@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers
 from vggkernels.planner.describe import Description
+from vggkernels.planner.plans import DirectPlan
 from vggkernels.planner.problem import VECTOR_BYTES
+from vggkernels.planner.selection import solution
+from vggkernels.runtime.extension import machine_of
 from vggkernels.runtime.launch import CACHED_CALLS, Prepared, Results, empty
 from vggkernels.runtime.operands import read
 from vggkernels.runtime.switches import plans_anew, settings, this_thread
 from vggkernels.runtime.tuning import tuned
 
-_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
+_DEFAULT_EXTRAS = (0, 0, 0, 0, 0, 0, 0, *DEFAULT_NUMBERS)  # no further tensor has an address
 
 Describe = Callable[..., Description]
 
@@ -52,11 +57,30 @@ def call(describe: Describe, options: tuple[Any, ...], input: Tensor, weight: Te
     if prepared is None or settings.chooser or this_thread.notify:
         prepared = _prepare(describe, options, (input, weight, bias), key)
     if len(prepared.launches) != 1:
-        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0, 0, 0))[0]
+        output: Tensor = prepared.run(DEFAULT_NUMBERS, input, (x, w, b, 0, 0, 0, 0, 0, 0, 0))[0]
         return output
     output = empty(input, *prepared.allocations[0])
     prepared.launches[0][0].start(input, x, w, b, output.data_ptr(), _DEFAULT_EXTRAS)
     return output
+
+
+def has_fast_plan(
+    describe: Describe,
+    options: tuple[Any, ...],
+    tensors: Sequence[Any],
+    out: Tensor | None = None,
+    control: Tensor | None = None,
+) -> bool:
+    """Ask this before `run` of a call that only the tiled kernel takes. It also checks the call."""
+    return _has_fast_plan(describe, options, read((*tensors, out, None, control)), tensors[0].device)
+
+
+@functools.lru_cache(CACHED_CALLS)
+def _has_fast_plan(
+    describe: Describe, options: tuple[Any, ...], checked: tuple[Any, ...], device: torch.device
+) -> bool:
+    problem = describe(*checked, device.type == "cuda", *options).problem
+    return not isinstance(solution(problem, machine_of(device))[0], DirectPlan)
 
 
 def run(
@@ -66,9 +90,10 @@ def run(
     numbers: Numbers,
     out: Tensor | None = None,
     second: Tensor | None = None,
+    control: Tensor | None = None,
 ) -> Results:
-    """Launch `describe(operands, extra operands, on_gpu, *options)`. `tensors`, `out` and `second` follow `NAMES`."""
-    tensors = (*tensors, out, second)
+    """Launch `describe(operands, extra operands, on_gpu, *options)`. The tensors follow `NAMES`."""
+    tensors = (*tensors, out, second, control)
     try:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         parts: list[Any] = [describe, options]

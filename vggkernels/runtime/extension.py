@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ def machine_of(device: torch.device) -> Machine | None:
             f"vggkernels was built with {toolkit}, but the NVIDIA driver is too old and supports only {driver}: "
             f"update the driver, or build vggkernels from source with CUDA {driver.major}"
         )
-    built, shared_bytes, ptx_too_new = _C.describe_card(device.index)
+    built, shared_bytes, ptx_too_new, threads, blocks, clusters = _C.describe_card(device.index)
     rebuild = f"build vggkernels from source with {card.major}.{card.minor} in TORCH_CUDA_ARCH_LIST"
     if ptx_too_new:
         raise RuntimeError(
@@ -67,7 +68,8 @@ def machine_of(device: torch.device) -> Machine | None:
     capability = 10 * card.major + card.minor if built >= HOPPER else built
     if capability == HOPPER and os.environ.get("VGGKERNELS_HOPPER") == "0":
         capability = BEFORE_HOPPER
-    return resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+    machine = resembling(card.name, capability, card.multi_processor_count, shared_bytes, card.L2_cache_size)
+    return replace(machine, most_threads=threads, most_blocks=blocks, cluster_blocks=tuple(clusters))
 
 
 @functools.cache

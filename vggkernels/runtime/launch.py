@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vggkernels._torch import alias, current_gpu, current_stream, deterministic, empty_on_current_gpu, empty_on_host
+from vggkernels._torch import (
+    alias,
+    current_gpu,
+    current_stream,
+    deterministic,
+    empty_on_current_gpu,
+    empty_on_host,
+    without_torch_functions,
+)
 from vggkernels.planner import constraints, moments
 from vggkernels.planner.arguments import DEFAULT_NUMBERS, Numbers, Operand, Shape, dense
 from vggkernels.planner.describe import Description, sums_of
@@ -75,10 +83,9 @@ class Launch:
         )
 
 
-# Where a launch finds each operand: the call's nine tensors, its three results, the unfinished sums, or nowhere.
-X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, GIVEN_OUTPUT, SECOND, OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(
-    14
-)
+# Where a launch finds each operand: the call's ten tensors, its three results, the unfinished sums, or nowhere.
+X, WEIGHT, BIAS, SCALE, RESIDUAL, SLOPES, GIVEN_MASK, GIVEN_OUTPUT, SECOND, CONTROL = range(10)
+OUTPUT, KEPT, MASK, SUMS, NOWHERE = range(10, 15)
 
 
 class Prepared(NamedTuple):
@@ -116,8 +123,9 @@ class Prepared(NamedTuple):
         result = GIVEN_OUTPUT if given_output else OUTPUT
         weight, output = (result, WEIGHT) if trains_weight else (WEIGHT, result)
         bias, kept = KEPT if sums else BIAS, WEIGHT if problem.extras.keep is Keep.saved else KEPT
-        rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, MASK if description.mask else GIVEN_MASK, SECOND)
-        places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 6), (SUMS, *rest)]
+        mask = MASK if description.mask else GIVEN_MASK
+        rest = (weight, bias, output, SCALE, RESIDUAL, SLOPES, kept, mask, SECOND, CONTROL)
+        places = [(X, *rest)] if len(launches) < 2 else [(X, WEIGHT, NOWHERE, SUMS, *[NOWHERE] * 7), (SUMS, *rest)]
         return cls(allocations, list(zip(launches, places, strict=False)))
 
     def run(self, numbers: Numbers, input: Tensor, addresses: Sequence[int]) -> Results:
@@ -139,11 +147,24 @@ def allocate(like: Tensor, shape: Shape, strides: Shape, dtype: torch.dtype | No
     return empty(like, *prepared.allocations[0])
 
 
-def view(tensor: Tensor, shape: Shape, strides: Shape, offset: int) -> Tensor:
-    """Other elements of the tensor's storage, from `offset` elements after its first. It costs a replay nothing."""
-    result = alias(tensor, shape, strides, offset)
+def view(tensor: Tensor, shape: Shape, strides: Shape, offset: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Other elements of the tensor's storage, from `offset` elements after its first. It costs a replay nothing.
+
+    A view as a smaller `dtype` starts with the tensor, and only launches may read it.
+    """
+    with without_torch_functions():
+        result = alias(alias(tensor, (1,), (1,), 0).view(dtype) if dtype else tensor, shape, strides, offset)
     if this_thread.recorder:
         this_thread.recorder.note_view(result, tensor, offset)
+    return result
+
+
+def foreign(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Some of PyTorch's operations, which a replay repeats as one call, whatever they did the first time."""
+    with without_torch_functions():
+        result = function(*tensors)
+    if this_thread.recorder:
+        this_thread.recorder.note(function, tensors, [result])
     return result
 
 

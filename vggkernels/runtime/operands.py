@@ -11,8 +11,10 @@ from torch import Tensor
 from vggkernels.planner.arguments import ExtraOperands, Operand, Operands
 from vggkernels.planner.problem import VECTOR_BYTES, Dtype
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in Dtype}
-NAMES = ("input", "weight", "bias", "scale", "residual", "slope", "mask", "out", "second")
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in Dtype if dtype.bytes > 1}
+NARROW = {getattr(torch, dtype.name): dtype for dtype in Dtype if dtype.bytes == 1}
+_KNOWN = DTYPES | NARROW
+NAMES = ("input", "weight", "bias", "scale", "residual", "slope", "mask", "out", "second", "control")
 
 
 def operands(input: Any, weight: Any, bias: Any) -> Operands:
@@ -26,7 +28,7 @@ def read(tensors: Sequence[Any], real: bool = True) -> tuple[Operands, ExtraOper
     """
     check_types(tensors, required=1)
     input = tensors[0]
-    if input.dtype not in DTYPES:
+    if input.dtype not in _KNOWN:
         raise TypeError(f"input must be float16, bfloat16, float32 or float64, but is {input.dtype}")
     if real and input.device.type not in ("cpu", "cuda"):
         raise ValueError(f"input must be on the CPU or a CUDA device, but is on {input.device}")
@@ -34,7 +36,7 @@ def read(tensors: Sequence[Any], real: bool = True) -> tuple[Operands, ExtraOper
         None if tensor is None else _operand(name, tensor, input, real)
         for name, tensor in zip(NAMES, tensors, strict=False)
     ]
-    return Operands(DTYPES[input.dtype], *found[:3]), ExtraOperands(*found[3:])
+    return Operands(_KNOWN[input.dtype], *found[:3]), ExtraOperands(*found[3:])
 
 
 def check_types(tensors: Sequence[Any], required: int) -> None:
@@ -48,11 +50,14 @@ def check_types(tensors: Sequence[Any], required: int) -> None:
 
 
 def _operand(name: str, tensor: Tensor, input: Tensor, real: bool) -> Operand:
-    wide = tensor.dtype is torch.float32 and input.dtype.itemsize == 2 and name != "weight"
+    wide = tensor.dtype is torch.float32 and input.dtype.itemsize <= 2 and name != "weight"
+    checked = name in ("out", "control") or (
+        input.dtype in NARROW and name not in ("weight", "second")
+    )  # by the caller
     if name == "mask":
         if tensor.dtype is not torch.uint8 or not tensor.is_contiguous():
             raise TypeError("mask must be a contiguous uint8 tensor")
-    elif tensor.dtype != input.dtype and not wide:
+    elif tensor.dtype != input.dtype and not (wide or checked):
         raise TypeError(f"{name} is {tensor.dtype}, but input is {input.dtype}")
     if tensor.device != input.device:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")

@@ -214,7 +214,7 @@ inline Operand operand_of(const void* data, const Steps& steps, const Dims& size
                           const Problem& problem, const Call& call) {
   if (source.load_mode != LoadMode::kPacked) return {data, steps, guards, source.load_mode};
   void* packed = static_cast<char*>(call.workspace) + source.offset;
-  return {packed, repack(data, steps, size, problem.groups, element_bytes(problem), packed, call), guards,
+  return {packed, repack(data, steps, size, problem.groups, element_bytes(problem.dtype), packed, call), guards,
           source.load_mode};
 }
 

@@ -23,8 +23,6 @@ inline int64_t along(const Dims& dims, int axis) { return along(Triple{dims.z, d
 
 inline int floor_div(int value, int divisor) { return value / divisor - (value % divisor < 0); }
 
-inline int element_bytes(const Problem& problem) { return problem.dtype == Dtype::kFloat32 ? 4 : 2; }
-
 // A tensor's strides. Offsets wrap around 32 bits, and the planner sees to it that those of real elements fit.
 struct Steps {
   uint32_t n, c, group, axis[kAxes];
@@ -217,7 +215,7 @@ struct Geometry {
 inline void turn_into(Form form, Problem& problem, Call& call) {
   if (problem.form == form) return;
   const auto flip = [&](int64_t taps, int64_t dilation, int64_t& step, int64_t& padding) {
-    call.weight = static_cast<char*>(call.weight) + (taps - 1) * step * element_bytes(problem);
+    call.weight = static_cast<char*>(call.weight) + (taps - 1) * step * element_bytes(problem.dtype);
     step = -step, padding = (taps - 1) * dilation - padding;
   };
   auto& [size, stride] = problem.weight;

@@ -97,7 +97,7 @@ class ChannelNormPlan(Plan):
 
 def describe_statistics(operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverGroups) -> Description:
     """The bias and the scale are the running mean and variance, and `extra.mask` has the moments that a layer left."""
-    problem = _problem(operands, extra, norm, None)
+    problem = norm_problem(operands, extra, norm, None)
     size, rows = problem.input.size, math.prod(extra.mask.shape[:2]) if extra.mask else 0
 
     def plan(machine: Machine | None) -> NormPlan:
@@ -113,7 +113,7 @@ def describe_norm(
     operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None, masks: bool
 ) -> Description:
     """`extra.mask` has the statistics. With `masks`, the kept tensor is ReLU's mask."""
-    problem = _problem(operands, extra, norm, activation)
+    problem = norm_problem(operands, extra, norm, activation)
     if isinstance(norm, OverChannels):
         return Description(problem, extra.out, planner=partial(_channel_norm_plan, "channel_norm", problem, norm))
 
@@ -125,11 +125,26 @@ def describe_norm(
     return Description(problem, extra.out, mask, planner=plan, kept_dtype="uint8")
 
 
+def describe_narrow_norm(
+    operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None, dtype: Dtype
+) -> Description:
+    """`extra.control` has the factors of csrc/simt/narrowing.h. The tensors come in vectors."""
+    problem = norm_problem(operands, extra, norm, activation)
+    problem = replace(problem, extras=problem.extras._replace(result=dtype, guarded=False))
+
+    def plan(machine: Machine | None) -> NormPlan:
+        grid, name = _grid(problem, machine, RESIDENT_BLOCKS), f"{'norm' if norm else 'copy'} into {dtype.name}"
+        assert grid.vectors
+        return _plan("norm", name, grid, operands, extra, doubles=0)
+
+    return Description(problem, extra.out, planner=plan)
+
+
 def describe_pixel_terms(
     operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: OverChannels, activation: str | None
 ) -> Description:
     """What `describe_norm_gradient` reads in place of statistics. The operands are its own."""
-    problem = _problem(operands, extra, norm, activation)
+    problem = norm_problem(operands, extra, norm, activation)
     terms = Operand((PIXEL_TERMS * _real(operands).bytes * problem.input.elements // problem.input.size.c,), (1,))
     planner = partial(_channel_norm_plan, "channel_norm_terms", problem, norm)
     return Description(problem, None, terms, planner=planner, kept_dtype="uint8")
@@ -139,7 +154,7 @@ def describe_norm_gradient(
     operands: Operands, extra: ExtraOperands, on_gpu: bool, norm: Norm, activation: str | None
 ) -> Description:
     """csrc/simt/norm_gradient.cu says where the operands lie. Without `extra.out` it only sums."""
-    problem = _problem(operands, extra, norm, activation)
+    problem = norm_problem(operands, extra, norm, activation)
     size, dims = problem.input.size, len(operands.input.shape)
     image_sums = any(_per_image(each, dims).size.n > 1 for each in (extra.slopes, extra.scale, operands.bias))
 
@@ -157,7 +172,7 @@ def _real(operands: Operands) -> Dtype:
     return Dtype.float64 if operands.dtype is Dtype.float64 else Dtype.float32
 
 
-def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: str | None) -> Problem:
+def norm_problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: str | None) -> Problem:
     """`extra.slopes` is the shift that comes before the norm."""
 
     def rows(tensor: Operand) -> Layout:
@@ -171,6 +186,7 @@ def _problem(operands: Operands, extra: ExtraOperands, norm: Norm, activation: s
         residual=extra.residual and rows(extra.residual),
         scale_stride=scale.stride.c,
         second=extra.second and rows(extra.second),
+        guarded=extra.control is not None,
     )
     return Problem(
         operands.dtype,

@@ -44,7 +44,7 @@ class Loading(NamedTuple):
     pack_weight: bool
     weights_across: bool
     chunks: int
-    half_last_chunk: bool
+    last_steps: int
     taps: int  # that the main loop walks for each chunk; an average, if a transposed layer has several phases
     packed_input_offset: int
     workspace_bytes: int
@@ -110,19 +110,20 @@ def _loadings(problem: Problem, loader: Loader, warps: int, pack_input: bool = F
     if loader is Loader.gather:
         channels, taps = taps * GATHER_CHANNELS, 1
     chunks = ceil_div(channels, math.chunk_channels)
-    half_empty = chunks * math.chunk_channels - channels >= math.chunk_channels // 2
+    last_steps = max(ceil_div((channels - 1) % math.chunk_channels + 1, math.chunk_channels // K_STEPS), 2)
+    last_steps += last_steps == 3 and problem.dtype.bytes > 1
     input_bytes = pack_input * problem.input.elements // problem.input.size.c * chunks * ROW_BYTES
     job_taps = ceil_div(taps, problem.stride.volume) if problem.form is Form.transposed else taps
     for packed, across in _weight_routes(problem, loader):
         weight_bytes = packed * problem.weight.size.n * taps * chunks * ROW_BYTES
         if weight_bytes <= packed_weight_limit(problem) and input_bytes <= _packed_input_limit(problem):
-            sizes = (chunks, half_empty and not across, job_taps, weight_bytes, weight_bytes + input_bytes)
+            sizes = (chunks, K_STEPS if across else last_steps, job_taps, weight_bytes, weight_bytes + input_bytes)
             yield Loading(loader, warps, pack_input, packed, across, *sizes)
 
 
 def _packed_input_limit(problem: Problem) -> int:
     """A VGG-like layer's loading warps convert a large input. Other layers may copy theirs, if padding adds little."""
-    copy = 0 if is_vgg_like(problem) else 3 * problem.input.elements * problem.dtype.bytes
+    copy = 0 if is_vgg_like(problem) and not problem.mixed else 3 * problem.input.elements * problem.dtype.bytes
     return min(MAX_PACKED_INPUT_BYTES + copy, MAX_COUNT * ROW_BYTES)
 
 
@@ -150,7 +151,26 @@ def _masked_loadings(problem: Problem, input_mask: Pair) -> Iterator[Loading]:
             yield from (loading._replace(input_mask=input_mask) for loading in _loadings(problem, loader, warps))
 
 
+def _mixed_loadings(problem: Problem) -> Iterator[Loading]:
+    """The mixed variant has no loading warps. From bf16 it makes only bf16."""
+    math, results, in_place = Math.of(problem), problem.output_dtype, tma_reads(problem.input, problem)
+    if math is Math.fp32 or problem.extras.wide or (math is Math.bf16 and results is not problem.dtype):
+        return
+    if in_place or (problem.input.folds("zy") and not problem.indexed and not problem.extras.second):
+        if has_boxes(problem) and (not problem.extras.second or tma_reads(problem.extras.second, problem)):
+            yield from _loadings(problem, Loader.tma, FEW_WARPS, pack_input=not in_place)
+        if _unfolds(problem) and not problem.indexed and not problem.extras.second:
+            yield from _loadings(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)
+
+
+def _unfolds(problem: Problem) -> bool:
+    return problem.pool == 1 and not problem.linear and unfolding(problem) is not None
+
+
 def loadings(problem: Problem) -> Iterator[Loading]:
+    if problem.mixed:
+        yield from _mixed_loadings(problem)
+        return
     if problem.input_mask:
         yield from _masked_loadings(problem, problem.input_mask)
         return
@@ -160,7 +180,7 @@ def loadings(problem: Problem) -> Iterator[Loading]:
         return
     if has_boxes(problem):
         yield from _box_loadings(problem)
-    if problem.pool == 1 and not problem.linear and unfolding(problem):
+    if _unfolds(problem):
         in_place = tma_reads(problem.input, problem)
         if in_place or problem.input.folds("zy"):
             yield from _loadings(problem, Loader.im2col, FEW_WARPS, pack_input=not in_place)

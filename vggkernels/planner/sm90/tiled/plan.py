@@ -15,6 +15,8 @@ from vggkernels.planner.sm90.tiled.shared_memory import SharedMemory, check_stag
 from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.tiled.tiles import Tiling
 
+FP8_RUN_TAPS = 9
+
 
 class Schedule(Enum):
     ping_pong = 0
@@ -44,6 +46,8 @@ class TiledPlan(Plan):
     store: Store
     float_stage: bool
     stages_residual: bool
+    mixed: bool = False
+    run_taps: int = FP8_RUN_TAPS
     kernel = "tiled"
 
     @property

@@ -26,9 +26,11 @@ from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_S
 from vggkernels.planner.sm90.tiled.stores import (
     Store,
     after_staged_residual,
+    as_stored,
     fits_general_store,
     float_stage,
     general_store,
+    has_store,
     lone_store,
     plane_grain,
 )
@@ -41,9 +43,11 @@ COLUMNS = {
     FEW_WARPS: (*SPLIT_COLUMNS, 160, 192, 200, 216, 224, 240, 256),
     MANY_WARPS: (64, 104, 112, 128, 160, 192, 200),
 }
+MIXED_COLUMNS = (64, 128, 160, 192, 224, 256)
 SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/sm90/transpose.cuh
 RANKS = (1, 2, 3, 4, 6, 8)  # the sizes of a cluster, whose blocks split each job's sum (split-K)
 MAX_REACH = 2**24  # of padding and dilation, so that coordinates fit in 32 bits
+MOST_STEPS = {Math.fp32: MAX_SPLIT_STEPS, Math.int8: MAX_STEPS - 1}  # one more could overflow an int32
 PROMISING, PROMISING_WITH_WARPS = 10, 30  # launches of one loading that get the full model
 
 Spread = tuple[Schedule, Tiling, int, int]  # with its jobs and its ranks
@@ -61,13 +65,13 @@ def _tile_space(problem: Problem, loading: Loading) -> TileSpace:
         is_vgg_like(problem) and _left_padding(problem) == 1 and (problem.input_mask or problem.input.size).x == width
     )
     size = Pixels(problem.output.size.n * problem.pixels.z, height, width)
-    stride, stacks = max(problem.stride[1:]), problem.pixels.z == 1
-    return TileSpace(size, halo, problem.pool, zero_sides, plane_grain(problem), loads, stride, stacks)
+    stride, stacks = max(problem.stride[1:]), problem.pixels.z == 1 and not problem.indexed
+    return TileSpace(size, halo, problem.pool, zero_sides, plane_grain(as_stored(problem)), loads, stride, stacks)
 
 
 def _styles(problem: Problem, loading: Loading) -> tuple[str, ...]:
     if loading.taps == 1:
-        return ("flat", "lines", "wide") if plane_grain(problem) else ("flat", "lines")
+        return ("flat", "lines", "wide") if plane_grain(as_stored(problem)) else ("flat", "lines")
     dense = loading.loader is Loader.tma and problem.dilation.x == problem.stride.x == 1
     dense &= sharing(problem)[0] * problem.filter.x <= MAX_BOXES
     return ("tall", "wide", "flat", "wrapped", "dense" if dense else "lines")
@@ -75,6 +79,7 @@ def _styles(problem: Problem, loading: Loading) -> tuple[str, ...]:
 
 def _tilings(problem: Problem, loading: Loading, halves: int) -> Iterator[Tiling]:
     widths = SPLIT_COLUMNS if Math.of(problem) is Math.fp32 else COLUMNS[loading.input_warps]
+    widths = MIXED_COLUMNS if problem.mixed else widths
     if loading.loader is Loader.im2col and (unfolded := unfolding(problem)):
         yield from runs(unfolded, loading.taps, widths, halves)
         return
@@ -107,7 +112,8 @@ def plans_of_loading(problem: Problem, machine: Machine, loading: Loading) -> It
 
 
 def _loadings(problem: Problem) -> Iterator[Loading]:
-    in_reach = max(*problem.padding, *problem.dilation) <= MAX_REACH
+    planes = max(problem.extras.gathered_from, problem.extras.scattered_to) * problem.pixels.z
+    in_reach = max(*problem.padding, *problem.dilation) <= MAX_REACH and planes <= MAX_COUNT
     if problem.form is not Form.weight_gradient and problem.groups == 1 and in_reach:
         yield from loadings(problem)
 
@@ -120,17 +126,18 @@ class _Launches:
         unfolded = unfolding(problem) if loading.loader is Loader.im2col else None
         self._rough = Rough(problem, machine, loading)
         self.phased = unfolded is not None and unfolded.phases > 1
-        most_steps = MAX_SPLIT_STEPS if self.math is Math.fp32 else MAX_STEPS
+        most_steps = MOST_STEPS.get(self.math, MAX_STEPS)
         most_chunks = most_steps // ((unfolded.most_taps if unfolded else loading.taps) * K_STEPS)
         self.least_ranks = ceil_div(loading.chunks, most_chunks) if most_chunks else max(RANKS) + 1
-        styles = ("run", *_styles(problem, loading))
-        self.staged = {style: loading.loader.copies and after_staged_residual(problem, style) for style in styles}
-        self.lone_stores = {style: lone_store(self.staged[style] or problem, style) for style in styles}
+        styles, stored = ("run", *_styles(problem, loading)), as_stored(problem)
+        self.stored = stored
+        self.staged = {style: loading.loader.copies and after_staged_residual(stored, style) for style in styles}
+        self.lone_stores = {style: lone_store(self.staged[style] or stored, style) for style in styles}
         self.stores = {
-            ranks: (Store.general if general_store(problem, ranks) else Store.plain, float_stage(problem, ranks))
+            ranks: (Store.general if general_store(stored, ranks) else Store.plain, float_stage(stored, ranks))
             for ranks in RANKS
             if self.least_ranks <= ranks <= loading.chunks
-            and (not general_store(problem, ranks) or fits_general_store(problem))
+            and (not general_store(stored, ranks) or fits_general_store(stored))
         }
 
     def spreads(self) -> Iterator[Spread]:
@@ -151,7 +158,7 @@ class _Launches:
 
     def _leaves_moments(self, tiling: Tiling, ranks: int) -> bool:
         """They are summed from the stage, so that must hold the final values, and those of one image."""
-        problem = self.problem
+        problem = self.stored
         apart = problem.output.size.n == 1 or (tiling.tile.n == 1 and tiling.style != "run")
         unchanged = ranks == problem.pool == 1 and problem.activation is Activation.none
         rows = self.lone_stores[tiling.style] in (Store.plain, Store.tma_rows)
@@ -175,7 +182,9 @@ class _Launches:
         store = self.lone_stores[tiling.style] if ranks == 1 else store
         staged, counts = ranks == 1 and bool(self.staged[tiling.style]), _stage_counts(schedule, block_jobs, ranks)
         if staged:  # a residual needs its warpgroup's own stage
-            floats, counts = False, counts[:1]
+            floats, counts = self.stored.dtype.bytes == 4, counts[:1]
+        if not has_store(self.stored, store, ranks):
+            return
         for stages, depth in product(counts, (2, 3) if raw_box_width else (0,)):
             demand = Demand(
                 tiling,
@@ -193,8 +202,9 @@ class _Launches:
                 raw_box_width=raw_box_width,
             )
             if shared := allot(demand):
+                launch = channel_blocks, blocks, ranks
                 yield TiledPlan(
-                    self.math, loading, schedule, tiling, shared, channel_blocks, blocks, ranks, store, floats, staged
+                    self.math, loading, schedule, tiling, shared, *launch, store, floats, staged, problem.mixed
                 )
 
 

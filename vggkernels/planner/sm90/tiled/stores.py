@@ -1,4 +1,4 @@
-"""Which of the tiled kernel's stages and stores an epilogue needs."""
+"""Which of the tiled kernel's stages and stores an epilogue needs. These functions take a problem `as_stored`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ class Store(Enum):
         return self in (Store.tma_rows, Store.tma_planes)
 
 
+def as_stored(problem: Problem) -> Problem:
+    """The mixed variant's stores know only the dtype of the results."""
+    return replace(problem, dtype=problem.extras.result) if problem.extras.result else problem
+
+
 def _activates_late(problem: Problem, ranks: int) -> bool:
     """Whether the store must apply an activation to floats, since something comes before it. See csrc/sm90/tiled.cu."""
     waits = ranks > 1 or problem.extras.residual is not None or problem.extras.keep is Keep.before
@@ -37,7 +42,8 @@ def general_store(problem: Problem, ranks: int) -> bool:
 
 
 def _copyable(problem: Problem) -> bool:
-    return problem.pool == 1 and not general_store(problem, 1) and in_tma_range(problem.output, problem)
+    plain = problem.pool == 1 and not general_store(problem, 1) and problem.dtype.bytes > 1
+    return plain and in_tma_range(problem.output, problem)
 
 
 def plane_grain(problem: Problem) -> int:
@@ -72,7 +78,7 @@ def after_staged_residual(problem: Problem, style: str) -> Problem | None:
         return None
     rest = replace(problem, extras=problem.extras._replace(residual=None))
     if float_stage(rest, 1):
-        return None
+        return rest if problem.mixed and lone_store(rest, style) is Store.tma_rows else None
     return rest if lone_store(rest, style) in (Store.packed, Store.tma_rows) else None
 
 
@@ -80,15 +86,22 @@ def lone_store(problem: Problem, style: str) -> Store:
     """Where no cluster divides the sums."""
     if general_store(problem, 1):
         return Store.packed if _packable(problem) else Store.general
-    if problem.pool == 1 and _moves_by_rows(problem.output, problem, style):
+    if _copyable(problem) and _moves_by_rows(problem.output, problem, style):
         return Store.tma_rows
     return Store.tma_planes if style == "wide" and plane_grain(problem) else Store.plain
 
 
 def float_stage(problem: Problem, ranks: int) -> bool:
     """Whether arithmetic follows the stage, so that it must not round."""
-    wide = problem.output_dtype.bytes == 4
+    wide = problem.output_dtype.bytes != 2
     return ranks > 1 or wide or problem.extras.residual is not None or _activates_late(problem, ranks)
+
+
+def has_store(problem: Problem, store: Store, ranks: int) -> bool:
+    """Only the plain store narrows, and it then has no late activation. The general and packed ones do not scatter."""
+    if problem.dtype.bytes == 1:
+        return store is Store.plain and not _activates_late(problem, ranks)
+    return not (problem.extras.scattered_to and store in (Store.general, Store.packed))
 
 
 def fits_general_store(problem: Problem) -> bool:

@@ -37,9 +37,9 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     launch = launching(work)
 
     l2_set, dram_read = blockwise_dram(problem, machine, min(work.jobs, plan.tiling.tiles.volume))
-    extras = problem.extras
-    dram_read += extras.residual.elements * problem.dtype.bytes if extras.residual else 0
-    outputs += extras.kept.elements * problem.dtype.bytes if extras.kept else 0
+    extras, stored = problem.extras, (problem.extras.result or problem.dtype).bytes
+    dram_read += extras.residual.elements * stored if extras.residual else 0
+    outputs += extras.kept.elements * stored if extras.kept else 0
     dram = (dram_read + _wasted_bytes(work)) * machine.costs.tiled_dram_share + outputs
     dram *= (1 + work.lopsided) / machine.dram_gbs
 

@@ -80,7 +80,7 @@ def _packed_batches(work: Work) -> float:
     problem, extras = work.problem, work.problem.extras
     bundles = ceil_div(work.plan.tiling.part.volume // problem.pool**2, GROUP_WARPS * BUNDLE)
     pixels = BUNDLE * (WINDOW if problem.pool > 1 or extras.mask is Mask.unpool else 1)
-    vectors = pixels * GROUP_CHANNELS * problem.dtype.bytes // VECTOR_BYTES
+    vectors = pixels * GROUP_CHANNELS * problem.output_dtype.bytes // VECTOR_BYTES
     tensors = (extras.mask is not Mask.none) + (bool(extras.residual) and not work.plan.stages_residual)
     return bundles * vectors / WARP / STORE_BATCH * (PACKED_BATCHES + tensors * TENSOR_BATCHES)
 

@@ -43,5 +43,5 @@ def _packing(work: Work) -> float:
     # Each half of L2 keeps its own copy of what its multiprocessors read.
     spilled = min(max(read + written - machine.l2_bytes / 2, 0), written)
     launch = costs.pack_launch_ns + work.blocks / machine.multiprocessors * costs.busy_pack_ns
-    launch += (problem.dtype.bytes == 2) * costs.half_pack_ns + loading.pack_input * costs.input_pack_ns
+    launch += (4 // problem.dtype.bytes - 1) * costs.half_pack_ns + loading.pack_input * costs.input_pack_ns
     return launch + 2 * written / ROW_BYTES * costs.pack_row_ns + spilled * SPILL_SHARE / machine.dram_gbs

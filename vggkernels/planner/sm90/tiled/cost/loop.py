@@ -15,6 +15,7 @@ from vggkernels.planner.sm90.tiled.loading import MANY_WARPS, Loader
 LOADERS = "loading warps"
 STAGES = 5  # a power for `slowest`
 ISSUING_SHARE = 1 / 8  # the share of its wgmmas' time that a warpgroup spends issuing them
+CARRY_FLUSHES = 5  # moving the upper halves of FP8's sums, relative to one of full fp32's flushes for a tap
 HELD_TAPS = 2  # a slot of weights is held for two taps, since its own is issued while the previous one runs
 
 
@@ -39,6 +40,8 @@ def chunk_of(work: Work) -> Chunk:
     multiplying, sharing = work.products * tiling.columns * column, moved * costs.shared_row_ns
     issuing = _loop_overhead(work) * column / (costs.column_ns or 1) + multiplying * ISSUING_SHARE
     flushing = (plan.math is Math.fp32) * loading.taps * tiling.columns * costs.flush_ns
+    if plan.math is Math.fp8:
+        flushing = loading.taps / plan.run_taps * tiling.columns * costs.flush_ns * CARRY_FLUSHES
     stolen = loader.nanoseconds * costs.converting_share * sqrt(loading.input_warps / MANY_WARPS)
     consuming = slowest(multiplying, issuing, sharing) + flushing + stolen
 
@@ -60,7 +63,7 @@ def chunk_of(work: Work) -> Chunk:
 def _loop_overhead(work: Work) -> float:
     """The time that a warpgroup spends on barriers, descriptors and branches."""
     plan, costs = work.plan, work.machine.costs
-    tap = costs.tap_ns + (work.problem.dtype.bytes == 2) * costs.half_tap_ns + (work.groups - 1) * costs.teamed_tap_ns
+    tap = costs.tap_ns + (work.problem.dtype.bytes <= 2) * costs.half_tap_ns + (work.groups - 1) * costs.teamed_tap_ns
     tap += (plan.loading.input_warps == MANY_WARPS) * costs.many_warps_tap_ns
     return plan.loading.taps * tap + plan.tiling.shifts * costs.box_ns
 

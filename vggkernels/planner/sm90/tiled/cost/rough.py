@@ -21,7 +21,7 @@ class Rough:
 
     def __init__(self, problem: Problem, machine: Machine, loading: Loading) -> None:
         self.costs, self.loading, self.machine = machine.costs, loading, machine
-        self.tap = machine.costs.tap_ns + (problem.dtype.bytes == 2) * machine.costs.half_tap_ns
+        self.tap = machine.costs.tap_ns + (problem.dtype.bytes <= 2) * machine.costs.half_tap_ns
         self.packing_blocks = ceil_div(loading.workspace_bytes, PACK_BLOCK_BYTES)
         self.port_row, self.output_ns = ROW_BYTES / machine.port_gbs, operand_bytes(problem)[2] / machine.l2_gbs
 

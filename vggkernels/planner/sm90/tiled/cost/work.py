@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math, ceil_div
 from vggkernels.planner.problem import Form, Problem
+from vggkernels.planner.sm90.tiled.loading import K_STEPS
 
 if TYPE_CHECKING:
     from vggkernels.planner.sm90.tiled.plan import TiledPlan
@@ -34,7 +35,7 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
     # The short last chunk helps only if no other rank has as many chunks.
     short = (plan.ranks == 1 or loading.chunks % plan.ranks == 1) / chunks
     channels = whole - short * (-problem.input.size.c % whole)
-    products = loading.taps * groups * (1 - short / 2 * (loading.half_last_chunk and plan.math is not Math.fp32))
+    products = loading.taps * groups * (1 - short * (1 - loading.last_steps / K_STEPS) * (plan.math is not Math.fp32))
     busy = plan.jobs * plan.ranks / jobs / machine.multiprocessors
     # The phases of a strided transposed layer share the taps, and some may have none.
     share = problem.filter.volume / problem.stride.volume / loading.taps if problem.form is Form.transposed else 1
