@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,15 +16,18 @@ from vggkernels.compiler.accelerate import install, is_accelerated
 from vggkernels.compiler.backend import Options
 from vggkernels.compiler.capture import Acceleration
 from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.narrow_step import NarrowStep
 from vggkernels.compiler.observer import Event, Graph, InPython, Left, Running, observing
 from vggkernels.compiler.snapshot import restored
+from vggkernels.ops import vendor
 from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.ops.passes import Pass
 from vggkernels.planner import selection
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Plan
-from vggkernels.planner.problem import Dims, Extras, Form, Problem
+from vggkernels.planner.problem import Dims, Dtype, Extras, Form, Problem
 from vggkernels.planner.registry import why_direct
+from vggkernels.planner.simt.narrowing import NarrowingPlan
 from vggkernels.planner.simt.norm import READ_UPSTREAM, ChannelNormPlan, NormPlan
 from vggkernels.planner.simt.pointwise import DirectPointwisePlan
 from vggkernels.planner.simt.resample import ResamplePlan
@@ -54,7 +57,7 @@ def explain(function_or_model: Callable[..., Any], /, *inputs: Any, **keywords: 
             outputs = function_or_model(*inputs, **keywords)
         if module is not None and trains:
             account.backward(outputs, module)
-    return "\n".join([*_summary(account.events), *account.lines(), *_left_lines(account.events)])
+    return "\n".join([*_summary(account.events), *account.lines(), *_grouped_lines(account.events)])
 
 
 class _Account:
@@ -66,7 +69,8 @@ class _Account:
         self._label, self._caller = "", threading.get_ident()
 
     def launch(self, plan: Plan, problem: Problem, machine: Machine | None) -> None:
-        if threading.get_ident() == self._caller:
+        prepares = isinstance(plan, NarrowingPlan) or (problem.extras.guarded and plan.kernel != "statistics")
+        if threading.get_ident() == self._caller and not prepares:
             call, *details = _lines(plan, problem, machine)
             self._paragraphs.append([f"{self._label}: {call}" if self._label else call, *details])
             self._label = self._label if self._label == _BACKWARD else ""
@@ -77,6 +81,8 @@ class _Account:
         self.events.append(event)
         if isinstance(event, Running) and isinstance(step := event.step, LayerStep | Pass):
             self._label = " + ".join((step.name, *step.parts))
+            if _by_cudnn(step):
+                self._paragraphs.append([f"{step.name}: {_sides(event.operands[0].shape)}", "kernel: cuDNN's"])
         elif isinstance(event, Running):
             call = f"{event.step.name}: {event.step.parts[0]}, {_sides(event.operands[0].shape)}"
             self._paragraphs.append([call, "kernel: distance"])
@@ -107,12 +113,14 @@ def _summary(events: Sequence[Event]) -> list[str]:
     in_python = dict.fromkeys(each for each in events if isinstance(each, InPython))
     if not graphs and not in_python:
         return []
-    layers = sum(isinstance(each, Running) and isinstance(each.step, LayerStep) for each in events)
-    taken = sum(graph.taken_flop for graph in graphs)
-    share = taken / max(taken + sum(layer.flop for layer in left), 1)
+    steps = [each.step for each in events if isinstance(each, Running) and isinstance(each.step, LayerStep)]
+    layers, taken = sum(not _by_cudnn(step) for step in steps), sum(graph.taken_flop for graph in graphs)
+    share = taken / max(taken + sum(graph.cudnn_flop for graph in graphs) + sum(layer.flop for layer in left), 1)
     work = sum((Counter(graph.other_work) for graph in graphs), Counter[str]())
     names = dict.fromkeys(graph.name or _WHOLE for graph in graphs)
-    lines = [f"Our kernels ran {layers} of {layers + len(left)} captured layers, with {share:.0%} of their arithmetic."]
+    lines = [
+        f"Our kernels ran {layers} of {len(steps) + len(left)} captured layers, with {share:.0%} of their arithmetic."
+    ]
     lines += _wrapped(f"Graphs ({len(names)}): ", names)
     lines += [f"{each.name or _WHOLE} runs as Python, because {each.why}" for each in in_python]
     costliest = [f"{name} {time / 1e3:,.0f} µs" for name, time in work.most_common(COSTLIEST)]
@@ -123,11 +131,31 @@ def _wrapped(opening: str, items: Iterable[str]) -> list[str]:
     return textwrap.wrap(", ".join(items), initial_indent=opening, subsequent_indent=INDENT, width=WIDTH)
 
 
-def _left_lines(events: Iterable[Event]) -> list[str]:
-    reasons: dict[str, dict[str, None]] = defaultdict(dict)
-    for layer in (each for each in events if isinstance(each, Left)):
-        reasons[layer.why][layer.name] = None
-    return [line for why, names in reasons.items() for line in (f"Left with PyTorch: {why}", *_wrapped(INDENT, names))]
+def _by_cudnn(step: object) -> bool:
+    return isinstance(step, LayerStep) and step.layer.plan == vendor.PLAN
+
+
+def _grouped_lines(events: Iterable[Event]) -> list[str]:
+    """The layers that are special in some way, under a heading for each way."""
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for event in events:
+        if isinstance(event, Left):
+            groups[f"Left with PyTorch: {event.why}"][event.name] = None
+        elif isinstance(event, Running) and isinstance(event.step, LayerStep):
+            for heading in _headings(event.step):
+                groups[heading][event.step.name] = None
+    return [line for heading, names in groups.items() for line in (heading, *_wrapped(INDENT, names))]
+
+
+def _headings(step: LayerStep) -> Iterator[str]:
+    if isinstance(step, NarrowStep):
+        yield (
+            "In FP8:" if step.dtype is Dtype.float8_e4m3fn else "In fp16, and again in TF32 if a value is out of range:"
+        )
+    if step.why_not_fp8:
+        yield f"Not in FP8: {step.why_not_fp8}"
+    if _by_cudnn(step):
+        yield "On cuDNN's convolution, with our epilogue and in our layout:"
 
 
 def _sides(shape: Iterable[int]) -> str:
@@ -147,6 +175,8 @@ def _lines(plan: Plan, problem: Problem, machine: Machine | None) -> list[str]:
     if isinstance(plan, DirectPointwisePlan) and problem.weight.stride == Dims(0, 0, 0, 0, 0):
         what = "a copy" if extras == Extras() and not plan.channel_sums else "a pass over a gradient"
         return [f"{what}, {_sides(problem.output.size)}", f"kernel: {plan}"]
+    if isinstance(plan, DirectPointwisePlan) and problem.groups == problem.input.size.c and problem.filter.volume == 1:
+        return [f"an epilogue, {_sides(problem.output.size)}", lines[1]]
     if isinstance(plan, DirectPointwisePlan):
         return [*lines, "why: no fast kernel has this epilogue, so it takes a pass of its own"]
     if not machine or not modelled:

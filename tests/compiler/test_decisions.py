@@ -23,7 +23,7 @@ class Captured(Exception):
 
 @pytest.fixture(autouse=True)
 def on_an_h100(monkeypatch):
-    monkeypatch.setattr(policy, "hopper", lambda _: H100)
+    monkeypatch.setattr(policy, "machine_for", lambda _: H100)
 
 
 def decided(model, *shape, layout=torch.contiguous_format, dtype=torch.float16, training=False):

@@ -73,7 +73,7 @@ def on_the_host(rigged, monkeypatch):
     """The host stands in for an H100 that has two plans."""
     monkeypatch.setattr(timing, "queued_timer", timing.wall_timer)
     monkeypatch.setattr(tuning, "_rivals", lambda *_: [Rival()])
-    monkeypatch.setattr(policy, "hopper", lambda _: H100)
+    monkeypatch.setattr(policy, "machine_for", lambda _: H100)
     return rigged
 
 

@@ -27,17 +27,15 @@ LEAST_CONVOLUTION_SHARE = (
 )
 
 
-def accelerate(model: Model, *, inductor: bool = False, tune: bool = False) -> Model:
+def accelerate(model: Model, *, inductor: bool = False, tune: bool = False, precision: str | None = None) -> Model:
     """Make `model` run its layers on our kernels wherever we expect them to be faster than PyTorch's.
 
     A module, or a pipeline that holds modules, is changed in place and returned. A function is wrapped.
     Graphs are captured on the first calls. With `inductor=True`, Inductor compiles what we leave of them.
     With `tune=True`, those calls time our best few plans and PyTorch's kernels, and the winners are saved.
+    With `precision="fp8"`, inference multiplies in FP8 wherever a norm bounds a layer's input. That costs accuracy.
     """
-    options = Options(inductor, tune)
-    for name, value in options._asdict().items():
-        if not isinstance(value, bool):
-            raise TypeError(f"{name} must be True or False, not {value!r}")
+    options = Options(inductor, tune, precision).checked()
     if modules := _modules_of(model):
         acceleration = Acceleration(options)
         for name, module in modules.items():
@@ -127,7 +125,7 @@ class Entry(Capture):
                 del vars(module)[_torch.CALL]
 
 
-def _accelerated_copy(module: nn.Module | None, name: str, *options: bool) -> Entry | None:
+def _accelerated_copy(module: nn.Module | None, name: str, *options: Any) -> Entry | None:
     return None if module is None else Entry(module, name, Acceleration(Options(*options), settled=True))
 
 

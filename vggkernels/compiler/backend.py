@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from vggkernels import _torch, runtime
 from vggkernels.compiler import facts, observer, policy
 from vggkernels.compiler.calls import name_nodes
+from vggkernels.compiler.narrowing import FP8
 from vggkernels.compiler.rewriting import Rewritten, rewrite
 from vggkernels.runtime.precision import allows_tf32
 
@@ -24,6 +25,15 @@ class Options(NamedTuple):
 
     inductor: bool = False
     tune: bool = False
+    precision: str | None = None
+
+    def checked(self) -> Options:
+        for name in ("inductor", "tune"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.precision not in (None, FP8):
+            raise ValueError(f"precision must be None or {FP8!r}, but is {self.precision!r}")
+        return self
 
 
 def backend(
@@ -31,8 +41,9 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are those of `vk.accelerate`."""
     if unknown := set(options or ()).difference(Options._fields):
-        raise ValueError(f"the {NAME} backend's options are 'inductor' and 'tune', but it was given {min(unknown)!r}")
-    lowered = Lowered(module, example_inputs, Options(**options or {}))
+        known = "'inductor', 'tune' and 'precision'"
+        raise ValueError(f"the {NAME} backend's options are {known}, but it was given {min(unknown)!r}")
+    lowered = Lowered(module, example_inputs, Options(**options or {}).checked())
     return lambda *inputs: module.forward(*inputs) if _torch.transformed() else lowered.run(*inputs)
 
 
@@ -46,7 +57,7 @@ class Lowered:
         facts.record(module.graph)
         name_nodes(module.graph, name)
         plain = all(type(each) in _PLAIN for each in examples if isinstance(each, torch.Tensor))
-        self._module, self._name, (self._inductor, self._tune) = module, name, options
+        self._module, self._name, (self._inductor, self._tune, self._precision) = module, name, options
         self._refusal = None if plain else "an input is a subclass of Tensor"
         self._versions: dict[Hashable, tuple[Callable[..., Any], Rewritten]] = {}
         self._has_floats = any(
@@ -60,14 +71,15 @@ class Lowered:
         modes = self._has_floats and (allows_tf32(2), allows_tf32(0)), policy.takes_everything()
         if modes not in self._versions:
             with runtime.tuning_if(self._tune):
-                rewritten = rewrite(self._module, _out_of_sight if self._inductor else _as_function, self._refusal)
+                wrap = _out_of_sight if self._inductor else _as_function
+                rewritten = rewrite(self._module, wrap, self._refusal, self._precision)
             forward = torch.compile(rewritten.module) if self._inductor else rewritten.module.forward
             self._versions[modes] = forward, rewritten
             self.why = rewritten.left[0].why if rewritten.left else ""
         forward, rewritten = self._versions[modes]
         self.works = self._inductor or rewritten.module is not self._module
         if notify := observer.current():
-            notify(observer.Graph(self._name, rewritten.taken_flop, rewritten.other_work))
+            notify(observer.Graph(self._name, rewritten.taken_flop, rewritten.cudnn_flop, rewritten.other_work))
             for left in rewritten.left:
                 notify(left)
         return forward(*inputs)

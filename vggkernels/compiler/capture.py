@@ -136,8 +136,9 @@ class Capture:
         """Why no new graph is captured."""
         if why := self._refusals.get(_modes(target)):
             return why
-        inductor, tune = self.acceleration.options
-        if not (inductor or _must_capture()) and (why := policy.unfit(_device(target, inputs, keywords), tune)):
+        if not (self.acceleration.options.inductor or _must_capture()) and (
+            why := policy.unfit(_device(target, inputs, keywords))
+        ):
             return why
         if self._captures >= MOST_CAPTURES or self._in_a_row >= MOST_IN_A_ROW:
             raise recovery.Redo("each call would need a new capture, as it does when a hook appends to a list")

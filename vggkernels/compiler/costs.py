@@ -21,6 +21,7 @@ from vggkernels.compiler.folding import has_bias, has_scale
 from vggkernels.compiler.layer_patterns import LAYERS
 from vggkernels.compiler.layer_step import EARLIER_FRAMES, LayerStep
 from vggkernels.compiler.matches import Match
+from vggkernels.ops import vendor
 from vggkernels.ops.activations import MASKED
 from vggkernels.ops.norm_pass import NormPass
 from vggkernels.ops.passes import JoinPass, Pass, ResamplePass
@@ -48,10 +49,12 @@ TAP_NS, IMAGE_MEAN_LANES = 100, 128
 THEIR_BATCH_NORM = 1.3  # times as long as its bytes would take
 SHORT_SUM = 1.4  # times its modelled time, for a 1×1 layer with a residual: so few products do not hide its store
 SINGLE_CHANNELS = 4  # times as long as a pass over whole vectors
+NARROWING_NS, GUARDED_NS = 8000, 8000  # the launches that narrow a layer's weights, and those that its guard stops
 THEIR_BLOCK_VALUES_PER_NS = 1.6  # that one block of PyTorch's GroupNorm sums
 # The host's time for a forward pass. A backward pass takes twice as much again.
 THEIR_LAYER_NS, THEIR_PART_NS, OUR_LAYER_NS, OUR_REGION_NS = 20_000, 6_000, 6_000, 14_000
 OUR_PASS_NS = 3_000
+SEGMENT_NS = 12_000  # to resume a replay after one of cuDNN's calls
 SPREAD_NS = 20_000  # to sum a filter's taps, where it absorbs an upsampling
 OUR_NODE_NS, FOLD_NS = 100_000, 90_000  # for a region's node of autograd, and to fold all of a graph's terms
 
@@ -62,6 +65,7 @@ class Race(NamedTuple):
     ours: float
     theirs: float
     transposes: float  # of its input and its output, in each direction
+    with_cudnn: float = math.inf  # its convolution in our layouts, and a pass of ours for the epilogue
 
 
 def race(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
@@ -74,11 +78,12 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
     ours = sum(_ours(problem, machine) for problem in problems)
     if runtime.is_tuning() and ours < math.inf and timed.can_time(match.nodes[0]):
         ours, theirs = sum(timed.ours(call, result.device) for call in calls), timed.pytorchs(match.nodes[0])
-        own_bias = len(match.nodes[0].all_input_nodes) > 2
+        own_bias, bare = len(match.nodes[0].all_input_nodes) > 2, theirs
     else:
-        theirs = sum(_vendors(problem, machine) for problem in problems)
+        theirs = bare = sum(_vendors(problem, machine) for problem in problems)
         if _vendor_transposes(problems[0]) and result.is_dense(False) and not facts(match.reads[1]).is_dense(True):
             theirs += transposes
+            bare += 0 if match.reads[0] in changed else transposes
         own_bias = "linear" in operation(match.nodes[0])  # cuBLAS adds it
     passes = [PASSES.get(part, 2) for part in step.parts if part != "bias" or not own_bias]
     theirs += sum(_streaming(each * result.bytes, machine) for each in passes)
@@ -88,7 +93,8 @@ def race(match: Match, changed: Collection[Node], channels_last: bool, machine: 
         theirs += _streaming(2 * x.bytes, machine)  # autograd adds the input's other gradient in a pass of its own
     if len(problems) > 1 and problems[0].output.stride.c != 1 and step.epilogue.activation in MASKED:
         ours += _streaming(2 * result.bytes, machine)  # to bring the gradient into channels_last
-    return Race(ours, theirs, transposes)
+    epilogue = _streaming((2 + bool(match.reads[4])) * result.bytes, machine) * (1 + result.requires_grad)
+    return Race(ours, theirs, transposes, bare + epilogue * bool(step.parts))
 
 
 def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine) -> bool:
@@ -117,6 +123,26 @@ def joins_faster_apart(match: Match, changed: Collection[Node], channels_last: b
         extras=fused.extras._replace(second=None),
     )
     return _ours(apart, machine) + _streaming(2 * earlier.bytes, machine) < _ours(fused, machine)
+
+
+def narrows_faster(
+    match: Match, changed: Collection[Node], dtype: Dtype, normalises: bool, guarded: bool, machine: Machine
+) -> bool:
+    """Whether narrow operands repay the launches that make them. The arguments are as in `NarrowStep`."""
+    step = match.step
+    assert isinstance(step, LayerStep)
+    full = next(_calls(match, step, changed, bool(step.epilogue.channels_last))).description.problem
+    frames = full.extras.second.size.z if full.extras.second else 0
+    sizes = full.input.size._replace(z=full.input.size.z + frames), full.weight.size
+    input, weight = (Layout.of(*dense(size, 3, True)[:2]) for size in sizes)
+    extras = full.extras._replace(result=full.dtype, scaled=True, float_channels=full.dtype.bytes == 2, second=None)
+    padding = full.padding._replace(z=full.padding.z - frames)
+    narrow = replace(full, dtype=dtype, input=input, weight=weight, padding=padding, extras=extras, tf32=False)
+    copied, saved = (full.dtype.bytes + sign * dtype.bytes for sign in (1, -1))
+    traffic = weight.elements * copied + input.elements * (-saved if normalises else copied)
+    ours = _ours(narrow, machine) + _streaming(traffic, machine) + NARROWING_NS + guarded * GUARDED_NS
+    fallback = replace(full, extras=full.extras._replace(guarded=True))
+    return ours < _ours(full, machine) and (not guarded or _ours(fallback, machine) < math.inf)
 
 
 def race_of_pass(match: Match, changed: Collection[Node], channels_last: bool, machine: Machine) -> Race:
@@ -152,11 +178,16 @@ def _longest_thread(step: ResamplePass, before: Shape, after: Shape) -> float:
     return taps * TAP_NS / (IMAGE_MEAN_LANES if shared else 1)
 
 
+def by_cudnn(match: Match) -> bool:
+    return isinstance(match.step, LayerStep) and match.step.layer.plan == vendor.PLAN
+
+
 def our_host_ns(match: Match, opens_region: bool, folds: int) -> float:
     """`folds` matches share the cost of one fold."""
     trains = facts(match.nodes[0]).requires_grad
     own = (
         (OUR_PASS_NS if isinstance(match.step, Pass) else OUR_LAYER_NS)
+        + (THEIR_LAYER_NS + SEGMENT_NS) * by_cudnn(match)
         + SPREAD_NS * (isinstance(match.step, LayerStep) and match.step.upsamples)
         + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
         + (FOLD_NS / folds if match.terms else 0)

@@ -19,6 +19,7 @@ from vggkernels.compiler.folding import Folded, fold_terms
 from vggkernels.compiler.hoisting import hoist_counters
 from vggkernels.compiler.layer_step import LayerStep, pooled_from
 from vggkernels.compiler.matches import Match
+from vggkernels.compiler.narrowing import Narrowing, rewired
 from vggkernels.compiler.region import ABSENT, Region, Step, Wired
 from vggkernels.ops.distance import real_of
 from vggkernels.ops.layer import is_channels_last
@@ -31,7 +32,9 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 MOMENTS = Operands._fields.index("moments")
 
 
-def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wrap: Wrap) -> None:
+def emit(
+    graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wrap: Wrap, narrowed: Mapping[Match, Narrowing]
+) -> None:
     """`wrap` is applied to the functions that launch our kernels."""
     fused = {node for region in regions for match in region for node in match.nodes}
     replacements: dict[Node, Node] = {}
@@ -49,7 +52,7 @@ def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wra
         fleeting = {node for node in operands if effects.overwritten(node, region[0].anchor, fused)}
         hoist_counters(graph, effects, region[0].anchor, region[-1].anchor)
         with graph.inserting_before(region[0].anchor):
-            replacements |= _Emitter(graph, region, wrap).results(fleeting, folded, wanted)
+            replacements |= _Emitter(graph, region, wrap, narrowed).results(fleeting, folded, wanted)
     for old, new in replacements.items():
         old.replace_all_uses_with(new)
     for node in reversed(graph.nodes):
@@ -58,8 +61,8 @@ def emit(graph: Graph, regions: Sequence[Sequence[Match]], effects: Effects, wra
 
 
 class _Emitter:
-    def __init__(self, graph: Graph, matches: Sequence[Match], wrap: Wrap) -> None:
-        self.graph, self.matches, self.wrap = graph, matches, wrap
+    def __init__(self, graph: Graph, matches: Sequence[Match], wrap: Wrap, narrowed: Mapping[Match, Narrowing]) -> None:
+        self.graph, self.matches, self.wrap, self.narrowed = graph, matches, wrap, narrowed
         self.casts: dict[tuple[Node, torch.dtype], Node] = {}
         self.steady: set[Node] = set()  # new nodes whose shapes and strides never change
         self.masters = _masters(matches)
@@ -96,7 +99,7 @@ class _Emitter:
         for weight, dtype in self.masters.items():
             masters[dtype].append(slots[weight])
         varying = [slot for slot, node in enumerate(inputs) if not self._is_steady(node)]
-        region = Region(steps, outputs, varying, masters, runtime.is_tuning())
+        region = Region(rewired(steps, self.matches, self.narrowed), outputs, varying, masters, runtime.is_tuning())
         passed = tuple(self.graph.call_method("clone", (node,)) if node in fleeting else node for node in inputs)
         call = self.graph.call_function(self.wrap(region.call), (self.graph.call_function(_boxed, passed),))
         items = {slot: self.graph.call_function(operator.getitem, (call, index)) for index, slot in enumerate(outputs)}

@@ -42,6 +42,7 @@ class LayerStep:
     leaves_moments: bool = False  # in place of the mask, for a norm
     lends_pool: bool = False  # `Pooled` differentiates the pool, outside the region
     master_channels_last: bool | None = None  # of the float32 weight, if the region casts that itself
+    why_not_fp8: str = ""  # where the user has asked for it
 
     def run(self, operands: Sequence[Any]) -> Sequence[Any]:
         return self.write(operands, None)
@@ -49,7 +50,7 @@ class LayerStep:
     def write(self, operands: Sequence[Any], out: Tensor | None) -> Sequence[Any]:
         numbers = self.recipe.numbers
         if earlier_frames := operands[EARLIER_FRAMES:]:
-            operands = (_as_vectors(operands[0]), *operands[1:EARLIER_FRAMES], _as_vectors(earlier_frames[0]))
+            operands = (as_vectors(operands[0]), *operands[1:EARLIER_FRAMES], as_vectors(earlier_frames[0]))
         return convolution.forward(self.layer, self.epilogue, operands, numbers, DIRECT, out, self.leaves_moments)
 
     def shape(self, operands: Sequence[Any]) -> Shape:
@@ -96,7 +97,7 @@ class LayerStep:
         return Recipe.of(self.layer, self.epilogue, (self.alpha, DEFAULT_BETA, self.slope), self.activates_in_place)
 
 
-def _as_vectors(frames: Tensor) -> Tensor:
+def as_vectors(frames: Tensor) -> Tensor:
     """As TMA reads them. Frames that the model has cached outside the graph have the layout that PyTorch gives them."""
     layout = Layout.of(frames.shape, frames.stride(), not frames.data_ptr() % VECTOR_BYTES)
     readable = layout.has_vectors(DTYPES[frames.dtype]) and has_rows(frames, "")

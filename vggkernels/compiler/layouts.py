@@ -7,7 +7,7 @@ becomes channels_last if our steps write all its sources and nothing that could 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -103,9 +103,9 @@ def writes_channels_last(match: Match, changed: Collection[Node], fused: Collect
     return not (facts(match.writes[0]).is_dense(False) or _flattened(match) or _group_normed(match, fused))
 
 
-def choose_layouts(graph: Graph, matches: Sequence[Match], effects: Effects) -> None:
+def choose_layouts(graph: Graph, matches: Sequence[Match], families: Mapping[Node, set[Node]]) -> None:
     """Sets each step's layout, and puts back the strides of small tensors that come from a changed one."""
-    changed = changed_families(graph, matches, effects).keys()
+    changed = families.keys()
     fused = {node for match in matches for node in match.nodes}
     sources = {node for node in graph.nodes if node not in fused and _follows(node)}
     for match in matches:

@@ -31,6 +31,7 @@ class Graph(NamedTuple):
 
     name: str
     taken_flop: int
+    cudnn_flop: int  # of the convolutions that our regions leave to cuDNN
     other_work: Mapping[str, float]  # the modelled nanoseconds of what PyTorch runs, by the operation's name
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch.fx import Graph, Node
@@ -19,11 +19,13 @@ from vggkernels.compiler.layer_patterns import CACHED_FRAMES, RESIDUAL
 from vggkernels.compiler.layer_step import LayerStep
 from vggkernels.compiler.layouts import changed_families, writes_channels_last
 from vggkernels.compiler.matches import Match
+from vggkernels.ops import vendor
 from vggkernels.ops.passes import Pass
 from vggkernels.planner.machine import Machine
 
 LARGE_ELEMENTS = 2**20
 MARGIN = 0.25  # PyTorch is modelled at its best, and a cut in a region costs the host's time
+UNSURE = 1.2  # our kernels are modelled with an H100's costs, so on other cards they must win by this factor
 
 _taking_everything = os.environ.get("VGGKERNELS_TAKE_ALL") == "1"
 
@@ -43,26 +45,16 @@ def takes_everything() -> bool:
     return _taking_everything
 
 
-@functools.cache
-def hopper(device: torch.device) -> Machine | None:
-    machine = runtime.machine_of(device) if device.type == "cuda" and not runtime.why_unusable(device) else None
-    return machine if machine and machine.hopper else None
+def machine_for(device: torch.device) -> Machine | None:
+    """None unless it is a GPU that our kernels run on."""
+    return runtime.machine_of(device) if device.type == "cuda" and not runtime.why_unusable(device) else None
 
 
-def _machine(device: torch.device, tunes: bool) -> Machine | None:
-    """Only timing can say which layers win on a card other than Hopper."""
-    usable = tunes and device.type == "cuda" and not runtime.why_unusable(device)
-    return hopper(device) or (runtime.machine_of(device) if usable else None)
-
-
-def unfit(device: torch.device, tunes: bool = False) -> str | None:
+def unfit(device: torch.device) -> str | None:
     """Why nothing on this device is taken."""
-    if _machine(device, tunes):
+    if machine_for(device):
         return None
-    if device.type != "cuda":
-        return "it runs on the CPU, where PyTorch is faster"
-    lack = "do not run on this card" if runtime.HAS_HOPPER else "were not built (9.0 was not in TORCH_CUDA_ARCH_LIST)"
-    return runtime.why_unusable(device) or f"the Hopper kernels {lack}, and cuDNN is faster than the others"
+    return runtime.why_unusable(device) if device.type == "cuda" else "it runs on the CPU, where PyTorch is faster"
 
 
 def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Node, set[str]]:
@@ -71,12 +63,16 @@ def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> 
 
     def declines(match: Match, part: str) -> bool:
         result, channels_last = facts(match.nodes[0]), writes_channels_last(match, changed, fused)
-        machine = None if _taking_everything else _machine(result.device, runtime.is_tuning())
+        machine = None if _taking_everything else machine_for(result.device)
         if part == CACHED_FRAMES:  # they have no gradient rule
-            return match.trains or bool(machine and costs.joins_faster_apart(match, changed, channels_last, machine))
+            return match.trains or bool(
+                machine and (not machine.hopper or costs.joins_faster_apart(match, changed, channels_last, machine))
+            )
         if result.has_layout and not channels_last:
             return math.prod(result.shape) >= LARGE_ELEMENTS
-        return bool(result.has_layout and machine and costs.adds_faster_apart(match, changed, machine))
+        return bool(
+            result.has_layout and machine and machine.hopper and costs.adds_faster_apart(match, changed, machine)
+        )
 
     declined: dict[Node, set[str]] = {}
     for match in (match for match in matches if isinstance(match.step, LayerStep)):
@@ -88,7 +84,7 @@ def declined_parts(graph: Graph, matches: Sequence[Match], effects: Effects) -> 
 
 def objections(graph: Graph, matches: Sequence[Match], effects: Effects) -> dict[Match, str]:
     """The matches that stay with PyTorch, and why. Leaving one may change the layouts around it, so this repeats."""
-    unfits = ((match, unfit(facts(match.nodes[0]).device, runtime.is_tuning())) for match in matches)
+    unfits = ((match, unfit(facts(match.nodes[0]).device)) for match in matches)
     found = {match: why for match, why in unfits if why and not _taking_everything}
     while True:
         kept = [match for match in matches if match not in found]
@@ -116,10 +112,18 @@ def _has_odd_strides(match: Match, changed: Mapping[Node, set[Node]]) -> bool:
 
 
 def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
-    machine = _machine(facts(match.nodes[0]).device, runtime.is_tuning())
+    """On other cards than Hopper, it also gives a convolution to whichever is faster, cuDNN's kernel or ours."""
+    machine = machine_for(facts(match.nodes[0]).device)
     assert machine
-    race = costs.race_of_pass if isinstance(match.step, Pass) else costs.race
-    return race(match, changed, writes_channels_last(match, changed, fused), machine)
+    channels_last = writes_channels_last(match, changed, fused)
+    if not isinstance(step := match.step, LayerStep):
+        return costs.race_of_pass(match, changed, channels_last, machine)
+    race = costs.race(match, changed, channels_last, machine)
+    if machine.hopper or not step.layer.rank or facts(match.nodes[0]).dtype is torch.float64:
+        return race
+    theirs = race.with_cudnn < race.ours * (1 if runtime.is_tuning() else UNSURE)
+    match.step = replace(step, layer=step.layer._replace(plan=vendor.PLAN if theirs else None))
+    return race._replace(ours=race.with_cudnn) if theirs else race
 
 
 def _lost_alone(match: Match, race: costs.Race, changed: Mapping[Node, set[Node]], between: bool) -> str | None:

@@ -81,7 +81,7 @@ class Region:
         tunes: bool = False,
     ) -> None:
         self.steps, self.outputs, self._varying, self._masters = steps, outputs, varying, masters
-        self._blanks = [None] * (steps[-1].writes.stop - steps[0].writes.start + 1)
+        self._slots = steps[-1].writes.stop + 1  # the last is ABSENT
         last_use = {slot: index for index, wired in enumerate(steps) for slot in (*wired.writes, *wired.reads)}
         self._program = [
             (
@@ -116,7 +116,7 @@ class Region:
         cast: Callable[..., Any] = cast_together,
     ) -> list[Any]:
         """`launch(index, operands, out)` stands in for each step's own `write`."""
-        values: list[Any] = [*inputs, *self._blanks]
+        values: list[Any] = [*inputs, *[None] * (self._slots - len(inputs))]
         for dtype, slots in self._masters.items():
             for slot, weight in zip(slots, cast(_fetched(slots, values), dtype), strict=True):
                 values[slot] = weight
@@ -133,7 +133,7 @@ class Region:
         return [values[slot] for slot in self.outputs]
 
     def _find_needs(self, of_inputs: tuple[bool, ...]) -> Needs:
-        slots: list[Any] = [*of_inputs, *self._blanks]
+        slots: list[Any] = [*of_inputs, *[None] * (self._slots - len(of_inputs))]
         steps: list[Sequence[bool] | None] = []
         for wired in self.steps:
             operands = _fetched(wired.operands, slots)

@@ -6,13 +6,14 @@ The logger of this module prints the compiler's own graph after each stage, at t
 from __future__ import annotations
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
 
-from vggkernels.compiler import costs, policy
+from vggkernels.compiler import costs, narrowing, policy
 from vggkernels.compiler.calls import module_name, operation
 from vggkernels.compiler.channels_first import move_channels_first
 from vggkernels.compiler.distance_patterns import match_distance
@@ -22,7 +23,7 @@ from vggkernels.compiler.grouping import group
 from vggkernels.compiler.hoisting import hoist_vectors
 from vggkernels.compiler.joins import match_join, share_buffers
 from vggkernels.compiler.layer_patterns import LAYERS, match_layer
-from vggkernels.compiler.layouts import choose_layouts
+from vggkernels.compiler.layouts import changed_families, choose_layouts
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.norm_patterns import match_norm, match_pointwise
 from vggkernels.compiler.observer import Left
@@ -41,6 +42,7 @@ class Rewritten(NamedTuple):
     module: GraphModule
     left: list[Left]
     taken_flop: int
+    cudnn_flop: int
     other_work: dict[str, float]  # as in `observer.Graph`
 
 
@@ -52,7 +54,7 @@ class _Decided(NamedTuple):
     useless_twins: set[str]
 
 
-def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewritten:
+def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None, precision: str | None = None) -> Rewritten:
     """`module` is not changed. It is the result too if nothing is taken."""
     graph, effects, matches, reasons, useless = _decide(module, refusal, ())
     if useless:  # PyTorch runs those faster as they were written
@@ -67,21 +69,30 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None) -> Rewr
     for child in (child for child in module.children() if isinstance(child, GraphModule)):
         left += [Left(node.name, "it is inside a checkpoint, a branch or a Function") for node in _layers(child.graph)]
     fused = {node for match in matches for node in match.nodes}
-    summary = left, sum(map(costs.flop, fused)), _other_work(graph, fused)
+    flop = Counter[bool]()
+    for match in matches:
+        flop[costs.by_cudnn(match)] += sum(map(costs.flop, match.nodes))
+    summary = left, flop[False], flop[True], _other_work(graph, fused)
     if not matches:
         return Rewritten(module, *summary)
     regions = group(matches, effects)
-    choose_layouts(graph, matches, effects)
+    changed = changed_families(graph, matches, effects)
+    choose_layouts(graph, matches, changed)
+    narrowed = narrowing.choose(graph, regions, changed, precision)
     share_buffers(regions, effects)
     _show("laid out", graph, matches)
     families = find_siblings(graph, effects, fused)
     shifts = {match.reads[1] for match in matches if isinstance(match.step, NormPass)}
     shifts = {node for node in shifts if node and len(node.users) == 1}
-    emit(graph, regions, effects, wrap)
+    emit(graph, regions, effects, wrap, narrowed)
     for family in families:
         merge_siblings(graph, family, shifts)
     graph.lint()
     _show("emitted", graph, ())
+    if precision and any(match.trains for match in matches):
+        warnings.warn(
+            f"precision={precision!r} is for inference, and has no effect where gradients are needed", stacklevel=1
+        )
     return Rewritten(GraphModule(module, graph), *summary)
 
 
