@@ -12,14 +12,14 @@ from vggkernels.bench.inputs.options import Parser, add_suite_options
 from vggkernels.bench.measuring import hardware
 from vggkernels.bench.outputs.destination import Content, Kind, require_outputs, suite_path
 from vggkernels.study import counters
-from vggkernels.study.suites import SUITES
+from vggkernels.study.suites import PROFILED
 
 REPORTS = Path(__file__).resolve().parent.parent / "reports"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser(description=__doc__)
-    add_suite_options(parser, SUITES, REPORTS)
+    add_suite_options(parser, PROFILED, REPORTS)
     flags = parser.parse_args(arguments)
     ncu = counters.find_ncu()
     environment = hardware.environment(hardware.require_gpu("reading counters"))

@@ -18,7 +18,10 @@ REPORTS = Path(__file__).resolve().parent.parent / "reports"
 SECONDS = 1  # of sustained load
 RUNS = (
     "autoencoder_kl --size 1024 --precision bf16",
+    "autoencoder_kl --size 1024 --precision fp8 --no-compile",
+    "autoencoder_kl --size 1024 --no-compile",
     "wan_decoder --size 640 --precision bf16 --no-compile",
+    "wan_decoder --size 640 --precision fp8 --no-compile",
     "unet2d --batch 8 --size 256 --precision fp16",
     "convnext_tiny --batch 128 --precision bf16 --layout NHWC",
     "efficientnet_b0 --batch 128 --precision fp16 --layout NHWC",

@@ -84,6 +84,7 @@ spin = _private("torch.cuda:_sleep")  # keeps the stream busy for so many cycles
 add_to_each = _private("torch:_foreach_add_")
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 linear_relu: Callable[..., torch.Tensor] = _private("torch:_addmm_activation")  # cuBLAS's fused call
+scaled_product: Callable[..., torch.Tensor] = _private("torch:_scaled_mm")  # cuBLAS's in FP8
 saved_tensors_hooks = _private("torch._C:_autograd._top_saved_tensors_default_hooks")  # as checkpointing sets them
 current_backward = _private("torch._C:_current_graph_task_id")  # -1 outside a backward pass
 any_global_hook = _private("torch.nn.modules.module:_has_any_global_hook")

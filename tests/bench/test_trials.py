@@ -99,14 +99,14 @@ def test_the_modelled_ladder_is_labelled_and_drawn(tmp_path, capsys):
 @pytest.mark.parametrize("suite", SUITES)
 def test_each_trial_is_planned_for_the_problem_that_its_call_makes(suite):
     for case in trials.by_case(SUITES[suite](H100)):
-        shapes = (case.input_shape, case.layer.weight_shape, (case.layer.outputs,))
+        shapes = (*case.shapes[:2], (case.layer.outputs,))
         operands = [torch.empty_strided(shape, case.strides(shape), dtype=case.precision.dtype) for shape in shapes]
 
         def refuse(problem, _):
             raise LookupError(problem)
 
         with computing_in(case.precision), runtime.choosing(refuse), pytest.raises(LookupError) as made:
-            peers.ours(case.layer).call(*operands)
+            peers.ours(case).call(*operands)
         assert made.value.args == (case.problem,)
 
 

@@ -114,7 +114,7 @@ def test_errors_in_slices_equal_errors_of_the_whole(sliced):
     operands, want = sliced
     got = want.half()
     bare = torch.conv2d(operands.input, operands.weight, padding=1)
-    errors = checking.errors(SMALL_CONV.layer, operands, {WHOLE: got, BARE: bare})
+    errors = checking.errors(SMALL_CONV, operands, {WHOLE: got, BARE: bare})
     assert errors[WHOLE].norm == pytest.approx(float((got - want).norm() / want.norm()))
     assert errors[WHOLE].worst == pytest.approx(float((got - want).abs().max() / want.max()))
     assert errors[BARE].within(1e-6)
@@ -125,12 +125,12 @@ def test_errors_in_slices_equal_errors_of_the_whole(sliced):
 def test_one_bad_element_fails(sliced, image, value):
     operands, got = sliced
     got[image, 2, 3, 4] = value
-    assert not checking.errors(SMALL_CONV.layer, operands, {WHOLE: got})[WHOLE].within(3e-3)
+    assert not checking.errors(SMALL_CONV, operands, {WHOLE: got})[WHOLE].within(3e-3)
 
 
 def test_a_wrong_shape_fails_even_if_it_broadcasts(sliced):
     operands, want = sliced
-    assert checking.errors(SMALL_CONV.layer, operands, {WHOLE: want[None]}) == {WHOLE: Error(None, None)}
+    assert checking.errors(SMALL_CONV, operands, {WHOLE: want[None]}) == {WHOLE: Error(None, None)}
 
 
 def test_the_worst_element_has_a_limit_of_its_own():

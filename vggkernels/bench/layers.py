@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
-from vggkernels.planner.describe import Operand, dense_strides, describe_conv2d, describe_linear
+from vggkernels.ops.narrow import name_of
+from vggkernels.planner import arguments, describe
+from vggkernels.planner.describe import Operand, dense_strides
 from vggkernels.planner.problem import Dtype, Problem
 
 LAYOUTS = ("NHWC", "NCHW")
 ONE = (1, 1)
+FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "forward", "input gradient", "weight gradient"
 
 Sides = tuple[int, ...]  # one number for each axis of an image
 
@@ -36,7 +39,7 @@ class Layer:
     padding: Sides = (0, 0)
     dilation: Sides = ONE
     groups: int = 1
-    output_padding: Sides | None = None  # makes it a transposed convolution, which only the survey takes
+    output_padding: Sides | None = None  # makes it a transposed convolution, which `run` and `model` do not take
     batch: int | None = None  # where a list of layers gives one
 
     @classmethod
@@ -58,6 +61,9 @@ class Layer:
     @property
     def output_pixels(self) -> Sides:
         axes = zip(self.pixels, self.filter, self.stride, self.padding, self.dilation, strict=False)
+        if self.output_padding is not None:
+            sides = ((side - 1) * step - 2 * pad + gap * (taps - 1) + 1 for side, taps, step, pad, gap in axes)
+            return tuple(map(sum, zip(sides, self.output_padding, strict=True)))
         return tuple((side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in axes)
 
     @property
@@ -117,6 +123,15 @@ class Precision:
     fp32_precision: str
     error_limit: float
 
+    @property
+    def narrow(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
+    def result(self) -> torch.dtype:
+        """Of the output and the bias."""
+        return torch.bfloat16 if self.narrow else self.dtype
+
 
 PRECISIONS = {
     precision.name: precision
@@ -127,16 +142,19 @@ PRECISIONS = {
         Precision("bf16", torch.bfloat16, "ieee", 3e-3),
     )
 }
+FP8 = Precision("fp8", torch.float8_e4m3fn, "ieee", 3e-3)  # only where it is asked for by name
+EVERY_PRECISION = PRECISIONS | {FP8.name: FP8}
 
 
 @dataclass(frozen=True)
 class Case:
-    """One problem. `layout` is None for a linear layer."""
+    """One problem. `layout` is None for a linear layer. Only trials have other directions than forward."""
 
     layer: Layer
     batch: int
     precision: Precision
     layout: str | None
+    direction: str = FORWARD
 
     def __str__(self) -> str:
         return f"{self.layer.name} batch {self.batch} {self.precision.name} {self.layout or ''}".rstrip()
@@ -150,18 +168,28 @@ class Case:
         return (self.batch, self.layer.inputs, *self.layer.pixels)
 
     @property
+    def output_shape(self) -> tuple[int, ...]:
+        return (self.batch, self.layer.outputs, *self.layer.output_pixels)
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the two factors, and of their product."""
+        x, w, y = self.input_shape, self.layer.weight_shape, self.output_shape
+        return {FORWARD: (x, w, y), INPUT_GRADIENT: (y, w, x), WEIGHT_GRADIENT: (x, y, w)}[self.direction]
+
+    @property
     def flop(self) -> int:
         """Two for each multiply-add of the direct method, whichever method a contender uses."""
         return self.problem.flop
 
     @property
     def operand_bytes(self) -> int:
-        elements = math.prod(self.input_shape) + math.prod(self.layer.weight_shape) + self.layer.outputs
-        return elements * self.precision.dtype.itemsize
+        factors = sum(map(math.prod, self.shapes[:2])) * self.precision.dtype.itemsize
+        return factors + self.layer.outputs * self.precision.result.itemsize
 
     @property
     def output_bytes(self) -> int:
-        return self.batch * self.layer.outputs * math.prod(self.layer.output_pixels) * self.precision.dtype.itemsize
+        return math.prod(self.shapes[2]) * self.precision.result.itemsize
 
     @property
     def traffic_bytes(self) -> int:
@@ -173,22 +201,34 @@ class Case:
         order = tuple(reversed(range(len(shape))))
         return dense_strides(shape, (1, *order[:-2], 0) if self.layout == "NHWC" and len(shape) > 2 else order)
 
+    @property
+    def options(self) -> arguments.Layer:
+        layer = self.layer
+        return arguments.Layer(
+            len(layer.pixels), layer.transposed, tf32=self.precision.name == "tf32", **layer.geometry
+        )
+
     @cached_property
     def problem(self) -> Problem:
-        """What the planner sees when this case runs, with its bias and ReLU."""
-        shapes = (self.input_shape, self.layer.weight_shape, (self.layer.outputs,))
-        input, weight, bias = (Operand(shape, self.strides(shape)) for shape in shapes)
-        dtype = Dtype[str(self.precision.dtype).removeprefix("torch.")]
-        options = {"activation": "relu", "tf32": self.precision.name == "tf32", **self.layer.geometry}
-        if self.layer.is_conv:
-            return describe_conv2d(dtype, input, weight, bias, **options).problem
-        return describe_linear(dtype, input, weight, bias, **options).problem
+        """What the planner sees when this case runs. Forward, it has a bias and ReLU."""
+        factors = [Operand(shape, self.strides(shape)) for shape in self.shapes[:2]]
+        if self.direction == WEIGHT_GRADIENT and self.layer.transposed:
+            factors.reverse()  # the fine side comes first
+        bias = Operand((self.layer.outputs,), (1,)) if self.direction == FORWARD else None
+        call = arguments.Operands(Dtype[name_of(self.precision.dtype)], factors[0], factors[1], bias)
+        common = call, arguments.ExtraOperands(), True, self.options
+        if self.direction == FORWARD:
+            result = name_of(self.precision.result) if self.precision.narrow else None
+            return describe.describe_forward(*common, arguments.Epilogue("relu", result=result)).problem
+        of_input = self.direction == INPUT_GRADIENT
+        gradient = describe.describe_input_gradient if of_input else describe.describe_weight_gradient
+        return gradient(*common, self.shapes[2], self.layout == "NHWC").problem
 
 
 def cases(layer: Layer, batch: int, precisions: Sequence[str], layouts: Sequence[str]) -> list[Case]:
     """Every precision in every layout that applies to the layer."""
     applicable: Sequence[str | None] = layouts if layer.is_conv else [None]
-    return [Case(layer, batch, PRECISIONS[precision], layout) for precision in precisions for layout in applicable]
+    return [Case(layer, batch, EVERY_PRECISION[name], layout) for name in precisions for layout in applicable]
 
 
 def channels_last(layer: Layer, batch: int, precision: str = "fp32") -> Case:

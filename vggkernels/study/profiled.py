@@ -14,7 +14,7 @@ from vggkernels.bench.measuring.measure import counted, operands_of
 from vggkernels.bench.measuring.peers import Call, Operands
 from vggkernels.bench.measuring.trials import by_case
 from vggkernels.study.counters import label
-from vggkernels.study.suites import RIVAL, SUITES
+from vggkernels.study.suites import PROFILED, RIVAL
 
 
 def _as_one(call: Call, operands: Operands) -> Callable[[], object]:
@@ -27,7 +27,7 @@ def _as_one(call: Call, operands: Operands) -> Callable[[], object]:
 
 def profile(suite: str) -> int:
     device = hardware.require_gpu("reading counters")
-    trials = (trial for trial in SUITES[suite](hardware.card(device)) if trial.step != RIVAL)
+    trials = (trial for trial in PROFILED[suite](hardware.card(device)) if trial.step != RIVAL)
     for position, (case, group) in counted(by_case(trials).items()):
         say(f"{position} {case}")
         with operands_of(case, 0, device, count=1) as (operands,):

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.inputs.layer_file import read_layers
 from vggkernels.bench.inputs.layer_text import FIELDS, PAIRS, BadField, layer_from, refuse_list
-from vggkernels.bench.layers import LAYERS, LAYOUTS, PRECISIONS, Layer, Workload
+from vggkernels.bench.layers import EVERY_PRECISION, FP8, LAYERS, LAYOUTS, PRECISIONS, Layer, Workload
 from vggkernels.planner.study.launch import StudyLaunch
 
 LARGEST_SEED = 2**64 - 1
@@ -53,8 +53,10 @@ def add_workload_options(parser: argparse.ArgumentParser, *, batches: str, own_l
 
 
 def add_format_options(parser: argparse.ArgumentParser, *, precisions: str, layouts: str) -> None:
-    explanation = f"{_one_or_more(PRECISIONS)} (default: {precisions})"
-    parser.add_argument("--precision", type=_names("precision", PRECISIONS), default=precisions, help=explanation)
+    explanation = f"{_one_or_more(PRECISIONS)}; or fp8, which all leaves out (default: {precisions})"
+    parser.add_argument(
+        "--precision", type=_names("precision", PRECISIONS, {FP8.name: FP8.name}), default=precisions, help=explanation
+    )
     parse = _names("layout", LAYOUTS, {"channels_last": "NHWC"})
     parser.add_argument("--layout", type=parse, default=layouts, help=f"{_one_or_more(LAYOUTS)} (default: {layouts})")
 
@@ -69,7 +71,7 @@ def add_case_options(parser: argparse.ArgumentParser, *, batches: str, layouts: 
     add_seed_option(parser)
     parser.add_argument(
         "--every-plan",
-        type=_names("precision", PRECISIONS),
+        type=_names("precision", EVERY_PRECISION),
         nargs="?",
         const="all",
         default=(),
@@ -139,7 +141,8 @@ def _names(what: str, names: Iterable[str], aliases: Mapping[str, str] | None = 
         chosen = []
         for word in map(str.strip, text.split(",")):
             if word.lower() not in meanings:
-                raise argparse.ArgumentTypeError(f"unknown {what} {word!r}: choose from {', '.join(known)} or all")
+                choices = ", ".join(dict.fromkeys((*known, *(aliases or {}).values())))
+                raise argparse.ArgumentTypeError(f"unknown {what} {word!r}: choose from {choices} or all")
             chosen += meanings[word.lower()]
         return list(dict.fromkeys(chosen))
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vggkernels.bench.layers import Layer
+from vggkernels.bench.layers import FORWARD, INPUT_GRADIENT, Case, Layer
 from vggkernels.bench.measuring.peers import Contender, Operands
 from vggkernels.bench.measuring.switches import autotuning
 from vggkernels.bench.records import Error
@@ -20,10 +20,12 @@ def image_elements(layer: Layer) -> int:
     return max(layer.inputs * math.prod(layer.pixels), layer.outputs * math.prod(layer.output_pixels))
 
 
-def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]) -> dict[Contender, Error]:
-    """Each output's error. The reference is computed once, a few images at a time."""
-    batch = len(operands.input)
-    expected_shape = (batch, layer.outputs, *layer.output_pixels)
+def errors(case: Case, operands: Operands, outputs: Mapping[Contender, Tensor]) -> dict[Contender, Error]:
+    """Each output's error. The reference is computed once, and forward a few images at a time."""
+    if case.direction != FORWARD:
+        gradient = _gradient(case, operands.input.double(), operands.weight.double())
+        return {who: error_of(got, gradient) for who, got in outputs.items()}
+    layer, batch, expected_shape = case.layer, case.batch, case.output_shape
     step = max(1, SLICE_ELEMENTS // image_elements(layer))
     weight = operands.weight.double()
     bias = operands.bias.double().view(-1, *(1 for _ in layer.pixels))
@@ -37,6 +39,15 @@ def errors(layer: Layer, operands: Operands, outputs: Mapping[Contender, Tensor]
             want = product if who.bare else activated
             slices.append(torch.stack([_size(outputs[who][start : start + step] - want), _size(want)]))
     return {who: _relative(torch.stack(sizes[who])) if who in sizes else Error(None, None) for who in outputs}
+
+
+def _gradient(case: Case, first: Tensor, second: Tensor) -> Tensor:
+    """A layer is linear in each operand, so any value serves for the one that is differentiated."""
+    leaf, convolve = first.new_zeros(case.shapes[2]).requires_grad_(), case.layer.operator(torch.nn.functional)
+    with autotuning(False):
+        if case.direction == INPUT_GRADIENT:
+            return torch.autograd.grad(convolve(leaf, second), leaf, first)[0]
+        return torch.autograd.grad(convolve(first, leaf), leaf, second)[0]
 
 
 def error_of(got: Tensor, want: Tensor) -> Error:

@@ -88,7 +88,8 @@ def bytes_needed(case: Case, device: torch.device) -> int:
     # float64 weights, one slice unfolded over the filter's taps, and a few slice-sized temporaries
     unfolded = (math.prod(case.layer.filter) + 5) * max(SLICE_ELEMENTS, image_elements(case.layer))
     reference = 8 * (math.prod(case.layer.weight_shape) + unfolded)
-    return sets * case.operand_bytes + outputs * case.output_bytes + vendor_workspace + reference
+    copies = 1 + 4 * case.precision.narrow  # two vendors have theirs in 16 bits
+    return copies * sets * case.operand_bytes + outputs * case.output_bytes + vendor_workspace + reference
 
 
 def require_memory(case: Case, device: torch.device) -> None:

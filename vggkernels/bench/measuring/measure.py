@@ -45,6 +45,7 @@ class Request:
     launch: StudyLaunch = field(default_factory=StudyLaunch)
     thorough: bool = False
     every_plan: Sequence[str] = ()
+    with_study: bool = True
 
     @property
     def on_gpu(self) -> bool:
@@ -54,7 +55,7 @@ class Request:
         """The study's kernel where one takes the layer, then ours: on the host only where there is nothing else."""
         steps: list[tuple[Role, Case]] = []
         for layer, batch in self.workloads:
-            if layer.study_kernel or not self.on_gpu:
+            if (layer.study_kernel and self.with_study) or not self.on_gpu:
                 steps.append(("study" if layer.study_kernel else "ours", channels_last(layer, batch)))
             if self.on_gpu:
                 steps += [("ours", case) for case in cases(layer, batch, self.precisions, self.layouts)]
@@ -119,14 +120,14 @@ def _on_host(case: Case, sets: list[Operands], entrant: Contender, role: Role) -
         outputs[who] = who.call(*sets[0])
         if (microseconds := (time.perf_counter() - began) * 1e6) > LONG_HOST_CALL_US:
             taken[who] = microseconds
-    errors = checking.errors(case.layer, sets[0], outputs)
+    errors = checking.errors(case, sets[0], outputs)
     outputs.clear()
     times = race({who: wall_timer(who.call, sets) for who in roles}, taken)
     return [record(case, role, who.name, times[who], errors[who]) for who, role in roles.items()]
 
 
 def _study_on_gpu(case: Case, sets: list[Operands], study: Contender) -> list[Measurement]:
-    errors = checking.errors(case.layer, sets[-1], {study: study.call(*sets[-1])})
+    errors = checking.errors(case, sets[-1], {study: study.call(*sets[-1])})
     times = race({study: gpu_timer(study.call, sets)})
     return [record(case, "study", study.name, times[study], errors[study])]
 
@@ -134,7 +135,7 @@ def _study_on_gpu(case: Case, sets: list[Operands], study: Contender) -> list[Me
 def _ours_and_vendor(
     case: Case, sets: list[Operands], request: Request, progress: Callable[[str], None]
 ) -> list[Measurement]:
-    ours = peers.ours(case.layer)
+    ours = peers.ours(case)
     with runtime.recording() as plans:
         outputs = {ours: ours.call(*sets[0])}
     outputs |= vendor_outputs(case, sets[0], progress)
@@ -142,13 +143,13 @@ def _ours_and_vendor(
     every_plan = case.precision.name in request.every_plan and case.layer.is_conv
     if strongest := cudnn_plans.fastest(case, sets) if every_plan else None:
         outputs[strongest] = strongest.call(*sets[0])
-    errors = checking.errors(case.layer, sets[0], outputs)
+    errors = checking.errors(case, sets[0], outputs)
     outputs.clear()
 
     vendors = entrants[1:]
     serialized = Contender("ours without overlap", peers.without_overlap(ours.call))
     timed = [*errors, serialized] if request.thorough and case.batch == 1 else list(errors)
-    times = race({who: GraphTimer(who.call, sets) for who in timed})
+    times = race({who: GraphTimer(who.call, who.own(sets)) for who in timed})
     in_pytorch = min(vendors, key=lambda who: times[who].median_us)
     vendor = min(in_pytorch, strongest or in_pytorch, key=lambda who: times[who].median_us)
 
@@ -158,7 +159,7 @@ def _ours_and_vendor(
         vendor_result = replace(vendor_result, pytorch_time=times[in_pytorch], graph_api_time=times[strongest])
     if not request.thorough:
         return [our_result, vendor_result]
-    eager = race({who: wall_timer(who.call, sets, EAGER_CALLS) for who in entrants})
+    eager = race({who: wall_timer(who.call, who.own(sets), EAGER_CALLS) for who in entrants})
     return [
         replace(our_result, eager_time=eager[ours], time_without_overlap=times.get(serialized)),
         replace(vendor_result, eager_time=min((eager[who] for who in vendors), key=lambda timing: timing.median_us)),
@@ -166,13 +167,13 @@ def _ours_and_vendor(
 
 
 def vendor_outputs(case: Case, operands: Operands, progress: Callable[[str], None]) -> dict[Contender, Tensor]:
-    """Call each vendor once, which autotunes it. A fused call that the library lacks for this case is left out."""
-    fused, bare = peers.gpu_vendors(case.layer)
-    outputs = {bare: bare.call(*operands)}
-    try:
-        outputs[fused] = fused.call(*operands)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        progress(f"{fused.name} cannot run {case}: {str(error).splitlines()[0]}")
+    """Call each vendor once, which autotunes it. A call that the library lacks for this case is left out."""
+    outputs: dict[Contender, Tensor] = {}
+    for who in peers.gpu_vendors(case):
+        try:
+            outputs[who] = who.call(*who.own([operands])[0])
+        except RuntimeError as error:
+            if not outputs or isinstance(error, torch.OutOfMemoryError):
+                raise
+            progress(f"{who.name} cannot run {case}: {str(error).splitlines()[0]}")
     return outputs

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,8 @@ from torch.nn import functional
 
 import vggkernels as vk
 from vggkernels import _torch, runtime
-from vggkernels.bench.layers import Case, Layer
+from vggkernels.bench.layers import FORWARD, INPUT_GRADIENT, Case, Layer
+from vggkernels.ops import convolution
 from vggkernels.planner.plans import Plan
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.study.launch import StudyLaunch
@@ -23,9 +24,15 @@ Call = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Operands(NamedTuple):
+    """For a gradient, the first two are the factors of `Case.shapes`."""
+
     input: Tensor
     weight: Tensor
     bias: Tensor
+
+    def widened(self) -> Operands:
+        """In the bias's dtype, for a vendor that has no FP8."""
+        return Operands(self.input.to(self.bias.dtype), self.weight.to(self.bias.dtype), self.bias)
 
 
 def random_operands(case: Case, count: int, seed: int, device: torch.device) -> list[Operands]:
@@ -33,14 +40,14 @@ def random_operands(case: Case, count: int, seed: int, device: torch.device) -> 
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(shape: tuple[int, ...], deviation: float = 1.0) -> Tensor:
-        values = torch.empty(math.prod(shape), dtype=case.precision.dtype, device=device)
+        values = torch.empty(math.prod(shape), dtype=case.precision.result, device=device)
         values.normal_(0.0, deviation, generator=generator)
         return values.as_strided(shape, case.strides(shape))
 
-    weight_shape = case.layer.weight_shape
-    deviation = 1 / math.sqrt(math.prod(weight_shape[1:]))
+    (first, second, _), dtype = case.shapes, case.precision.dtype
+    deviation = 1 / math.sqrt(math.prod(case.layer.weight_shape[1:]))
     return [
-        Operands(normal(case.input_shape), normal(weight_shape, deviation), normal((case.layer.outputs,)))
+        Operands(normal(first).to(dtype), normal(second, deviation).to(dtype), normal((case.layer.outputs,)))
         for _ in range(count)
     ]
 
@@ -52,6 +59,10 @@ class Contender:
     name: str
     call: Call
     bare: bool = False
+    widens: bool = False  # it gets 16-bit copies of FP8 operands
+
+    def own(self, sets: list[Operands]) -> list[Operands]:
+        return [each.widened() for each in sets] if self.widens else sets
 
 
 def study(layer: Layer, launch: StudyLaunch) -> Contender:
@@ -59,13 +70,17 @@ def study(layer: Layer, launch: StudyLaunch) -> Contender:
     return Contender(str(launch), lambda x, weight, bias: runtime.study_kernel(kernel, x, weight, bias, launch))
 
 
-def ours(layer: Layer) -> Contender:
-    return Contender("ours", partial(layer.operator(vk), activation="relu"))
+def ours(case: Case) -> Contender:
+    if case.direction == FORWARD:
+        result = {"out_dtype": case.precision.result} if case.precision.narrow else {}
+        return Contender("ours", partial(case.layer.operator(vk), activation="relu", **result))
+    gradient = convolution.input_gradient if case.direction == INPUT_GRADIENT else convolution.weight_gradient
+    return Contender("ours", lambda a, b, _: gradient(case.options, a, b, case.shapes[2], case.layout == "NHWC"))
 
 
 def forced(case: Case, plan: Plan) -> Contender:
     """Our call, on this plan in place of the model's choice."""
-    call, planned = ours(case.layer).call, case.problem
+    call, planned = ours(case).call, case.problem
 
     def chooser(problem: Problem, _: object) -> Plan:
         if problem != planned:
@@ -93,15 +108,29 @@ def _cublas_fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return _torch.linear_relu(bias, x, weight.t())
 
 
-def gpu_vendors(layer: Layer) -> list[Contender]:
-    """The library's fused call and its bare call. Either can be the faster, and the faster is the one to beat."""
+def _cublas_fp8(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _torch.scaled_product(x, weight.t(), _one(x.device), _one(x.device), out_dtype=bias.dtype)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
+
+
+def gpu_vendors(case: Case) -> list[Contender]:
+    """The library's bare call, then its fused call. Either can be the faster, and the faster is the one to beat.
+
+    PyTorch has no convolution in FP8, so these two race FP8 in bf16.
+    """
+    layer, widens = case.layer, case.precision.narrow
     library, fused = "cuBLAS", _cublas_fused
     if layer.is_conv:
         library, fused = "cuDNN", partial(torch.cudnn_convolution_relu, **layer.geometry)
-    operator = layer.operator(functional)
+    operator, note = layer.operator(functional), " in bf16" * widens
     return [
-        Contender(f"{library} fused", fused),
-        Contender(f"{library} bare", lambda x, weight, _: operator(x, weight), bare=True),
+        Contender(f"{library} bare{note}", lambda x, weight, _: operator(x, weight), True, widens),
+        Contender(f"{library} fused{note}", fused, False, widens),
+        *[Contender("cuBLAS bare", _cublas_fp8, bare=True)] * (widens and not layer.is_conv),
     ]
 
 

@@ -35,7 +35,7 @@ class Trial:
 
     def contender(self) -> Contender:
         if self.kernel is None:
-            return peers.gpu_vendors(self.case.layer)[-1]
+            return peers.gpu_vendors(self.case)[0]
         if isinstance(self.kernel, StudyLaunch):
             return peers.study(self.case.layer, self.kernel)
         return peers.forced(self.case, self.kernel)
@@ -65,7 +65,7 @@ def _race(
 ) -> list[Measurement]:
     entrants = {trial: trial.contender() for trial in trials if trial.kernel}
     vendors = vendor_outputs(case, sets[0], progress) if len(entrants) < len(trials) else {}
-    errors = checking.errors(case.layer, sets[0], {who: who.call(*sets[0]) for who in entrants.values()} | vendors)
+    errors = checking.errors(case, sets[0], {who: who.call(*sets[0]) for who in entrants.values()} | vendors)
     times = race({who: gpu_timer(who.call, sets) for who in errors})
     rows = [
         record(case, "trial", who.name, times[who], errors[who], step=trial.step, prediction=trial.prediction(machine))

@@ -20,7 +20,7 @@ import vggkernels as vk
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.files import Format
 from vggkernels.bench.inputs import options
-from vggkernels.bench.layers import LAYOUTS, PRECISIONS
+from vggkernels.bench.layers import EVERY_PRECISION, FP8, LAYOUTS
 from vggkernels.bench.measuring import hardware, switches
 from vggkernels.bench.measuring.memory import allocating, require_room
 from vggkernels.bench.networks import models
@@ -33,6 +33,7 @@ BURST_CALLS = 10
 CHECKED_IMAGES = 2  # against float64
 # Ours may have this many times eager PyTorch's error, or fp32's rounding error over a deep network.
 ERROR_FACTOR, ERROR_FLOOR = 2, 1e-5
+FP8_ERROR_FLOOR = 0.3  # random weights say little of quality, so this only catches nonsense
 
 Step = Callable[..., Tensor]
 Images = tuple[Tensor, ...]
@@ -57,9 +58,16 @@ class Request:
         return self.batch, *(self.shape or models.image_shape(self.name, self.size))
 
     @property
+    def dtype(self) -> torch.dtype:
+        return EVERY_PRECISION[self.precision].result
+
+    @property
+    def in_fp8(self) -> bool:
+        return self.precision == FP8.name
+
+    @property
     def autocast(self) -> torch.dtype | None:
-        dtype = PRECISIONS[self.precision].dtype
-        return dtype if self.train and dtype.itemsize == 2 else None
+        return self.dtype if self.train and self.dtype.itemsize == 2 else None
 
     @property
     def sides(self) -> str:
@@ -89,7 +97,8 @@ class Result:
     @property
     def agrees(self) -> bool:
         eager, ours = self.contenders[0].error, self.contenders[-1].error
-        return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, ERROR_FLOOR))
+        floor = FP8_ERROR_FLOOR if self.request.in_fp8 else ERROR_FLOOR
+        return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, floor))
 
 
 @dataclass(frozen=True)
@@ -112,8 +121,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--size", type=options.whole_number, default=224, metavar="N", help="of an image (default: 224)"
     )
     parser.add_argument("--shape", type=_shape, help="of one input that is no square image, such as 4x64x64")
-    explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers (default: tf32)"
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="tf32", help=explanation)
+    explanation = "tf32 is PyTorch's default: TF32 convolutions and fp32 linear layers. "
+    explanation += "fp8 is a bf16 model that vk.accelerate may run in FP8 (default: tf32)"
+    parser.add_argument("--precision", type=str.lower, choices=EVERY_PRECISION, default="tf32", help=explanation)
     parser.add_argument("--layout", type=str.upper, choices=LAYOUTS, default="NCHW", help="(default: NCHW)")
     parser.add_argument("--backward", action="store_true", help="add the weights' gradients, or for lpips an image's")
     parser.add_argument("--train", action="store_true", help="the same in train mode, and in 16 bits under autocast")
@@ -139,6 +149,8 @@ def request_from(given: argparse.Namespace) -> Request:
         )
     if given.train and name == models.LPIPS:
         raise StudyError("lpips is a frozen loss, so it takes --backward and not --train")
+    if given.precision == FP8.name and (given.train or given.backward):
+        raise StudyError("--precision fp8 is for inference, so it takes neither --backward nor --train")
     work = (given.batch, given.size, given.precision, given.layout, given.backward or given.train)
     # On the host, torch.compile would take minutes for nothing.
     compiles = not given.no_compile and hardware.device().type == "cuda"
@@ -152,12 +164,13 @@ def measure(request: Request, say: Callable[[str], None], each_layer: bool = Tru
         say(f"No GPU: {hardware.why_no_gpu()}. On the host every layer stays with PyTorch.")
     with (
         allocating(request),
-        switches.changed(torch.backends.cudnn.conv, "fp32_precision", PRECISIONS[request.precision].fp32_precision),  # type: ignore[attr-defined]
+        switches.computing_in(EVERY_PRECISION[request.precision]),
         switches.changed(torch.backends.cuda.matmul, "fp32_precision", "ieee"),
     ):
         torch.compiler.reset()  # captures of earlier networks count towards Dynamo's limit
         model, images, exact = _prepare(request, device)
-        modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: vk.accelerate(copy.deepcopy(model))}
+        fast = vk.accelerate(copy.deepcopy(model), precision=FP8.name if request.in_fp8 else None)
+        modules: dict[str, Any] = {EAGER: model, COMPILED: None, ACCELERATED: fast}
         modules[COMPILED] = torch.compile(model, dynamic=False) if request.compile else None
         with switches.changed(torch.backends.cudnn, "benchmark", True):
             steps = {
@@ -176,7 +189,7 @@ def measure(request: Request, say: Callable[[str], None], each_layer: bool = Tru
 def _prepare(request: Request, device: torch.device) -> tuple[nn.Module, Images, Tensor]:
     """The model, its inputs, and its float64 result for the first few images."""
     torch.manual_seed(request.seed)
-    dtype = torch.float32 if request.train else PRECISIONS[request.precision].dtype
+    dtype = torch.float32 if request.train else request.dtype
     count = models.input_count(request.name)
     model, shape = models.build(request.name).to(device), request.input_shape
 
@@ -209,7 +222,7 @@ def _mixes_images(model: nn.Module) -> bool:
 
 def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) -> int:
     """An estimate from a pass over shapes alone. A backward pass keeps every activation, and a forward pass a few."""
-    dtype, count = PRECISIONS[request.precision].dtype, models.input_count(request.name)
+    dtype, count = request.dtype, models.input_count(request.name)
     sizes, outline = [count * math.prod(shape)], copy.deepcopy(model).to("meta", dtype)
     for layer in outline.modules():
         if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.Linear):
@@ -227,23 +240,27 @@ def _bytes_needed(model: nn.Module, request: Request, shape: tuple[int, ...]) ->
 def _race(
     steps: Mapping[str, Step], images: Images, exact: Tensor, seconds: float, say: Callable[[str], None]
 ) -> list[Contender]:
-    """A burst is a few calls after a rest. Under sustained load a card lowers its clocks."""
+    """Under sustained load a card lowers its clocks."""
     sets, first_calls, errors = [images], {}, {}
     for name, step in steps.items():
         say(f"Starting {name}")
         began = time.perf_counter()
         error = float((step(*images)[:CHECKED_IMAGES] - exact).norm() / exact.norm().clamp(min=1e-300))
         first_calls[name], errors[name] = round(time.perf_counter() - began, 2), error if math.isfinite(error) else None
-    calls = BURST_CALLS if exact.is_cuda else 1
-    bursts = timing.race({name: _rested(timing.wall_timer(step, sets, calls)) for name, step in steps.items()})
-    contenders = []
+    contenders, rested = [], bursts(steps, images)
     for name, step in steps.items():
         say(f"Loading the device with {name} for {seconds:g} s")
-        half = timing.wall_timer(step, sets, math.ceil(seconds * 1e6 / 2 / bursts[name].median_us))
+        half = timing.wall_timer(step, sets, math.ceil(seconds * 1e6 / 2 / rested[name].median_us))
         half()
-        times = first_calls[name], bursts[name].median_us, round(half(), 3)
+        times = first_calls[name], rested[name].median_us, round(half(), 3)
         contenders.append(Contender(name, *times, _peak_bytes(step, images), errors[name]))
     return contenders
+
+
+def bursts(steps: Mapping[str, Step], images: Images) -> dict[str, timing.Timing]:
+    """A burst is a few calls after a rest."""
+    calls = BURST_CALLS if images[0].is_cuda else 1
+    return timing.race({name: _rested(timing.wall_timer(step, [images], calls)) for name, step in steps.items()})
 
 
 def _rested(timer: timing.Timer) -> timing.Timer:

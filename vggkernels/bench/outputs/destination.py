@@ -17,6 +17,7 @@ from vggkernels.bench.inputs.machine_file import MACHINE_FILE
 from vggkernels.bench.layers import Case
 from vggkernels.bench.measuring.survey import LAYER_LIST, SURVEY
 from vggkernels.bench.model.predictions import PREDICTIONS
+from vggkernels.bench.networks.decodes import DECODES
 from vggkernels.bench.networks.learning import LEARNING
 from vggkernels.bench.networks.network import NETWORK, NETWORKS
 from vggkernels.bench.records import MEASUREMENTS, Environment, read_report
@@ -36,6 +37,7 @@ class Kind(Enum):
     NETWORK = "a network's measurements"
     NETWORKS = "measurements of several networks"
     LEARNING = "loss curves"
+    DECODES = "measurements of decoded pictures"
     COUNTERS = "hardware counters"
     MACHINE = "a machine's constants"
     LAYER_LIST = "a list of layers"
@@ -62,6 +64,7 @@ _KINDS: dict[Format[Any], Kind] = {
     NETWORK: Kind.NETWORK,
     NETWORKS: Kind.NETWORKS,
     LEARNING: Kind.LEARNING,
+    DECODES: Kind.DECODES,
     MACHINE_FILE: Kind.MACHINE,
     LAYER_LIST: Kind.LAYER_LIST,
     PREDICTIONS: Kind.PREDICTIONS,

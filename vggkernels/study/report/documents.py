@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from vggkernels.bench.errors import StudyError
 from vggkernels.study import plots
-from vggkernels.study.report import claims, lessons, pictures, real_work, tables
+from vggkernels.study.report import claims, fp8, lessons, pictures, real_work, tables
 from vggkernels.study.report.evidence import Evidence, NotMeasured
 
 DOCUMENTS = ("README.md", "reports/README.md", "reports/layers.md", "docs/functions.md", "docs/accelerate.md")
@@ -26,7 +26,7 @@ TABLES: dict[str, Callable[[Evidence], str]] = {
     for make in (
         *(tables.headline, tables.comparison, tables.errors, tables.published, tables.reproduced, tables.counters),
         *(tables.ladder, tables.sweep, tables.titan_v, tables.time_error, tables.dram_error, claims.verdicts),
-        *(lessons.lessons, tables.winograd, tables.strongest_peer),
+        *(lessons.lessons, tables.winograd, tables.strongest_peer, tables.choices, fp8.fp8_layers, fp8.fp8_decodes),
         *(real_work.layer_summary, real_work.every_layer, real_work.network_headline, real_work.networks),
     )
 }

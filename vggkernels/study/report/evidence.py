@@ -8,6 +8,7 @@ from pathlib import Path
 
 from vggkernels.bench.errors import StudyError
 from vggkernels.bench.measuring.survey import SURVEY, Survey
+from vggkernels.bench.networks.decodes import DECODES, Decodes
 from vggkernels.bench.networks.learning import LEARNING, Learning
 from vggkernels.bench.networks.network import NETWORKS, Networks
 from vggkernels.bench.outputs.destination import Content, Kind, content_of
@@ -59,6 +60,12 @@ class Evidence:
     def learning(self) -> Learning:
         return LEARNING.read(self._path("-learning.json", "learning.py", Kind.LEARNING))
 
+    def fp8(self) -> Report:
+        return self._report("-fp8.json", "fp8.py", Kind.RUN)
+
+    def decodes(self) -> Decodes:
+        return DECODES.read(self._path("-decodes.json", "decodes.py", Kind.DECODES))
+
     def counters(self, suite: str, row: Measurement) -> Counters:
         if suite not in self._counters:
             path = self._path(f"-{suite}.csv", f"counters.py --suite {suite}", Kind.COUNTERS)
@@ -88,14 +95,14 @@ class Evidence:
             if row.prediction
         ]
 
-    def regrets(self) -> list[float]:
+    def regrets(self, suite: str) -> dict[Measurement, float]:
         """How much slower each chosen plan is than the fastest that was tried."""
-        rows = self.trials("validation").measurements
-        return [
-            chosen.time.median_us / min(row.time.median_us for row in rows if row.case == chosen.case) - 1
+        rows = self.trials(suite).measurements
+        return {
+            chosen: chosen.time.median_us / min(row.time.median_us for row in rows if row.case == chosen.case) - 1
             for chosen in rows
             if chosen.step == CHOSEN
-        ]
+        }
 
 
 def median_error(points: list[tuple[Measurement, float, float]]) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import statistics
+from collections import defaultdict
 from itertools import product
 
 from vggkernels.bench.layers import LAYERS, PRECISIONS, channels_last
@@ -198,12 +200,30 @@ def _errors_by_kernel(points: list[tuple[Measurement, float, float]]) -> str:
 
 
 def time_error(evidence: Evidence) -> str:
-    regrets = evidence.regrets()
+    regrets = evidence.regrets("validation").values()
     close = sum(regret <= CLOSE_ENOUGH for regret in regrets)
     return (
         f"{_errors_by_kernel(evidence.times())}\n\nThe chosen plan was within {CLOSE_ENOUGH:.0%} of the fastest "
         f"tried on {close} of {len(regrets)} shapes, and {max(regrets):.0%} slower at worst."
     )
+
+
+def choices(evidence: Evidence) -> str:
+    """A trial's name is its kind of layer, a number, and its direction."""
+    regrets, groups = evidence.regrets("choices"), defaultdict(list)
+    for part in (lambda name: name.split()[0], lambda name: name.partition(", ")[2], lambda _: "all"):
+        for chosen, regret in regrets.items():
+            groups[part(chosen.layer)].append(regret)
+    rows = [
+        [
+            name,
+            *map(str, (len(own), sum(each <= CLOSE_ENOUGH for each in own))),
+            f"{statistics.fmean(own):.1%}",
+            f"{max(own):.0%}",
+        ]
+        for name, own in groups.items()
+    ]
+    return text.markdown(["Layers", "Shapes", f"Within {CLOSE_ENOUGH:.0%}", "Mean loss", "Worst"], rows)
 
 
 def dram_error(evidence: Evidence) -> str:
