@@ -146,7 +146,8 @@ def units(nvcc: str | None) -> dict[str, tuple[str, str]]:
     targets = " ".join(portable_targets(nvcc))
     portable = {object_name(name): (name, targets) for name in ANY_GPU + ANYWHERE}
     # Only the tests run these on the host, and optimising them for it would take a minute.
-    portable |= {key: (name, f"{targets} -Xcompiler=-O1") for key, (name, _) in portable.items() if "depthwise" in key}
+    for key in filter(re.compile("depthwise|stencil").search, portable):
+        portable[key] = (portable[key][0], f"{targets} -Xcompiler=-O1")
     if "compute_90" not in targets:
         return portable
     tiled = {f"sm90_tiled_{math}": (TILED, f"{HOPPER_TARGET} -DVK_MATH=k{math}") for math in MATHS}

@@ -12,21 +12,32 @@ namespace vk {
 
 constexpr int kGroupThreads = 256;  // the most in a block
 
-// A body overrides the phases that it has.
+// A body overrides the phases that it has. It may also `fetch` something from global memory first of all, which `work`
+// then gets in place of the thread's number.
 struct Phases {
   static constexpr bool kBefore = false, kAfter = false;
   VK_PORTABLE void before(float*, int, int) const {}
   VK_PORTABLE void after(float*, int, int) const {}
 };
 
+template <typename Body>
+concept Fetches = requires(const Body& body) { body.fetch(0, 0); };
+
 #ifdef __CUDACC__
 template <typename Body>
 __global__ void __launch_bounds__(kGroupThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
   extern __shared__ __align__(16) float group_memory[];
   await_previous_kernel();
-  body.before(group_memory, blockIdx.x, threadIdx.x);
-  if (Body::kBefore) __syncthreads();
-  body.work(group_memory, blockIdx.x, threadIdx.x);
+  const auto before = [&] {
+    body.before(group_memory, blockIdx.x, threadIdx.x);
+    if (Body::kBefore) __syncthreads();
+  };
+  if constexpr (Fetches<Body>) {
+    const auto fetched = body.fetch(blockIdx.x, threadIdx.x);
+    before(), body.work(group_memory, fetched);
+  } else {
+    before(), body.work(group_memory, blockIdx.x, threadIdx.x);
+  }
   if (Body::kAfter) __syncthreads();
   body.after(group_memory, blockIdx.x, threadIdx.x);
 }
@@ -44,7 +55,13 @@ struct HostBlock {
 #ifndef __CUDA_ARCH__
     std::vector<float> shared(shared_floats, NAN);
     for (int thread = 0; thread < grid.threads; ++thread) body.before(shared.data(), block, thread);
-    for (int thread = 0; thread < grid.threads; ++thread) body.work(shared.data(), block, thread);
+    for (int thread = 0; thread < grid.threads; ++thread) {
+      if constexpr (Fetches<Body>) {
+        body.work(shared.data(), body.fetch(block, thread));
+      } else {
+        body.work(shared.data(), block, thread);
+      }
+    }
     for (int thread = 0; thread < grid.threads; ++thread) body.after(shared.data(), block, thread);
 #endif
   }

@@ -29,6 +29,8 @@ inline void read(py::handle from, DepthwisePlan& to) {
   VK_READ(parts);
 }
 
+inline void read(py::handle from, StencilPlan& to) { VK_READ(threads); }
+
 inline void read(py::handle from, RowGrid& to) {
   VK_READ(vectors), VK_READ(columns), VK_READ(lanes), VK_READ(slabs), VK_READ(chunks);
 }
@@ -66,6 +68,7 @@ inline void bind(py::module_& module) {
   module.def("channel_norm_terms", planned_launcher<ChannelNormPlan, run_channel_norm_terms>);
   module.def("resample", planned_launcher<ResamplePlan, run_resample>);
   module.def("resample_gradient", planned_launcher<ResamplePlan, run_resample_gradient>);
+  module.def("stencil", planned_launcher<StencilPlan, run_stencil>);
   module.def("depthwise", planned_launcher<DepthwisePlan, run_depthwise>);
   module.def("depthwise_gradient", planned_launcher<DepthwisePlan, run_depthwise_gradient>);
 }

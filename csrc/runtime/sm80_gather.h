@@ -23,11 +23,6 @@ inline void read(py::handle from, ScatterPlan& to) {
   VK_READ(math), VK_READ(columns), VK_READ(tile), VK_READ(blocks), VK_READ(vectors), VK_READ(shared_bytes);
 }
 
-inline void read(py::handle from, ThinPlan& to) {
-  VK_READ(math), VK_READ(planar), VK_READ(weight_vectors), VK_READ(parts), VK_READ(threads), VK_READ(walkers);
-  VK_READ(prefetched), VK_READ(shared_bytes);
-}
-
 inline void read(py::handle from, BandPlan& to) {
   VK_READ(math), VK_READ(tile), VK_READ(images), VK_READ(input), VK_READ(other), VK_READ(shared_bytes);
 }
@@ -42,7 +37,6 @@ inline void bind(py::module_& module) {
   module.def("gather_band_gradient", planned_launcher<PatchGradientPlan, run_band_gradient>);
   module.def("gather_stem_gradient", planned_launcher<PatchGradientPlan, run_stem_gradient>);
   module.def("gather_stem", planned_launcher<StemPlan, run_stem>);
-  module.def("gather_thin", planned_launcher<ThinPlan, run_thin>);
   module.def("gather_scatter", planned_launcher<ScatterPlan, run_scatter>);
   module.def("gather_convolution", planned_launcher<GemmPlan, run_convolution>);
   module.def("gather_weight_gradient", planned_launcher<GemmPlan, run_weight_gradient>);

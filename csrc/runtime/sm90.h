@@ -43,9 +43,16 @@ inline void read(py::handle from, WeightGradientPlan& to) {
   VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 
+inline void read(py::handle from, SingleTapPlan& to) {
+  VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(planar), VK_READ(weights_across), VK_READ(input_vectors);
+  VK_READ(output_vectors), VK_READ(preloaded_chunks), VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
+  VK_READ(debug);
+}
+
 inline void bind(py::module_& module) {
   module.def("tiled", planned_launcher<TiledPlan, run_tiled>);
   module.def("weight_gradient", planned_launcher<WeightGradientPlan, run_weight_gradient>);
+  module.def("single_tap", planned_launcher<SingleTapPlan, run_single_tap>);
   module.def("stream", planned_launcher<StreamPlan, run_stream>);
   module.def("matvec", planned_launcher<MatvecPlan, run_matvec>);
   module.def("first_layer", planned_launcher<FirstLayerPlan, run_first_layer>);

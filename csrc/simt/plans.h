@@ -50,6 +50,11 @@ struct DepthwisePlan {
   int parts;         // of the filter in one block of a weight gradient; threads.columns is a multiple of it
 };
 
+// A column is a pair of channels, and each lane takes one tile.
+struct StencilPlan {
+  ThreadGroup threads;
+};
+
 // A block has `columns` × `lanes` threads, and a column is a vector of channels, or one channel. An image has
 // `slabs` × `chunks` blocks: the slabs divide its channels, and the chunks its pixels.
 struct RowGrid {
@@ -117,6 +122,7 @@ void run_channel_norm(const ChannelNormPlan& plan, const Problem& problem, const
 void run_channel_norm_terms(const ChannelNormPlan& plan, const Problem& problem, const Call& call);
 void run_resample(const ResamplePlan& plan, const Problem& problem, const Call& call);
 void run_resample_gradient(const ResamplePlan& plan, const Problem& problem, const Call& call);
+void run_stencil(const StencilPlan& plan, const Problem& problem, const Call& call);
 void run_depthwise(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 void run_depthwise_gradient(const DepthwisePlan& plan, const Problem& problem, const Call& call);
 

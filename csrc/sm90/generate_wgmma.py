@@ -12,6 +12,8 @@ OPERANDS = {  # tag: (depth and types, trailing transpose flags)
     # "Across": the rows in shared memory run along M or N, not along K.
     "Float16WeightsAcross": ("k16.f32.f16.f16", ", 1, 0"),
     "Bfloat16WeightsAcross": ("k16.f32.bf16.bf16", ", 1, 0"),
+    "Float16SecondAcross": ("k16.f32.f16.f16", ", 0, 1"),
+    "Bfloat16SecondAcross": ("k16.f32.bf16.bf16", ", 0, 1"),
     "Float16BothAcross": ("k16.f32.f16.f16", ", 1, 1"),
     "Bfloat16BothAcross": ("k16.f32.bf16.bf16", ", 1, 1"),
 }
@@ -63,7 +65,7 @@ def wrapper(tag: str, columns: int, a_in_registers: bool = False) -> str:
 def header() -> str:
     tags = "".join(f"struct As{tag} {{}};\n" for tag in OPERANDS)
     wrappers = "".join(wrapper(tag, columns) for tag in OPERANDS for columns in range(8, 257, 8))
-    wrappers += "".join(wrapper(tag, columns, True) for tag in ("Tf32", "Bfloat16") for columns in (64, 128, 256))
+    wrappers += "".join(wrapper(tag, columns, True) for tag in ("Tf32", "Bfloat16") for columns in range(32, 257, 32))
     return f"#pragma once\n#include <cstdint>\nnamespace vk::sm90 {{\n{tags}{wrappers}}}\n"
 
 

@@ -95,6 +95,18 @@ struct WeightGradientPlan {
   int barrier_offset, shared_bytes;
 };
 
+struct SingleTapPlan {
+  Math math;
+  int groups, columns;  // warpgroups of 64 pixels, and the output channels of a block
+  bool planar;          // the activations have their pixels side by side
+  bool weights_across;
+  bool input_vectors, output_vectors;  // the latter holds for the residual too
+  int preloaded_chunks;                // of the weights, which L2 is asked for early
+  PipelinePlan pipeline;
+  int barrier_offset, shared_bytes;
+  int debug;
+};
+
 struct StreamPlan {
   Math math;
   int outputs, warps;  // of one block
@@ -110,6 +122,7 @@ struct FirstLayerPlan {
 
 void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call);
 void run_weight_gradient(const WeightGradientPlan& plan, const Problem& problem, const Call& call);
+void run_single_tap(const SingleTapPlan& plan, const Problem& problem, const Call& call);
 void run_stream(const StreamPlan& plan, const Problem& problem, const Call& call);
 void run_matvec(const MatvecPlan& plan, const Problem& problem, const Call& call);
 void run_first_layer(const FirstLayerPlan& plan, const Problem& problem, const Call& call);

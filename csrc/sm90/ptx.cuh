@@ -37,6 +37,11 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// The thread arrives once its earlier cp.async copies have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ __forceinline__ void mbarrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -122,6 +127,13 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
       : "r"(to), "l"(&map), "r"(barrier), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth),
         "l"(policy)
       : "memory");
+}
+
+// Brings a box as far as L2.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               :
+               : "l"(&map), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth));
 }
 
 // What lies outside the tensor is not stored.

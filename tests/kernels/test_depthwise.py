@@ -15,14 +15,15 @@ from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Form
 from vggkernels.planner.selection import choose
 from vggkernels.planner.simt.depthwise import DepthwisePlan, depthwise_plans
+from vggkernels.planner.simt.depthwise.stencil import StencilPlan
 
 MOST_PRODUCTS = 1_000_000
 WIDTHS = [(1, 1)] * 6 + [(4, 4)] * 3 + [(1, 2), (1, 4), (2, 2), (3, 1), (3, 5), (8, 4)]
 
 
-def plans_of(call):
+def plans_of(call, kind=DepthwisePlan):
     machine = runtime.machine_of(call.device) or replace(H100, multiprocessors=2)
-    return list(depthwise_plans(call.problem, machine))
+    return [plan for plan in depthwise_plans(call.problem, machine) if isinstance(plan, kind)]
 
 
 def random_calls(rng, form, device, layers):
@@ -55,6 +56,23 @@ def test_random_layers_are_exact_on_every_instance(form, device):
     assert len(settings) == 7 + (form is Form.weight_gradient)
 
 
+@pytest.mark.parametrize("side", [3, 5])
+@pytest.mark.parametrize(("form", "stride"), [(Form.forward, 1), (Form.forward, 2), (Form.transposed, 1)])
+def test_stencils_are_exact(form, stride, side, device):
+    rng = random.Random(f"{form} {stride} {side}")
+    for dtype in DTYPES[:2] * 6:
+        padding = (0, rng.randrange(side + 1), rng.randrange(side + 1))
+        image = (1, *(rng.randint(max(side - 2 * each, 1), 17) for each in padding[1:]))
+        layer = Layer(
+            rng.randint(1, 3), rng.choice((4, 12, 72, 264)), 1, 1, image, (1, side, side), (1, stride, stride), padding
+        )
+        epilogue = replace(Epilogue.draw(rng, dtype, windows=False), wide=False, residual=False)
+        call = layer.call(form, dtype, device, ["pixels"] * 5, epilogue)
+        plans = plans_of(call, StencilPlan)
+        for plan in (plans[0], plans[-1]):
+            call.check(plan)
+
+
 @pytest.mark.parametrize("layout", ["pixels", "planes"])
 @pytest.mark.parametrize("form", Form)
 def test_an_infinite_input_reaches_only_the_sums_that_read_it(form, layout, device):
@@ -68,7 +86,7 @@ def test_an_infinite_input_reaches_only_the_sums_that_read_it(form, layout, devi
 
     call = layer.call(form, torch.bfloat16, device, [layout] * 5, make=make)
     assert 0 < call.expected[0][1].isinf().double().mean() < 0.3
-    for plan in plans_of(call):
+    for plan in plans_of(call, object):
         call.check(plan)
 
 
@@ -89,7 +107,9 @@ def test_a_long_weight_gradient_keeps_its_precision_and_its_bits(device):
 @pytest.mark.parametrize("form", Form)
 def test_a_depthwise_layer_is_given_to_these_kernels(form):
     layer = Layer(2, 96, 1, 1, (1, 28, 28), (1, 3, 3), padding=(0, 1, 1))
-    assert isinstance(choose(layer.call(form, torch.bfloat16, "cpu", ["pixels"] * 5).problem, H100), DepthwisePlan)
+    assert isinstance(
+        choose(layer.call(form, torch.bfloat16, "cpu", ["pixels"] * 5).problem, H100), DepthwisePlan | StencilPlan
+    )
 
 
 def test_an_image_beyond_32_bit_offsets_is_left_to_other_kernels():
@@ -120,5 +140,5 @@ def test_a_batch_beyond_32_bit_offsets_trains_like_its_one_real_image(layout):
 
     with runtime.recording() as plans:
         got = step(66_000)
-    assert sum(isinstance(plan, DepthwisePlan) for plan in plans) == 3
+    assert sum(isinstance(plan, DepthwisePlan | StencilPlan) for plan in plans) == 3
     torch.testing.assert_close(got, step(1), rtol=0, atol=0)

@@ -21,7 +21,6 @@ from vggkernels.planner.sm80.gather.product import LoadMode, Loads, load_choices
 from vggkernels.planner.sm80.gather.scatter import scatter_plans
 from vggkernels.planner.sm80.gather.shapes import MOST_STAGES, PLANAR_SHAPES, SHAPES
 from vggkernels.planner.sm80.gather.stem import stem_plans
-from vggkernels.planner.sm80.gather.thin import thin_plans
 
 PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
 forms = pytest.mark.parametrize("form", Form, ids=lambda form: form.name)
@@ -161,25 +160,6 @@ def test_few_channels(bench, plans):
     widths = {plan.channels if plans is stem_plans else plan.columns for plan in ran}
     assert len(ran) >= 20
     assert widths == ({32} if bench.precision == "fp32" else {32, 64})
-
-
-@pytest.mark.parametrize("precision", ["fp16", "bf16", "tf32"], indirect=True)
-def test_thin_layers_of_one_tap(bench):
-    rng, ran = random.Random(bench.precision), []
-    for case in bench.cases(24):
-        planar = bench.precision == "tf32" and case % 2
-        widths = rng.choices((5, 16, 21, 70, 130) if planar else (8, 16, 24, 40, 72, 136, 264), k=2)
-        sides = (rng.choice((1, 1, 2)), rng.choice((2, 4, 6)), rng.choice((2, 6, 14) if planar else (1, 5, 13)))
-        layouts = list(PLANES if planar else PIXELS)
-        layouts[1] = rng.choice(LAYOUTS)
-        epilogue = replace(Epilogue.draw(rng, bench.dtype, windows=False), wide=False)
-        form = rng.choice((Form.forward, Form.transposed))
-        call = bench.call(Layer(rng.randint(1, 3), 1, *widths, sides, (1, 1, 1)), form, layouts, epilogue)
-        plan = rng.choice(list(thin_plans(call.problem, bench.machine)))
-        ran.append(replace(plan, walkers=rng.choice((1, plan.walkers))))
-        call.check(ran[-1])
-    assert {plan.parts for plan in ran} >= {1, 2, 4}
-    assert {plan.weight_vectors for plan in ran} == {True, False}
 
 
 def with_any_split(rng, plan):

@@ -70,7 +70,7 @@ def invented(tmp_path_factory):
     folder, chance, comparison = tmp_path_factory.mktemp("reports"), random.Random(0), invented_report(0)
     raced = [replace(row, pytorch_time=row.time, graph_api_time=row.time) for row in comparison.measurements]
     write_report(replace(comparison, measurements=raced), folder / "h100.json")
-    for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
+    for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json", "h100-fp8.json", "h100-decodes.json"):
         shutil.copy(ROOT / "reports" / name, folder)
     for suite, trials in SUITES.items():
         rows, lines = [], [(counters.TRIAL, *counters.METRICS, *counters.OPTIONAL_METRICS)]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +16,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 
 from vggkernels.bench.errors import StudyError
+from vggkernels.runtime.drafts import draft_beside
 
 PROBE_BYTES = 4096  # a full disk still takes an empty file
 MISSPELT = 0.75  # difflib's likeness, from which an unknown member counts as a misspelling
@@ -34,42 +34,26 @@ def read_bytes(path: Path, most: int = -1) -> bytes:
 
 
 @contextmanager
-def _draft_beside(path: Path) -> Iterator[Path]:
-    """An empty file in the folder where `path` really lies, which is gone afterwards."""
+def _checked_draft(path: Path, content: bytes) -> Iterator[Path]:
     try:
         if path.exists() and not path.is_file():
             raise StudyError(f"cannot write {path}: it is not a regular file")
         if path.exists() and not os.access(path, os.W_OK):
             raise StudyError(f"cannot write {path}: it is read-only")
-        draft = Path(os.path.realpath(path)).with_name(f".vggkernels-{os.getpid()}.tmp")
-        try:
-            draft.touch()
+        with draft_beside(path, content) as draft:
             yield draft
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise StudyError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _fill(draft: Path, content: bytes) -> None:
-    """Some file systems report a full disk only when the data is sent there."""
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def require_writable(path: Path) -> None:
     """Fail now, and not after the measurements, if `write_atomically` would."""
-    with _draft_beside(path) as draft:
-        _fill(draft, bytes(PROBE_BYTES))
+    with _checked_draft(path, bytes(PROBE_BYTES)):
+        pass
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    with _draft_beside(path) as draft:
-        if path.exists():
-            shutil.copymode(path, draft)
-        _fill(draft, content)
+    with _checked_draft(path, content) as draft:
         draft.replace(os.path.realpath(path))
 
 

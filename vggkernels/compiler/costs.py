@@ -135,7 +135,9 @@ def narrows_faster(
     frames = full.extras.second.size.z if full.extras.second else 0
     sizes = full.input.size._replace(z=full.input.size.z + frames), full.weight.size
     input, weight = (Layout.of(*dense(size, 3, True)[:2]) for size in sizes)
-    extras = full.extras._replace(result=full.dtype, scaled=True, float_channels=full.dtype.bytes == 2, second=None)
+    extras = full.extras._replace(
+        result=full.dtype, scaled=True, float_channels=full.dtype.bytes == 2, second=None, rounded=True
+    )
     padding = full.padding._replace(z=full.padding.z - frames)
     narrow = replace(full, dtype=dtype, input=input, weight=weight, padding=padding, extras=extras, tf32=False)
     copied, saved = (full.dtype.bytes + sign * dtype.bytes for sign in (1, -1))

@@ -49,7 +49,7 @@ class NarrowStep(LayerStep):
         control = self._factors(of_norm)
         filters, scales, biases = self._filters(weight, bias, scale, control)
         small, x = self._normalised(of_norm, control) if self.normalises else (self._joined((*earlier, x), control), x)
-        epilogue, numbers = self.epilogue._replace(result=narrow.name_of(x.dtype)), self.recipe.numbers
+        epilogue, numbers = self.epilogue._replace(result=narrow.name_of(x.dtype), rounded=True), self.recipe.numbers
         tensors = (small, filters, biases, scales, residual, None)
         layer = self.layer._replace(tf32=False)
         output, _, moments = convolution.forward(

@@ -71,6 +71,7 @@ class Epilogue(NamedTuple):
     wide: bool = False  # float32 outputs from 16-bit operands
     channels_last: bool | None = None  # of the outputs; None for PyTorch's choice
     result: str | None = None  # the name of the outputs' dtype, where that or the operands' is narrow
+    rounded: bool = False  # its FP8 operands stand for wider ones, so their own error outweighs that of a long sum
 
 
 class Steps(NamedTuple):

@@ -87,6 +87,7 @@ def describe_forward(
             moments=moments,
             second=extra.second and layout(extra.second),
             result=Dtype[epilogue.result] if epilogue.result else None,
+            rounded=epilogue.rounded,
             guarded=extra.control is not None,
         ),
     )

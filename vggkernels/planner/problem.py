@@ -162,6 +162,7 @@ class Extras(NamedTuple):
     moments: bool = False  # for a norm after the layer. Only the tiled kernel has this
     second: Layout | None = None  # the frames before a layer's input, or an addend of a norm's gradient
     result: Dtype | None = None  # of the outputs and the residual, if narrow operands or results make it another
+    rounded: bool = False  # as in `Epilogue`
     guarded: bool = False
     gathered_from: int = 0
     scattered_to: int = 0

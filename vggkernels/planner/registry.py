@@ -14,13 +14,20 @@ from vggkernels.planner.plans import DirectPlan, Kernel, Math, Plan
 from vggkernels.planner.problem import Dtype, Problem
 from vggkernels.planner.simt import depthwise
 from vggkernels.planner.sm80 import gather, mma
-from vggkernels.planner.sm90 import first_layer, matvec, stream, weight_gradient
+from vggkernels.planner.sm90 import first_layer, matvec, single_tap, stream, weight_gradient
 from vggkernels.planner.sm90.tiled import search as tiled
 from vggkernels.planner.sm90.tiled.loading import is_vgg_like
 
 Family = tuple[Kernel, ...]
 
-HOPPER_KERNELS: Family = (matvec.KERNEL, stream.KERNEL, first_layer.KERNEL, tiled.KERNEL, weight_gradient.KERNEL)
+HOPPER_KERNELS: Family = (
+    matvec.KERNEL,
+    stream.KERNEL,
+    first_layer.KERNEL,
+    tiled.KERNEL,
+    single_tap.KERNEL,
+    weight_gradient.KERNEL,
+)
 GENERAL_KERNELS: Family = (depthwise.KERNEL, gather.KERNEL)
 PORTABLE_KERNELS: Family = (*GENERAL_KERNELS, mma.KERNEL)
 KERNELS: Family = HOPPER_KERNELS + PORTABLE_KERNELS

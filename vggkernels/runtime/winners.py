@@ -8,16 +8,15 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-import uuid
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 import torch
 
+from vggkernels.runtime.drafts import draft_beside
 from vggkernels.runtime.version import DIGEST
 
 
@@ -54,13 +53,10 @@ def _read(path: Path) -> Winner | None:
 
 
 def _saved(winner: Winner, path: Path) -> Winner:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.encode(winner))
-        draft.replace(path)
+        with draft_beside(path, msgspec.json.encode(winner)) as draft:
+            draft.replace(path)
     except OSError as error:
         warnings.warn(f"the results of tuning cannot be saved in {path.parent}: {error.strerror}", stacklevel=1)
-        with suppress(OSError):
-            draft.unlink()
     return winner

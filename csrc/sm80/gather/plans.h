@@ -49,17 +49,6 @@ struct ScatterPlan {
   int shared_bytes;
 };
 
-struct ThinPlan {
-  Math math;
-  bool planar;  // the activations have their pixels side by side
-  bool weight_vectors;
-  int parts;       // of 64 output channels, in one block. Its warps take them in turn
-  int threads;     // 256 or 512
-  int walkers;     // blocks for each set of output channels
-  int prefetched;  // steps that a warp asks L2 for, ahead of its loads
-  int shared_bytes;
-};
-
 struct BandPlan {
   Math math;
   Triple tile;  // of output pixels, divided by the stride if the layer is transposed
@@ -84,7 +73,6 @@ void run_band(const BandPlan& plan, const Problem& problem, const Call& call);
 void run_band_gradient(const PatchGradientPlan& plan, const Problem& problem, const Call& call);
 void run_stem_gradient(const PatchGradientPlan& plan, const Problem& problem, const Call& call);
 void run_stem(const StemPlan& plan, const Problem& problem, const Call& call);
-void run_thin(const ThinPlan& plan, const Problem& problem, const Call& call);
 void run_scatter(const ScatterPlan& plan, const Problem& problem, const Call& call);
 void run_convolution(const GemmPlan& plan, const Problem& problem, const Call& call);
 void run_weight_gradient(const GemmPlan& plan, const Problem& problem, const Call& call);

@@ -14,6 +14,7 @@ from vggkernels.planner.plans import WARP, Kernel, Plan, Settings, ceil_div
 from vggkernels.planner.problem import Dtype, Form, Problem
 from vggkernels.planner.simt.depthwise.cost import estimate_depthwise
 from vggkernels.planner.simt.depthwise.segments import LONG_SEGMENT, MEDIUM_SEGMENT, SHORT_SEGMENT, Walk
+from vggkernels.planner.simt.depthwise.stencil import stencil_plans
 from vggkernels.planner.simt.thread_group import (
     MOST_INDEX,
     MOST_THREADS,
@@ -73,6 +74,7 @@ class DepthwisePlan(Plan):
 def depthwise_plans(problem: Problem, machine: Machine) -> Iterator[Plan]:
     if not _suits(problem):
         return
+    yield from stencil_plans(problem)
     gradient = problem.form is Form.weight_gradient
     for walk in _walks(problem):
         if walk.runs * problem.output.size.c >= MOST_INDEX * QUAD:

@@ -13,12 +13,11 @@ from vggkernels.planner.sm80.gather.limits import in_reach
 from vggkernels.planner.sm80.gather.patch_gradient import patch_gradient_plans
 from vggkernels.planner.sm80.gather.scatter import scatter_plans
 from vggkernels.planner.sm80.gather.stem import stem_plans
-from vggkernels.planner.sm80.gather.thin import thin_plans
 
 
 def gather_plans(problem: Problem, machine: Machine) -> Iterator[Plan]:
     if in_reach(problem, machine):
-        for plans in (stem_plans, thin_plans, scatter_plans, band_plans, patch_gradient_plans, gemm_plans):
+        for plans in (stem_plans, scatter_plans, band_plans, patch_gradient_plans, gemm_plans):
             yield from plans(problem, machine)
 
 

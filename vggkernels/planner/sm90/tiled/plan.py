@@ -8,14 +8,21 @@ from enum import Enum
 from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import GROUP_CHANNELS, Math, Plan, Settings
-from vggkernels.planner.problem import Problem
+from vggkernels.planner.problem import Dtype, Problem
 from vggkernels.planner.sm90.tiled.cost import estimate_tiled
 from vggkernels.planner.sm90.tiled.loading import Loader, Loading
 from vggkernels.planner.sm90.tiled.shared_memory import SharedMemory, check_stages, lay_out
 from vggkernels.planner.sm90.tiled.stores import Store
 from vggkernels.planner.sm90.tiled.tiles import Tiling
 
-FP8_RUN_TAPS = 9
+# FP8's sums lose bits while they stay in the tensor cores, and each move out of them costs about two taps.
+FLOAT_RUN_TAPS, RUN_TAPS, ROUNDED_RUN_TAPS = 1, 18, 36
+
+
+def run_taps_of(problem: Problem) -> int:
+    if problem.extras.rounded:
+        return ROUNDED_RUN_TAPS
+    return FLOAT_RUN_TAPS if problem.output_dtype is Dtype.float32 else RUN_TAPS
 
 
 class Schedule(Enum):
@@ -47,7 +54,7 @@ class TiledPlan(Plan):
     float_stage: bool
     stages_residual: bool
     mixed: bool = False
-    run_taps: int = FP8_RUN_TAPS
+    run_taps: int = RUN_TAPS
     kernel = "tiled"
 
     @property

@@ -21,7 +21,7 @@ from vggkernels.planner.sm90.tiled.loading import (
     loadings,
     sharing,
 )
-from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
+from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan, run_taps_of
 from vggkernels.planner.sm90.tiled.shared_memory import MAX_SLOTS, MAX_WRITTEN_SLOTS, Demand, allot
 from vggkernels.planner.sm90.tiled.stores import (
     Store,
@@ -204,7 +204,17 @@ class _Launches:
             if shared := allot(demand):
                 launch = channel_blocks, blocks, ranks
                 yield TiledPlan(
-                    self.math, loading, schedule, tiling, shared, *launch, store, floats, staged, problem.mixed
+                    self.math,
+                    loading,
+                    schedule,
+                    tiling,
+                    shared,
+                    *launch,
+                    store,
+                    floats,
+                    staged,
+                    problem.mixed,
+                    run_taps_of(problem),
                 )
 
 

@@ -1,0 +1,90 @@
+"""The kernel for 1×1 filters, and for transposed ones that are as wide as their stride."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from oracle import ERROR_LIMITS, PRECISIONS, error
+from raw_calls import LAYOUTS, Epilogue, Layer, small
+
+from vggkernels.planner.machine import H100
+from vggkernels.planner.problem import Activation, Form
+from vggkernels.planner.sm90.single_tap import REGISTERS_BY_WIDTH, single_tap_plans
+
+PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
+ONE = (1, 1, 1)
+KINDS = [("fp16", False), ("bf16", False), ("tf32", False), ("tf32", True)]
+
+
+def call_of(layer, form, precision, device, layouts, epilogue=None, make=small):
+    call = layer.call(form, PRECISIONS[precision], device, layouts, epilogue, make)
+    call.problem = replace(call.problem, tf32=precision == "tf32")
+    return call
+
+
+def random_call(rng, precision, planar, device):
+    form = Form.forward if precision == "tf32" else rng.choice((Form.forward, Form.transposed))
+    inputs, outputs = rng.choice((8, 24, 72, 200, 1096)), rng.choice((8, 24, 40, 64, 88, 120, 184, 248, 264))
+    outputs += (form is Form.forward) * rng.choice((0, 0, 0, 3))
+    image = (rng.choice((1, 1, 2)), rng.choice((2, 3, 8)), rng.choice((2, 6, 13)))
+    layouts = list(PLANES if planar else PIXELS)
+    layouts[2:4] = (rng.choice((layouts[2], rng.choice(LAYOUTS))) for _ in range(2))
+    step = rng.choice((ONE, ONE, (1, 2, 2), (2, 1, 3))) if planar or form is Form.transposed else ONE
+    fine = tuple(side * each for side, each in zip(image, step, strict=True))
+    widths, taps = ((outputs, inputs), step) if form is Form.transposed else ((inputs, outputs), ONE)
+    layouts[1] = "pixels"
+    epilogue = replace(Epilogue.draw(rng, PRECISIONS[precision], windows=False), wide=False)
+    if epilogue.activation is Activation.prelu:
+        epilogue.activation = Activation.leaky_relu
+    return call_of(Layer(rng.randint(1, 4), 1, *widths, fine, taps, step), form, precision, device, layouts, epilogue)
+
+
+@pytest.mark.parametrize(("kind", "planar"), KINDS)
+def test_random_layers_are_exact_on_every_plan(kind, planar, device):
+    """Without a Hopper card, this shows only that the layers reach every instance."""
+    rng, plans = random.Random(f"{kind} {planar}"), []
+    for _ in range(40):
+        call = random_call(rng, kind, planar, device)
+        plans += (own := list(single_tap_plans(call.problem, replace(H100, multiprocessors=4))))
+        assert own, call.problem
+        if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+            for plan in rng.sample(own, min(len(own), 8)):
+                call.check(plan)
+    assert {(plan.planar, plan.columns) for plan in plans} == {(planar, each) for each in REGISTERS_BY_WIDTH[planar]}
+    assert {plan.output_vectors for plan in plans} == {True, False}
+    assert {plan.weights_across for plan in plans} == {False, kind != "tf32"}
+    assert not planar or {plan.input_vectors for plan in plans} == {True, False}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("kind", "planar"), KINDS)
+def test_a_long_sum_keeps_its_precision_and_an_infinity_its_pixel(kind, planar):
+    def make(*shape):
+        return torch.randn(shape).to(PRECISIONS[kind]).double()
+
+    call = call_of(
+        Layer(3, 1, 4104, 72, (1, 10, 10), ONE), Form.forward, kind, "cuda", PLANES if planar else PIXELS, make=make
+    )
+    call.operands[0][-1, -1, 0, -1, -1] = torch.inf
+    want = call.expected[0][1].movedim(1, -1).flatten(0, -2)
+    for plan in single_tap_plans(call.problem, H100):
+        call.launcher(plan)()
+        output = call.operands[3].movedim(1, -1).flatten(0, -2)
+        assert error(output[:-1], want[:-1]) < ERROR_LIMITS[kind]
+        assert output[-1].isinf().all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "form"),
+    [
+        (Layer(1, 1, 8, 8, (1, 4, 4), ONE, padding=(0, 1, 0)), Form.forward),
+        (Layer(1, 1, 8, 8, (1, 4, 4), ONE, stride=(1, 2, 2)), Form.transposed),
+        (Layer(1, 1, 8, 8, (1, 5, 4), (1, 2, 2), stride=(1, 2, 2)), Form.transposed),
+        (Layer(1, 1, 8, 8, (1, 4, 4), (1, 2, 2), stride=(1, 2, 2), flipped=True), Form.transposed),
+        (Layer(1, 2, 8, 8, (1, 4, 4), ONE), Form.forward),
+    ],
+    ids=["padded", "with gaps", "with a row to spare", "flipped", "grouped"],
+)
+def test_other_geometries_are_left_to_other_kernels(layer, form):
+    assert not list(single_tap_plans(call_of(layer, form, "bf16", "cpu", PIXELS).problem, H100))
