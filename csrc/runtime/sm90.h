@@ -45,8 +45,8 @@ inline void read(py::handle from, WeightGradientPlan& to) {
 
 inline void read(py::handle from, SingleTapPlan& to) {
   VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(planar), VK_READ(weights_across), VK_READ(input_vectors);
-  VK_READ(output_vectors), VK_READ(preloaded_chunks), VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
-  VK_READ(debug);
+  VK_READ(output_vectors), VK_READ(resident), VK_READ(walkers), VK_READ(stage_offset), VK_READ(pipeline),
+      VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 
 inline void bind(py::module_& module) {

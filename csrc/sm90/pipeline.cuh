@@ -35,8 +35,12 @@ class Pipeline {
 
   __device__ __forceinline__ void advance() {
     ++item_;
-    data_ += plan_.slot_bytes;
-    if (data_ == end_) data_ = first_;
+    data_ = after(data_);
+  }
+
+  __device__ __forceinline__ uint32_t after(uint32_t slot) const {
+    slot += plan_.slot_bytes;
+    return slot == end_ ? first_ : slot;
   }
 
   __device__ __forceinline__ uint32_t data() const { return data_; }

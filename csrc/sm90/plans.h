@@ -101,10 +101,10 @@ struct SingleTapPlan {
   bool planar;          // the activations have their pixels side by side
   bool weights_across;
   bool input_vectors, output_vectors;  // the latter holds for the residual too
-  int preloaded_chunks;                // of the weights, which L2 is asked for early
+  bool resident;                       // the weights are loaded once, and lie before the pipeline
+  int walkers;                         // blocks that have the same outputs
   PipelinePlan pipeline;
-  int barrier_offset, shared_bytes;
-  int debug;
+  int stage_offset, barrier_offset, shared_bytes;  // the first is 0 if each block has one tile
 };
 
 struct StreamPlan {

@@ -10,7 +10,8 @@ from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form
-from vggkernels.planner.sm90.single_tap import REGISTERS_BY_WIDTH, single_tap_plans
+from vggkernels.planner.sm90.single_tap import single_tap_plans
+from vggkernels.planner.sm90.single_tap.tiles import REGISTERS
 
 PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
 ONE = (1, 1, 1)
@@ -27,7 +28,7 @@ def random_call(rng, precision, planar, device):
     form = Form.forward if precision == "tf32" else rng.choice((Form.forward, Form.transposed))
     inputs, outputs = rng.choice((8, 24, 72, 200, 1096)), rng.choice((8, 24, 40, 64, 88, 120, 184, 248, 264))
     outputs += (form is Form.forward) * rng.choice((0, 0, 0, 3))
-    image = (rng.choice((1, 1, 2)), rng.choice((2, 3, 8)), rng.choice((2, 6, 13)))
+    image = (rng.choice((1, 1, 2)), rng.choice((2, 3, 12)), rng.choice((2, 6, 13)))
     layouts = list(PLANES if planar else PIXELS)
     layouts[2:4] = (rng.choice((layouts[2], rng.choice(LAYOUTS))) for _ in range(2))
     step = rng.choice((ONE, ONE, (1, 2, 2), (2, 1, 3))) if planar or form is Form.transposed else ONE
@@ -46,12 +47,13 @@ def test_random_layers_are_exact_on_every_plan(kind, planar, device):
     rng, plans = random.Random(f"{kind} {planar}"), []
     for _ in range(40):
         call = random_call(rng, kind, planar, device)
-        plans += (own := list(single_tap_plans(call.problem, replace(H100, multiprocessors=4))))
+        plans += (own := list(single_tap_plans(call.problem, replace(H100, multiprocessors=rng.choice((1, 8))))))
         assert own, call.problem
         if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
             for plan in rng.sample(own, min(len(own), 8)):
                 call.check(plan)
-    assert {(plan.planar, plan.columns) for plan in plans} == {(planar, each) for each in REGISTERS_BY_WIDTH[planar]}
+    assert {(plan.planar, plan.columns) for plan in plans} == {(planar, each) for each in REGISTERS[planar]}
+    assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}
     assert {plan.output_vectors for plan in plans} == {True, False}
     assert {plan.weights_across for plan in plans} == {False, kind != "tf32"}
     assert not planar or {plan.input_vectors for plan in plans} == {True, False}

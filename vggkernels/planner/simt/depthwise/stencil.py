@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
-from vggkernels.planner.estimate import DRAM, Estimate, Level
-from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import Plan, Settings, ceil_div
+from vggkernels.planner.estimate import DRAM, ISSUE, LATENCY, LAUNCH, Estimate, Level, operand_bytes, slowest
+from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
+from vggkernels.planner.plans import WARP, Plan, Settings, ceil_div
 from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.simt.thread_group import MOST_INDEX, MOST_THREADS, ThreadGroup, evened, has_quads
 
 # As in csrc/simt/stencil.cu.
 PAIR, TILE_ROWS, TILE_COLUMNS = 2, 2, {1: 7, 2: 4}  # the columns by stride
 REGISTERS = {3: 80, 5: 128}  # by the filter's side
+
+
+class Fit(NamedTuple):
+    """Constants that are fitted to timings of the candidate plans of real and random layers."""
+
+    launch_ns: float
+    block_ns: float  # its waits for memory
+    thread: float  # instructions, besides the products and the loads
+    load: float  # instructions for each
+    staged: float  # for each word of the filters that a thread copies
+    lone: float  # cycles of a warp for each instruction, where it has the scheduler to itself
+    narrow: float  # extra instructions for each load, times the pixels that a warp spans
+    dram: float  # DRAM's time, relative to its peak rate
+    sharpness: float  # the power for `slowest`
+
+
+FIT = Fit(1500, 1000, 300, 6, 10, 2, 1, 1.1, 2)
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,30 @@ class StencilPlan(Plan):
         return Settings((self.threads.lanes, self.threads.columns * PAIR))
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
-        return Estimate(1e9, {DRAM: 1}, 1, Level(0, 0), Level(0, 0), Level(0, 0), 0)
+        threads, side, stride = self.threads, problem.filter.x, problem.stride.x
+        blocks = ceil_div(problem.groups, threads.columns * PAIR) * threads.shares(_tiles(problem))
+        busiest, warps = ceil_div(blocks, machine.multiprocessors), ceil_div(threads.size, WARP)
+        waves = ceil_div(busiest, machine.resident_blocks(warps * WARP, REGISTERS[side]))
+        loads = ((TILE_ROWS - 1) * stride + side) * ((TILE_COLUMNS[stride] - 1) * stride + side)
+        instructions = FIT.thread + side**2 * (TILE_ROWS * TILE_COLUMNS[stride] * PAIR + FIT.staged / threads.lanes)
+        instructions += loads * (FIT.load + FIT.narrow * WARP / math.gcd(threads.columns, WARP))
+        inputs, weights, outputs = operand_bytes(problem)
+        moved = inputs + weights + outputs
+        bounds = {
+            ISSUE: busiest * warps / WARP_SCHEDULERS * instructions / machine.clock_ghz,
+            LATENCY: waves * (FIT.block_ns + instructions * FIT.lone / machine.clock_ghz),
+            DRAM: moved * FIT.dram / machine.dram_gbs,
+        }
+        loaded = blocks * threads.size * loads * PAIR * problem.dtype.bytes
+        return Estimate(
+            FIT.launch_ns + slowest(*bounds.values(), power=FIT.sharpness),
+            bounds | {LAUNCH: FIT.launch_ns},
+            min(blocks / machine.multiprocessors, 1),
+            Level(loaded / blocks, loaded + outputs),
+            Level(weights, moved),
+            Level(moved, moved),
+            inputs + weights,
+        )
 
 
 def stencil_plans(problem: Problem) -> Iterator[StencilPlan]:

@@ -1,0 +1,134 @@
+"""The plans of the kernel for 1×1 filters, and for transposed ones that are as wide as their stride."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+
+from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, stores_one_tensor
+from vggkernels.planner.machine import RESERVED_SHARED_BYTES, Machine
+from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div
+from vggkernels.planner.problem import VECTOR_BYTES, Activation, Dtype, Form, Layout, Problem
+from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
+from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
+from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
+
+# As in csrc/sm90/single_tap.cu.
+BARRIER_BYTES, COLUMN_BYTES, CHUNK_STEPS, MOST_PLANAR_SLOTS = 512, 16, 4, 6
+MOST_SLOTS, LEAST_RESIDENT_SLOTS = 12, 3  # resident weights must leave that many
+MOST_WAVES = 3  # of blocks that have one tile each
+FLOAT_BYTES = Dtype.float32.bytes
+
+
+def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
+    if not (_has_one_tap(problem) and _fits(problem) and (access := _access(problem))):
+        return
+    for groups, columns in product((1, 2), _widths(problem.output.size.c * problem.filter.volume, access.planar)):
+        tiles = Tiles(problem, access, groups, columns)
+        most = min(tiles.resident_blocks(machine), ceil_div(tiles.jobs, machine.multiprocessors) + 1)
+        yield from dict.fromkeys(plan for sharing in range(1, most + 1) for plan in _plans(tiles, sharing, machine))
+
+
+def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPlan]:
+    """For that many blocks on each multiprocessor."""
+    access, problem, values = tiles.access, tiles.problem, tiles.pixels * tiles.columns
+    stage = FLOAT_BYTES * (values * 5 // 4 if access.planar else values + tiles.pixels * OCTET)
+    tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns
+    tail += bool(problem.extras.residual) * access.output_vectors * values * problem.dtype.bytes
+    room = (machine.shared_bytes + RESERVED_SHARED_BYTES) // sharing - RESERVED_SHARED_BYTES - tail
+    most, least = MOST_PLANAR_SLOTS if access.planar else MOST_SLOTS, min(tiles.chunks, 2)
+    inputs, weights = tiles.pixels * ROW_BYTES, tiles.weight_rows * ROW_BYTES
+
+    def plan(walkers: int, pipeline: Pipeline, stage_offset: int) -> SingleTapPlan:
+        end = max(pipeline.end, stage_offset + stage)
+        shape = (Math.of(problem), tiles.groups, tiles.columns, *access, pipeline.offset > 0, walkers)
+        return SingleTapPlan(*shape, pipeline, stage_offset, end, end + tail)
+
+    slots = min(room // (inputs + weights), tiles.chunks, most)
+    if slots >= least and stage <= room and tiles.jobs <= MOST_WAVES * sharing * machine.multiprocessors:
+        yield plan(tiles.count, Pipeline(0, inputs + weights, slots), 0)
+    walkers = max(sharing * machine.multiprocessors // tiles.column_tiles, 1)
+    if walkers < tiles.count:
+        held = tiles.chunks * weights
+        resident = room - stage - held >= LEAST_RESIDENT_SLOTS * inputs
+        offset, slot_bytes = (held, inputs) if resident else (0, inputs + weights)
+        pipeline = Pipeline(offset, slot_bytes, min((room - stage - offset) // slot_bytes, most))
+        if pipeline.slots >= 2:
+            yield plan(walkers, pipeline, pipeline.end)
+
+
+def _access(problem: Problem) -> Access | None:
+    planar, dtype, weight = problem.input.stride.c != 1, problem.dtype, problem.weight
+    across, readable = not weight.has_vectors(dtype), _planes_suit(problem) if planar else _rows_suit(problem)
+    if Math.of(problem) is Math.fp32 or not readable or not weight.folds("zyxn"):
+        return None
+    if not (dtype.bytes == 2 and _swapped(weight).has_vectors(dtype) if across else problem.filter.volume == 1):
+        return None
+    results = [each for each in (problem.output, problem.extras.residual) if each]
+    output_vectors = all(_has_pixel_vectors(each) if planar else each.has_vectors(dtype) for each in results)
+    return Access(planar, across, problem.stride.volume == 1 and _has_pixel_vectors(problem.input), output_vectors)
+
+
+def _has_one_tap(problem: Problem) -> bool:
+    if problem.form is Form.weight_gradient or problem.groups > 1 or problem.linear or any(problem.padding):
+        return False
+    axes = list(
+        zip(
+            problem.input.size.pixels,
+            problem.output.size.pixels,
+            problem.filter,
+            problem.stride,
+            problem.dilation,
+            strict=True,
+        )
+    )
+    if problem.form is Form.transposed:
+        return all(
+            fine == coarse * taps and stride == taps and (dilation == 1 or taps == 1)
+            for coarse, fine, taps, stride, dilation in axes
+        )
+    return all(taps == 1 and coarse == ceil_div(fine, stride) for fine, coarse, taps, stride, _ in axes)
+
+
+def _fits(problem: Problem) -> bool:
+    """Its epilogue is one that the kernel has, its sums are short enough, and its offsets fit into 32 bits."""
+    extras, step = problem.extras, max(problem.stride)
+    if not stores_one_tensor(problem) or extras.wide or problem.activation is Activation.prelu:
+        return False
+    tensors = [each for each in (problem.input, problem.output, extras.residual, problem.weight) if each]
+    in_reach = all(max(each.span, each.elements) * step < MAX_COUNT and min(each.stride) >= 0 for each in tensors)
+    return in_reach and ceil_div(problem.weight.size.c, Math.of(problem).chunk_channels) * CHUNK_STEPS <= MAX_STEPS
+
+
+def _rows_suit(problem: Problem) -> bool:
+    strided = problem.form is Form.forward and problem.stride.volume > 1
+    return not strided and problem.input.has_vectors(problem.dtype) and problem.input.folds("nzyx")
+
+
+def _planes_suit(problem: Problem) -> bool:
+    return problem.dtype is Dtype.float32 and problem.filter.volume == 1
+
+
+def _has_pixel_vectors(images: Layout) -> bool:
+    lengths = (images.size.pixels.volume, images.stride.n, images.stride.c)
+    aligned = images.aligned and not any(each * FLOAT_BYTES % VECTOR_BYTES for each in lengths)
+    return aligned and images.folds("zyx") and images.pitch == 1
+
+
+def _swapped(weight: Layout) -> Layout:
+    size, stride = weight.size, weight.stride
+    return weight._replace(size=size._replace(n=size.c, c=size.n), stride=stride._replace(n=stride.c, c=stride.n))
+
+
+def _widths(outputs: int, planar: bool) -> Iterator[int]:
+    """The narrowest for each number of tiles."""
+    widths = sorted(REGISTERS[planar], reverse=True)
+    yield from {ceil_div(outputs, columns): columns for columns in widths}.values()
+
+
+KERNEL = Kernel(
+    "single_tap",
+    single_tap_plans,
+    takes="1×1 filters and transposed ones as wide as their stride, without padding, pool, mask or PReLU, in "
+    "channels_last or in TF32",
+)

@@ -1,0 +1,90 @@
+"""The cost of the single-tap kernel."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from vggkernels.planner.estimate import (
+    DRAM,
+    ISSUE,
+    L2,
+    LATENCY,
+    LAUNCH,
+    TENSOR_CORES,
+    Estimate,
+    Level,
+    operand_bytes,
+    slowest,
+)
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import ROW_BYTES, ceil_div
+from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Tiles
+
+if TYPE_CHECKING:
+    from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
+
+
+class Fit(NamedTuple):
+    """Nanoseconds and shares that are fitted to timings of the candidate plans of real and random layers."""
+
+    launch: float
+    crowding: float  # extra, where the blocks of the next launch find no room to start early
+    block: float  # to start one
+    chunk: float  # a warpgroup's barriers, and in NCHW its copies
+    loose_chunk: float  # extra, to copy single elements
+    column: float  # of one chunk's wgmmas
+    wait: float  # for a slot's load
+    tile: float  # a warp's epilogue
+    stored_column: float
+    loose_column: float  # extra, to store single elements
+    busy: float  # the share of a warpgroup's own time in which it keeps others waiting
+    row: float  # to load 128 bytes into one multiprocessor
+    ragged: float  # extra, as a share, where pixels do not start on a cache line
+    l2: float  # L2's time, relative to its peak rate
+    read: float  # likewise DRAM's
+    written: float
+    sharpness: float  # the power for `slowest`
+
+
+FITS = {  # by whether it is planar
+    False: Fit(1000, 300, 1000, 50, 0, 1.1, 700, 300, 4, 10, 0.3, 1.2, 0.3, 1.2, 1.1, 1.1, 3),
+    True: Fit(1000, 300, 1000, 150, 100, 1.1, 700, 300, 6, 10, 0.3, 1.2, 0.3, 1.2, 1.1, 1.1, 3),
+}
+
+
+def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> Estimate:
+    problem, fit, sms, chunks = tiles.problem, FITS[plan.planar], machine.multiprocessors, tiles.chunks
+    blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.count, plan.walkers)
+    busiest, resident = ceil_div(blocks, sms), tiles.resident_blocks(machine, plan.shared_bytes)
+    jobs = max(rounds + (busiest - 1) * tiles.count / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
+
+    multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.planar))
+    chunk = fit.chunk + fit.loose_chunk * (plan.planar and not plan.input_vectors)
+    storing = fit.tile + plan.columns * (fit.stored_column + fit.loose_column * (not plan.output_vectors))
+    refills = max(rounds * chunks - plan.pipeline.slots, 0) / max(plan.pipeline.slots - 1, 1)
+    alone = slowest(rounds * (chunks * (chunk + plan.groups * multiplying) + storing), refills * fit.wait)
+
+    step = problem.input.stride.c if plan.planar else problem.input.size.c
+    share = (1 + fit.ragged * bool(step * problem.dtype.bytes % ROW_BYTES)) * (problem.stride.x if plan.planar else 1)
+    rows = chunks * (tiles.pixels * share + tiles.weight_rows / (rounds if plan.resident else 1))
+    inputs, weights, outputs = operand_bytes(problem)
+    inputs, residual = inputs // (problem.stride.y if plan.planar else 1), outputs * bool(problem.extras.residual)
+    fetched = inputs * tiles.column_tiles + weights * (plan.walkers if plan.resident else tiles.count) + residual
+    bounds = {
+        TENSOR_CORES: jobs * plan.groups * chunks * multiplying,
+        ISSUE: jobs * plan.groups * (chunks * chunk + storing) * fit.busy,
+        LATENCY: ceil_div(busiest, resident) * (fit.block + alone),
+        L2: slowest(jobs * rows * fit.row, (fetched + outputs) * fit.l2 / machine.l2_gbs),
+        DRAM: ((inputs + weights + residual) * fit.read + outputs * fit.written) / machine.dram_gbs,
+    }
+    launch = fit.launch + fit.crowding * min(max(2 * blocks / (resident * sms) - 1, 0), 1)
+    moved = inputs + weights + residual + outputs
+    return Estimate(
+        launch + slowest(*bounds.values(), power=fit.sharpness),
+        bounds | {LAUNCH: launch},
+        min(blocks / sms, 1),
+        Level(plan.shared_bytes, fetched + outputs),
+        Level(weights, fetched + outputs),
+        Level(moved, moved),
+        moved - outputs,
+    )

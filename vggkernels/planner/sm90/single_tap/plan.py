@@ -1,0 +1,44 @@
+"""A plan of the single-tap kernel. csrc/sm90/plans.h says what the fields mean."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from vggkernels.planner.estimate import Estimate
+from vggkernels.planner.machine import Machine
+from vggkernels.planner.plans import Math, Plan, Settings
+from vggkernels.planner.problem import Problem
+from vggkernels.planner.sm90.single_tap.cost import estimate_single_tap
+from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Access, Tiles
+from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
+
+
+@dataclass(frozen=True)
+class SingleTapPlan(Plan):
+    math: Math
+    groups: int
+    columns: int
+    planar: bool
+    weights_across: bool
+    input_vectors: bool
+    output_vectors: bool
+    resident: bool
+    walkers: int
+    pipeline: Pipeline
+    stage_offset: int
+    barrier_offset: int
+    shared_bytes: int
+    kernel = "single_tap"
+
+    @property
+    def settings(self) -> Settings:
+        return Settings((self.groups * GROUP_PIXELS, self.columns), self.pipeline.slots)
+
+    def __str__(self) -> str:
+        notes = [f"{self.groups * GROUP_PIXELS}×{self.columns}", f"{self.pipeline.slots} slots"]
+        notes += [f"{self.walkers} walkers"] * (self.stage_offset > 0) + ["resident weights"] * self.resident
+        return f"single tap {self.math.name} ({', '.join(notes)})"
+
+    def estimate(self, problem: Problem, machine: Machine) -> Estimate:
+        access = Access(self.planar, self.weights_across, self.input_vectors, self.output_vectors)
+        return estimate_single_tap(self, Tiles(problem, access, self.groups, self.columns), machine)

@@ -1,0 +1,63 @@
+"""How the single-tap kernel cuts a layer's matrix product into tiles."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
+from vggkernels.planner.plans import OCTET, WARP, Math, ceil_div, round_up
+from vggkernels.planner.problem import Form, Problem
+
+# As in csrc/sm90/single_tap.cu.
+GROUP_PIXELS, GROUP_WARPS, ACROSS_OUTPUTS = 64, 4, 64
+REGISTERS = {  # by whether it is planar, and then by the columns. Counted in the machine code
+    False: {32: 72, 48: 72, 64: 96, 96: 96, 128: 96, 192: 128, 256: 160},
+    True: {32: 80, 64: 96, 96: 120, 128: 136, 192: 160},
+}
+
+
+class Access(NamedTuple):
+    planar: bool
+    weights_across: bool
+    input_vectors: bool
+    output_vectors: bool
+
+
+class Tiles(NamedTuple):
+    problem: Problem
+    access: Access
+    groups: int
+    columns: int
+
+    @property
+    def pixels(self) -> int:
+        return self.groups * GROUP_PIXELS
+
+    @property
+    def count(self) -> int:
+        """Of those that have the same columns."""
+        coarse = self.problem.input if self.problem.form is Form.transposed else self.problem.output
+        return ceil_div(coarse.size.n * coarse.size.pixels.volume, self.pixels)
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.problem.output.size.c * self.problem.filter.volume, self.columns)
+
+    @property
+    def jobs(self) -> int:
+        return self.count * self.column_tiles
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.problem.input.size.c, Math.of(self.problem).chunk_channels)
+
+    @property
+    def weight_rows(self) -> int:
+        """Of one chunk in shared memory."""
+        return round_up(self.columns, ACROSS_OUTPUTS if self.access.weights_across else OCTET)
+
+    def resident_blocks(self, machine: Machine, shared_bytes: int = 0) -> int:
+        """Each scheduler has a quarter of the registers, which it gives to whole warps."""
+        warps, registers = self.groups * GROUP_WARPS + 1, REGISTERS[self.access.planar][self.columns]
+        by_registers = machine.resident_blocks(WARP_SCHEDULERS * WARP, registers) * WARP_SCHEDULERS // warps
+        return min(by_registers, machine.resident_blocks(warps * WARP, registers, shared_bytes))
