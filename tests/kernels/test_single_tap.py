@@ -50,7 +50,7 @@ def test_random_layers_are_exact_on_every_plan(kind, planar, device):
         plans += (own := list(single_tap_plans(call.problem, replace(H100, multiprocessors=rng.choice((1, 8))))))
         assert own, call.problem
         if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
-            for plan in rng.sample(own, min(len(own), 8)):
+            for plan in random.Random(len(plans)).sample(own, min(len(own), 8)):
                 call.check(plan)
     assert {(plan.planar, plan.columns) for plan in plans} == {(planar, each) for each in REGISTERS[planar]}
     assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}

@@ -45,9 +45,9 @@ def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPl
         return SingleTapPlan(*shape, pipeline, stage_offset, end, end + tail)
 
     slots = min(room // (inputs + weights), tiles.chunks, most)
-    if slots >= least and stage <= room and tiles.jobs <= MOST_WAVES * sharing * machine.multiprocessors:
-        yield plan(tiles.count, Pipeline(0, inputs + weights, slots), 0)
     walkers = max(sharing * machine.multiprocessors // tiles.column_tiles, 1)
+    if slots >= least and stage <= room and tiles.count <= MOST_WAVES * walkers:
+        yield plan(tiles.count, Pipeline(0, inputs + weights, slots), 0)
     if walkers < tiles.count:
         held = tiles.chunks * weights
         resident = room - stage - held >= LEAST_RESIDENT_SLOTS * inputs
