@@ -27,7 +27,7 @@ concept Fetches = requires(const Body& body) { body.fetch(0, 0); };
 template <typename Body>
 __global__ void __launch_bounds__(kGroupThreads, Body::kResidentBlocks) in_phases(const __grid_constant__ Body body) {
   extern __shared__ __align__(16) float group_memory[];
-  await_previous_kernel();
+  Fetches<Body> ? await_previous_kernel_alone() : await_previous_kernel();  // such blocks are few and short
   const auto before = [&] {
     body.before(group_memory, blockIdx.x, threadIdx.x);
     if (Body::kBefore) __syncthreads();

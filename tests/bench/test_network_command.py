@@ -12,9 +12,10 @@ import torch
 from models import conv, package, small_vgg
 
 from vggkernels import cli
-from vggkernels.bench.networks import network
+from vggkernels.bench.networks import decodes, network
 from vggkernels.compiler import policy
 from vggkernels.ops import convolution
+from vggkernels.study.report.fp8 import decoded_pictures
 
 QUICK = ["--size", "8", "--seconds", "0.01", "--no-compile"]
 
@@ -135,3 +136,26 @@ def test_the_example_decodes_a_latent(monkeypatch, tmp_path, capsys):
         runpy.run_path(str(Path(__file__).parents[2] / "examples" / "decode.py"))
     assert float(re.search(r"differ by (\S+)", capsys.readouterr().out)[1]) < 2
     assert output.read_bytes().startswith(b"\x89PNG")
+
+
+def test_fp8_is_for_the_accelerated_model_and_for_inference(monkeypatch, tmp_path, capsys):
+    layers = conv(3, 32), torch.nn.GroupNorm(4, 32), torch.nn.SiLU(), conv(32, 32), conv(32, 3)
+    monkeypatch.setattr(package("torchvision").models, "get_model", lambda _: torch.nn.Sequential(*layers))
+    arguments = ["network", "vgg16", *QUICK, "--precision", "fp8"]
+    with policy.taking_everything():
+        assert cli.main([*arguments, "--json", str(tmp_path / "a")]) == 0
+    eager, ours = network.NETWORK.read(tmp_path / "a").contenders
+    assert 3 * eager.error < ours.error < 0.1
+    assert cli.main([*arguments, "--train"]) == 2
+    assert "fp8 is for inference" in capsys.readouterr().err
+
+
+def test_decodes_give_each_pictures_quality():
+    package("skimage")
+    autoencoder = package("diffusers").AutoencoderKL(block_out_channels=(32,), norm_num_groups=4).eval()
+    with policy.taking_everything():
+        decoders, pictures = decodes.measure(autoencoder, 8, torch.device("cpu"))
+    eager, plain, narrow = (each.decibels for each in decoders)
+    assert all(min(eager[name], plain[name]) > narrow[name] > 25 for name in decodes.PICTURES)
+    figure = decoded_pictures(decodes.Decodes("", None, decoders), pictures)
+    assert f"FP8: {narrow['cat']} dB" in [axes.get_title() for axes in figure.axes]

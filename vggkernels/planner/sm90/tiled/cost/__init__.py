@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from vggkernels.planner.estimate import DRAM, LAUNCH, Estimate, Level, blockwise_dram, operand_bytes, slowest
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import ROW_BYTES
-from vggkernels.planner.problem import Problem
+from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.sm90.tiled.cost.epilogue import turns
 from vggkernels.planner.sm90.tiled.cost.launch import launching
 from vggkernels.planner.sm90.tiled.cost.loaders import latency
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 FIRST_BOXES = 3
 FIRST_CHUNK_SHARE = 0.5  # of a later chunk's time, because nothing else uses the multiprocessor yet
+INTERLEAVED_PASSES = 7  # over the output, as timed on transposed layers of stride 2
 LAST_SHARE = 0.75  # of the last epilogue, during which no other block uses DRAM
 
 
@@ -40,7 +41,7 @@ def estimate_tiled(plan: TiledPlan, problem: Problem, machine: Machine) -> Estim
     extras, stored = problem.extras, (problem.extras.result or problem.dtype).bytes
     dram_read += extras.residual.elements * stored if extras.residual else 0
     outputs += extras.kept.elements * stored if extras.kept else 0
-    dram = (dram_read + _wasted_bytes(work)) * machine.costs.tiled_dram_share + outputs
+    dram = (dram_read + _wasted_bytes(work) + _interleaved_bytes(work)) * machine.costs.tiled_dram_share + outputs
     dram *= (1 + work.lopsided) / machine.dram_gbs
 
     bounds = {name: work.jobs * work.chunks * time for name, time in chunk.stages.items()}
@@ -80,3 +81,11 @@ def _wasted_bytes(work: Work) -> float:
     planar += (problem.input.stride.x == 1 and not plan.loading.pack_input) * inputs
     runs = planar / (plan.tiling.part.x * problem.dtype.bytes)
     return max(0, 1 - work.machine.l2_bytes / outputs) * runs * work.machine.costs.run_bytes
+
+
+def _interleaved_bytes(work: Work) -> float:
+    """In NCHW a transposed layer's phases share sectors. Those that leave L2 half written must be read again."""
+    problem = work.problem
+    if problem.form is not Form.transposed or problem.stride.x == 1 or problem.output.stride.x != 1:
+        return 0
+    return INTERLEAVED_PASSES * max(0, operand_bytes(problem)[2] - work.machine.l2_bytes / 2)
