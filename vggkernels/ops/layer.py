@@ -50,7 +50,7 @@ class Recipe(NamedTuple):
     @classmethod
     def of(cls, layer: Layer, epilogue: Epilogue, numbers: Numbers, in_place: bool = False) -> Recipe:
         """`in_place` says that PyTorch too would save the activation's output."""
-        activation, pool, keep, _, wide, channels_last, _ = epilogue
+        activation, pool, keep, _, wide, channels_last, *_ = epilogue
         saves_output = in_place and activation == "leaky_relu" and numbers[2] >= 0 and not pool
         keep = keep if activation in MASKED or saves_output else "before"
         mask = activation == "relu" or bool(pool)

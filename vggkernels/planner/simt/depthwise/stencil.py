@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     sharpness: float  # the power for `slowest`
 
 
-FIT = Fit(1500, 1000, 300, 6, 10, 2, 1, 1.1, 2)
+FIT = Fit(1900, 320, 680, 0.78, 19, 4.6, 0.13, 1.1, 2.1)
 
 
 @dataclass(frozen=True)

@@ -46,9 +46,9 @@ def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPl
 
     slots = min(room // (inputs + weights), tiles.chunks, most)
     walkers = max(sharing * machine.multiprocessors // tiles.column_tiles, 1)
-    if slots >= least and stage <= room and tiles.count <= MOST_WAVES * walkers:
-        yield plan(tiles.count, Pipeline(0, inputs + weights, slots), 0)
-    if walkers < tiles.count:
+    if slots >= least and stage <= room and tiles.pixel_tiles <= MOST_WAVES * walkers:
+        yield plan(tiles.pixel_tiles, Pipeline(0, inputs + weights, slots), 0)
+    if walkers < tiles.pixel_tiles:
         held = tiles.chunks * weights
         resident = room - stage - held >= LEAST_RESIDENT_SLOTS * inputs
         offset, slot_bytes = (held, inputs) if resident else (0, inputs + weights)

@@ -54,9 +54,9 @@ FITS = {  # by whether it is planar
 
 def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> Estimate:
     problem, fit, sms, chunks = tiles.problem, FITS[plan.planar], machine.multiprocessors, tiles.chunks
-    blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.count, plan.walkers)
+    blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.pixel_tiles, plan.walkers)
     busiest, resident = ceil_div(blocks, sms), tiles.resident_blocks(machine, plan.shared_bytes)
-    jobs = max(rounds + (busiest - 1) * tiles.count / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
+    jobs = max(rounds + (busiest - 1) * tiles.pixel_tiles / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
 
     multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.planar))
     chunk = fit.chunk + fit.loose_chunk * (plan.planar and not plan.input_vectors)
@@ -69,7 +69,7 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
     rows = chunks * (tiles.pixels * share + tiles.weight_rows / (rounds if plan.resident else 1))
     inputs, weights, outputs = operand_bytes(problem)
     inputs, residual = inputs // (problem.stride.y if plan.planar else 1), outputs * bool(problem.extras.residual)
-    fetched = inputs * tiles.column_tiles + weights * (plan.walkers if plan.resident else tiles.count) + residual
+    fetched = inputs * tiles.column_tiles + weights * (plan.walkers if plan.resident else tiles.pixel_tiles) + residual
     bounds = {
         TENSOR_CORES: jobs * plan.groups * chunks * multiplying,
         ISSUE: jobs * plan.groups * (chunks * chunk + storing) * fit.busy,

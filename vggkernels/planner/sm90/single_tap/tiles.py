@@ -34,8 +34,7 @@ class Tiles(NamedTuple):
         return self.groups * GROUP_PIXELS
 
     @property
-    def count(self) -> int:
-        """Of those that have the same columns."""
+    def pixel_tiles(self) -> int:
         coarse = self.problem.input if self.problem.form is Form.transposed else self.problem.output
         return ceil_div(coarse.size.n * coarse.size.pixels.volume, self.pixels)
 
@@ -45,7 +44,7 @@ class Tiles(NamedTuple):
 
     @property
     def jobs(self) -> int:
-        return self.count * self.column_tiles
+        return self.pixel_tiles * self.column_tiles
 
     @property
     def chunks(self) -> int:
