@@ -86,7 +86,7 @@ def test_a_wrong_result_fails(monkeypatch, capsys):
         ("vgg16 -b 0", "--batch must be positive"),
         ("vgg16 --seconds nan", "--seconds must be positive"),
         ("vgg16 --size 1", "cannot take 1 images of size 1"),
-        ("vgg16 --precision fp8", "--precision"),
+        ("vgg16 --precision fp4", "--precision"),
         ("vgg16 --shape 3x0", "--shape"),
         ("no_such_module:net", "cannot make a model from 'no_such_module:net': ModuleNotFoundError"),
         ("torch.nn:Conv2d", "TypeError"),

@@ -232,7 +232,7 @@ def test_the_backend_by_name(pair):
     if "vggkernels" not in torch.compiler.list_backends(()):  # a checkout that is only on the path has no entry point
         torch._dynamo.register_backend(backend.backend, "vggkernels")
     assert len(check(model, x, fast=torch.compile(model, backend="vggkernels", fullgraph=True))) == 4
-    with pytest.raises(Exception, match="options are 'inductor' and 'tune'"):
+    with pytest.raises(Exception, match="options are 'inductor', 'tune' and 'precision'"):
         torch.compile(model, backend="vggkernels", options={"fast": True})(x)
 
 

@@ -14,6 +14,7 @@ from test_plots import invented_report, readable_labels
 
 from vggkernels import cli
 from vggkernels.bench.measuring.measure import record
+from vggkernels.bench.networks.decodes import DECODES, Decoder, Decodes
 from vggkernels.bench.records import Error, Timing, read_report, write_report
 from vggkernels.planner.machine import H100
 from vggkernels.study import counters
@@ -70,7 +71,10 @@ def invented(tmp_path_factory):
     folder, chance, comparison = tmp_path_factory.mktemp("reports"), random.Random(0), invented_report(0)
     raced = [replace(row, pytorch_time=row.time, graph_api_time=row.time) for row in comparison.measurements]
     write_report(replace(comparison, measurements=raced), folder / "h100.json")
-    for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json", "h100-fp8.json", "h100-decodes.json"):
+    write_report(replace(comparison, ceilings=None, measurements=raced), folder / "h100-fp8.json")
+    decoders = [Decoder(name, time, {"cat": 45.0}) for name, time in (("eager", 4.0), ("in FP8", 1.0))]
+    DECODES.write(Decodes(comparison.date, comparison.environment, decoders), folder / "h100-decodes.json")
+    for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
         shutil.copy(ROOT / "reports" / name, folder)
     for suite, trials in SUITES.items():
         rows, lines = [], [(counters.TRIAL, *counters.METRICS, *counters.OPTIONAL_METRICS)]
@@ -91,6 +95,7 @@ def invented(tmp_path_factory):
 def test_every_table_is_made_from_a_full_set(invented):
     made = {name: table(Evidence(invented)) for name, table in TABLES.items()}
     assert not [name for name, table in made.items() if "Not measured" in table]
+    assert "| in FP8 | 1.0 | 4.00× | 45.0 dB |" in made["fp8_decodes"]
     assert made["verdicts"].count("**") == 2 * 11
     assert "| all | 110 | 20.0% |" in made["time_error"]
     # The planner models only a shortlist of plans, so it may miss the one that the model likes best.
