@@ -13,6 +13,7 @@ from PIL import Image
 from test_plots import invented_report, readable_labels
 
 from vggkernels import cli
+from vggkernels.bench.layers import LAYERS
 from vggkernels.bench.measuring.measure import record
 from vggkernels.bench.networks.decodes import DECODES, Decoder, Decodes
 from vggkernels.bench.records import Error, Timing, read_report, write_report
@@ -71,7 +72,8 @@ def invented(tmp_path_factory):
     folder, chance, comparison = tmp_path_factory.mktemp("reports"), random.Random(0), invented_report(0)
     raced = [replace(row, pytorch_time=row.time, graph_api_time=row.time) for row in comparison.measurements]
     write_report(replace(comparison, measurements=raced), folder / "h100.json")
-    write_report(replace(comparison, ceilings=None, measurements=raced), folder / "h100-fp8.json")
+    shaped = [replace(row, shape=LAYERS["Conv1"]) for row in raced]
+    write_report(replace(comparison, ceilings=None, measurements=shaped), folder / "h100-fp8.json")
     decoders = [Decoder(name, time, {"cat": 45.0}) for name, time in (("eager", 4.0), ("in FP8", 1.0))]
     DECODES.write(Decodes(comparison.date, comparison.environment, decoders), folder / "h100-decodes.json")
     for name in ("h100-layers.json", "h100-networks.json", "h100-learning.json"):
