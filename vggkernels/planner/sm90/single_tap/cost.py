@@ -43,12 +43,14 @@ class Fit(NamedTuple):
     l2: float  # L2's time, relative to its peak rate
     read: float  # likewise DRAM's
     written: float
+    unevenness: float  # the share of a multiprocessor's spare room that an overlapped launch fills all the same
+    request: float  # L2 serves the requests for one line of weights in turn
     sharpness: float  # the power for `slowest`
 
 
 FITS = {  # by whether it is planar
-    False: Fit(1000, 300, 1000, 50, 0, 1.1, 700, 300, 4, 10, 0.3, 1.2, 0.3, 1.2, 1.1, 1.1, 3),
-    True: Fit(1000, 300, 1000, 150, 100, 1.1, 700, 300, 6, 10, 0.3, 1.2, 0.3, 1.2, 1.1, 1.1, 3),
+    False: Fit(510, 660, 1600, 5, 0, 1, 300, 230, 4.2, 10, 1.2, 0.5, 0.12, 0.8, 1, 2.1, 0.51, 2.9, 2.1),
+    True: Fit(500, 1300, 3000, 160, 77, 1, 400, 17, 6, 5.4, 1.1, 0.5, 0.26, 0.8, 1, 1.1, 0.13, 2.1, 2.3),
 }
 
 
@@ -57,6 +59,7 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
     blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.pixel_tiles, plan.walkers)
     busiest, resident = ceil_div(blocks, sms), tiles.resident_blocks(machine, plan.shared_bytes)
     jobs = max(rounds + (busiest - 1) * tiles.pixel_tiles / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
+    jobs += fit.unevenness * rounds * min(max(resident - busiest, 0), 1) * min(blocks / sms, 1)
 
     multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.planar))
     chunk = fit.chunk + fit.loose_chunk * (plan.planar and not plan.input_vectors)
@@ -69,12 +72,14 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
     rows = chunks * (tiles.pixels * share + tiles.weight_rows / (rounds if plan.resident else 1))
     inputs, weights, outputs = operand_bytes(problem)
     inputs, residual = inputs // (problem.stride.y if plan.planar else 1), outputs * bool(problem.extras.residual)
-    fetched = inputs * tiles.column_tiles + weights * (plan.walkers if plan.resident else tiles.pixel_tiles) + residual
+    readers = plan.walkers if plan.resident else tiles.pixel_tiles
+    fetched = inputs * tiles.column_tiles + weights * readers + residual
+    queueing = readers * _requests_per_line(tiles) * fit.request
     bounds = {
         TENSOR_CORES: jobs * plan.groups * chunks * multiplying,
         ISSUE: jobs * plan.groups * (chunks * chunk + storing) * fit.busy,
         LATENCY: ceil_div(busiest, resident) * (fit.block + alone),
-        L2: slowest(jobs * rows * fit.row, (fetched + outputs) * fit.l2 / machine.l2_gbs),
+        L2: slowest(jobs * rows * fit.row, (fetched + outputs) * fit.l2 / machine.l2_gbs, queueing),
         DRAM: ((inputs + weights + residual) * fit.read + outputs * fit.written) / machine.dram_gbs,
     }
     launch = fit.launch + fit.crowding * min(max(2 * blocks / (resident * sms) - 1, 0), 1)
@@ -88,3 +93,10 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
         Level(moved, moved),
         moved - outputs,
     )
+
+
+def _requests_per_line(tiles: Tiles) -> float:
+    """Each row of weights is a request, so short or misaligned rows ask for the same line several times."""
+    weight = tiles.problem.weight
+    pitch = (weight.size.n if tiles.access.weights_across else weight.size.c) * tiles.problem.dtype.bytes
+    return max(ROW_BYTES / pitch, 1) + bool(ROW_BYTES % pitch and pitch % ROW_BYTES)
