@@ -20,7 +20,7 @@ REGISTERS = {3: 80, 5: 128}  # by the filter's side
 
 
 class Fit(NamedTuple):
-    """Constants that are fitted to timings of the candidate plans of real and random layers."""
+    """Constants that are fitted to timings of the candidate plans of real and random layers on an H200."""
 
     launch_ns: float
     block_ns: float  # its waits for memory
@@ -33,7 +33,7 @@ class Fit(NamedTuple):
     sharpness: float  # the power for `slowest`
 
 
-FIT = Fit(1900, 320, 680, 0.78, 19, 4.6, 0.13, 1.1, 2.1)
+FIT = Fit(1500, 57, 460, 9.9, 24, 1.9, 0.34, 1, 1.6)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ WIDEST_WASTE = 1.7  # shapes that pad the matrices this much more than the tight
 # Instructions of one warp.
 BLOCK_INSTRUCTIONS, STEP_INSTRUCTIONS, QUAD_INSTRUCTIONS = 275, 80, 55
 VECTOR_INSTRUCTIONS, ELEMENT_INSTRUCTIONS = 8, 7
-BLOCK_NS, STEP_NS = 550, 200  # of chains of dependent instructions and barriers
+BLOCK_NS, STEP_NS = 900, 200  # of chains of dependent instructions and barriers
 
 
 class Source(NamedTuple):
@@ -94,6 +94,11 @@ class GemmPlan(Plan):
         quads = shape.rows * shape.columns / (4 * WARP)
         latency = memory_ns(machine)
         residuals = quads / WARPS * bool(problem.extras.residual)  # a warp waits for each in turn
+        resident = machine.resident_blocks(THREADS, shape.registers(self.math), self.shared_bytes)
+        blocks = shape.tiles(product) * self.split_k
+        # The phases of a transposed layer differ in length, and a few waves cannot even that out.
+        longest = ceil_div(shape.steps(product.length, size), self.split_k)
+        chain = max(steps, longest / ceil_div(blocks, resident * machine.multiprocessors))
         work = Work(
             WARPS * BLOCK_INSTRUCTIONS + quads * QUAD_INSTRUCTIONS + steps * (instructions + fill.instructions),
             steps * products,
@@ -101,7 +106,7 @@ class GemmPlan(Plan):
             steps * fill.l2_bytes + used[0] * used[1] * (4 if self.parts else size),
             BLOCK_NS
             + (1 + residuals) * latency
-            + steps * (STEP_NS + max(fill.waiting_ns, latency / 2 / (self.stages - 1))),
+            + chain * (STEP_NS + max(fill.waiting_ns, latency / 2 / (self.stages - 1))),
         )
         moved = [
             2 * operand.packed_bytes
@@ -111,8 +116,6 @@ class GemmPlan(Plan):
         passes = sum(PASS_NS + count / machine.dram_gbs for count in moved)
         results = (problem.weight if problem.form is Form.weight_gradient else problem.output).elements
         passes += parts_ns(results, self.split_k, machine) * self.parts
-        resident = machine.resident_blocks(THREADS, shape.registers(self.math), self.shared_bytes)
-        blocks = shape.tiles(product) * self.split_k
         return launch_estimate(work, blocks, resident, self.shared_bytes, passes, problem, machine)
 
     def __str__(self) -> str:

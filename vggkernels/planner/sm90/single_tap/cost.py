@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 
 
+MOST_SURPLUS = 3  # blocks beyond its even share that a multiprocessor may get
+
+
 class Fit(NamedTuple):
-    """Nanoseconds and shares that are fitted to timings of the candidate plans of real and random layers."""
+    """Nanoseconds and shares that are fitted to timings of the candidate plans of real and random layers on an H200."""
 
     launch: float
     crowding: float  # extra, where the blocks of the next launch find no room to start early
@@ -49,8 +52,8 @@ class Fit(NamedTuple):
 
 
 FITS = {  # by whether it is planar
-    False: Fit(510, 660, 1600, 5, 0, 1, 300, 230, 4.2, 10, 1.2, 0.5, 0.12, 0.8, 1, 2.1, 0.51, 2.9, 2.1),
-    True: Fit(500, 1300, 3000, 160, 77, 1, 400, 17, 6, 5.4, 1.1, 0.5, 0.26, 0.8, 1, 1.1, 0.13, 2.1, 2.3),
+    False: Fit(500, 930, 2200, 0.71, 0, 1, 690, 110, 6.3, 3.1, 0.99, 0.5, 0.13, 0.8, 1.3, 0.95, 0.35, 3.9, 2.3),
+    True: Fit(500, 1100, 2900, 120, 120, 1, 200, 150, 7.6, 7.7, 0.8, 0.72, 3.3, 0.8, 1, 0.95, 0.23, 1.4, 2.1),
 }
 
 
@@ -59,7 +62,7 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
     blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.pixel_tiles, plan.walkers)
     busiest, resident = ceil_div(blocks, sms), tiles.resident_blocks(machine, plan.shared_bytes)
     jobs = max(rounds + (busiest - 1) * tiles.pixel_tiles / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
-    jobs += fit.unevenness * rounds * min(max(resident - busiest, 0), 1) * min(blocks / sms, 1)
+    jobs += fit.unevenness * rounds * min(max(resident - busiest, 0), MOST_SURPLUS) * min(blocks / sms, 1)
 
     multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.planar))
     chunk = fit.chunk + fit.loose_chunk * (plan.planar and not plan.input_vectors)
