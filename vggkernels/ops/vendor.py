@@ -6,7 +6,7 @@ The functions never come here. These stand in for those of `convolution` on the 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from vggkernels.planner.describe import describe_epilogue, describe_pointwise_gr
 
 PLAN = "cuDNN"  # as a Layer's plan
 INPUT, WEIGHT = range(2)
+MOST_SHAPES = 4096
 
 
 def forward(
@@ -101,10 +102,10 @@ def _gradient(
         whole = (*shape[:2], *reversed([side + before + after for side, before, after in pairs]))
         padded = _gradient(geometry._replace(margins=()), role, whole, channels_last, gradient, other)
         return _laid_out(F.pad(padded, [-each for each in geometry.margins]), channels_last)
-    blank = gradient.new_empty_strided(shape, dense(shape, len(shape) - 2, channels_last).strides)
+    blank = gradient.new_empty_strided(shape, _strides(shape, channels_last))
     input, weight = map(_as_images, (blank, other) if role == INPUT else (other, blank))
     wanted = (role == INPUT, role == WEIGHT, False)
-    found = torch.ops.aten.convolution_backward(
+    found = torch.ops.aten.convolution_backward.default(
         _as_images(gradient), geometry.padded(input), weight, None, *geometry.arguments, wanted
     )[role]
     return _laid_out(found.squeeze(2) if len(shape) == 3 else found, channels_last)
@@ -118,6 +119,14 @@ def _as_images(tensor: Tensor) -> Tensor:
 
 def _laid_out(tensor: Tensor, channels_last: bool) -> Tensor:
     """PyTorch's choice of layout follows its switches, and a replay's next launch relies on one."""
-    shape = tuple(tensor.shape)
+    strides = _strides(tensor.shape, channels_last)
+    if tensor.stride() == strides:
+        return tensor
     ordered = tensor.movedim(1, -1).contiguous() if channels_last else tensor.contiguous()
-    return alias(ordered, shape, dense(shape, len(shape) - 2, channels_last).strides, 0)
+    return alias(ordered, tuple(tensor.shape), strides, 0)
+
+
+@lru_cache(MOST_SHAPES)
+def _strides(shape: Shape, channels_last: bool) -> Shape:
+    """A replay asks on every call."""
+    return dense(tuple(shape), len(shape) - 2, channels_last).strides

@@ -34,7 +34,10 @@ def fp8_decodes(evidence: Evidence) -> str:
         + [f"{value:.1f} dB" for value in each.decibels.values()]
         for each in stored.decoders
     ]
-    return f"{text.markdown(['Decoder', 'µs', 'Speed-up', *eager.decibels], rows)}\n\n{stored.environment}."
+    picture = f"![Decodes in float32 and in FP8, and their difference](../reports/{evidence.card}-decodes.jpg)"
+    return (
+        f"{text.markdown(['Decoder', 'µs', 'Speed-up', *eager.decibels], rows)}\n\n{stored.environment}.\n\n{picture}"
+    )
 
 
 def decoded_pictures(stored: Decodes, pictures: Mapping[str, Pictures]) -> Figure:
