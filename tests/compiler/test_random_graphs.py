@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from vggkernels import runtime
 from vggkernels.compiler import observer, policy
 from vggkernels.planner.plans import DirectPlan
+from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 from vggkernels.planner.sm90.tiled.plan import TiledPlan
 
 OVERWRITTEN = "modified by an inplace operation"
@@ -224,5 +225,5 @@ def test_in_every_precision_on_the_host(seed, precision, dtype):
 def test_in_every_precision_on_the_fast_kernels(seed, precision, dtype):
     plans = check_rounding(*random_graph(seed, 64, 16, dtype, "cuda"), precision)
     ran = sorted(set(map(str, plans)))
-    assert any(isinstance(plan, TiledPlan) for plan in plans), ran
+    assert any(isinstance(plan, TiledPlan | SingleTapPlan) for plan in plans), ran
     assert DirectPlan() not in plans, ran
