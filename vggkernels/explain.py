@@ -15,11 +15,10 @@ from vggkernels import _torch, runtime
 from vggkernels.compiler.accelerate import install, is_accelerated
 from vggkernels.compiler.backend import Options
 from vggkernels.compiler.capture import Acceleration
-from vggkernels.compiler.layer_step import LayerStep
+from vggkernels.compiler.layer_step import LayerStep, by_cudnn
 from vggkernels.compiler.narrow_step import NarrowStep
 from vggkernels.compiler.observer import Event, Graph, InPython, Left, Running, observing
 from vggkernels.compiler.snapshot import restored
-from vggkernels.ops import vendor
 from vggkernels.ops.activations import ACTIVATIONS
 from vggkernels.ops.passes import Pass
 from vggkernels.planner import selection
@@ -81,7 +80,7 @@ class _Account:
         self.events.append(event)
         if isinstance(event, Running) and isinstance(step := event.step, LayerStep | Pass):
             self._label = " + ".join((step.name, *step.parts))
-            if _by_cudnn(step):
+            if by_cudnn(step):
                 self._paragraphs.append([f"{step.name}: {_sides(event.operands[0].shape)}", "kernel: cuDNN's"])
         elif isinstance(event, Running):
             call = f"{event.step.name}: {event.step.parts[0]}, {_sides(event.operands[0].shape)}"
@@ -114,7 +113,7 @@ def _summary(events: Sequence[Event]) -> list[str]:
     if not graphs and not in_python:
         return []
     steps = [each.step for each in events if isinstance(each, Running) and isinstance(each.step, LayerStep)]
-    layers, taken = sum(not _by_cudnn(step) for step in steps), sum(graph.taken_flop for graph in graphs)
+    layers, taken = sum(not by_cudnn(step) for step in steps), sum(graph.taken_flop for graph in graphs)
     share = taken / max(taken + sum(graph.cudnn_flop for graph in graphs) + sum(layer.flop for layer in left), 1)
     work = sum((Counter(graph.other_work) for graph in graphs), Counter[str]())
     names = dict.fromkeys(graph.name or _WHOLE for graph in graphs)
@@ -129,10 +128,6 @@ def _summary(events: Sequence[Event]) -> list[str]:
 
 def _wrapped(opening: str, items: Iterable[str]) -> list[str]:
     return textwrap.wrap(", ".join(items), initial_indent=opening, subsequent_indent=INDENT, width=WIDTH)
-
-
-def _by_cudnn(step: object) -> bool:
-    return isinstance(step, LayerStep) and step.layer.plan == vendor.PLAN
 
 
 def _grouped_lines(events: Iterable[Event]) -> list[str]:
@@ -154,7 +149,7 @@ def _headings(step: LayerStep) -> Iterator[str]:
         )
     if step.why_not_fp8:
         yield f"Not in FP8: {step.why_not_fp8}"
-    if _by_cudnn(step):
+    if by_cudnn(step):
         yield "On cuDNN's convolution, with our epilogue and in our layout:"
 
 

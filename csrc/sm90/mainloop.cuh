@@ -2,17 +2,12 @@
 // the input's descriptor: each input pixel enters shared memory once and is read by every tap.
 #pragma once
 
+#include "sm90/operands.cuh"
 #include "sm90/scheduler.cuh"
-#include "wgmma.cuh"
 
 namespace vk::sm90 {
 
-constexpr int kHalfRow = 2 * kStepBytes, kRowSteps = kRowBytes / kStepBytes;
-
-// What wgmma takes a row for. The first half of a split row is TF32.
-template <Math kMath>
-using OperandsOf =
-    std::tuple_element_t<int(kMath), std::tuple<AsFloat16, AsBfloat16, AsTf32, AsTf32, AsFloat8, AsInt8>>;
+constexpr int kHalfRow = 2 * kStepBytes;
 
 // Lets the two warpgroups use the tensor cores strictly in turn. `name` and `name + 1` are its named barriers.
 struct Turn {

@@ -7,7 +7,7 @@
 
 namespace vk::sm90 {
 
-constexpr int kWarpgroup = 128;
+constexpr int kWarpgroup = 128, kGroupWarps = kWarpgroup / kWarp;
 constexpr int kRowBytes = 128;  // a swizzled row of shared memory, which permutes its vectors
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
@@ -233,6 +233,7 @@ __device__ __forceinline__ uint2 load_transposed(uint32_t address) {
 // ---- wgmma
 
 constexpr int kStepBytes = 32, kStepRows = 16;  // the depth of one wgmma along a row, and across 16-bit rows
+constexpr int kRowSteps = kRowBytes / kStepBytes;
 
 // Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
 // absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.

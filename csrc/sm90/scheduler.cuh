@@ -12,7 +12,6 @@ namespace vk::sm90 {
 
 constexpr int kGroups = 2;          // warpgroups that multiply
 constexpr int kGroupChannels = 64;  // wgmma's M
-constexpr int kGroupWarps = kWarpgroup / kWarp;
 constexpr int kMaxLoads = 12, kMaxTaps = 50;
 
 // A list that leads from the problem's images to those of a tensor. An entry that is out of range leads to the image

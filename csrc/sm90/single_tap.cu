@@ -7,27 +7,20 @@
 //
 // wgmma reads 32-bit operands only along the sum. So in NCHW each warp copies its own pixels, and hands them over in
 // registers.
+#include "sm90/operands.cuh"
 #include "sm90/single_tap_store.cuh"
 #include "sm90/tensor_map.cuh"
-#include "wgmma.cuh"
 
 namespace vk::sm90 {
 namespace {
 
 constexpr int kGroupPixels = 64, kMostGroups = 2, kMostPlanarSlots = 6, kPreloadedChunks = 4;
-constexpr int kSteps = kRowBytes / kStepBytes;
 constexpr int kAcrossOutputs = 64, kAcrossBytes = kAcrossOutputs * kRowBytes;  // a box of weights that lie across
-
-struct Offsets {
-  int z, y, x;
-
-  __device__ __forceinline__ int dot(Pixels at) const { return z * at.n + y * at.y + x * at.x; }
-};
 
 // A tensor of activations, as the product's pixels and the filter's taps step through it.
 struct Images {
   int image, channel;
-  Offsets pixel, tap;
+  Pixels pixel, tap;  // their first axis is the depth
 
   static Images of(const Layout& layout, Triple step) {
     const auto [n, c, z, y, x] = layout.stride;
@@ -125,7 +118,7 @@ class Block {
   // Each half of a warp holds the offsets of its pixels in a tensor, with -1 beyond the last.
   __device__ __forceinline__ int locate(const Images& tensor, int tile_pixel) const {
     const int pixel = tile_pixel + warp_ * kWarpPixels + lane_index() % kWarpPixels;
-    const int within = tensor.pixel.dot(a_.image.pixel(a_.image_pixels.remainder(pixel)));
+    const int within = dot(tensor.pixel, a_.image.pixel(a_.image_pixels.remainder(pixel)));
     return pixel < a_.pixels ? a_.image_pixels.quotient(pixel) * tensor.image + within : -1;
   }
 
@@ -161,7 +154,7 @@ class Block {
       int tap = first_column() + own;
       const int channel = a_.outputs.take(tap);
       const auto offset = [&](const Images& tensor) {
-        return tap < a_.taps.count ? channel * tensor.channel + tensor.tap.dot(a_.taps.pixel(tap)) : -1;
+        return tap < a_.taps.count ? channel * tensor.channel + dot(tensor.tap, a_.taps.pixel(tap)) : -1;
       };
       results.describe(own, channel, offset(a_.output), offset(a_.residual));
     }
@@ -169,9 +162,9 @@ class Block {
   }
 
   __device__ __forceinline__ void multiply_rows(Sums& sums) {
-    using Along = std::tuple_element_t<int(kMath), std::tuple<AsFloat16, AsBfloat16, AsTf32>>;
+    using Along = OperandsOf<kMath>;
     using Across = std::tuple_element_t<int(kMath), std::tuple<AsFloat16SecondAcross, AsBfloat16SecondAcross, AsTf32>>;
-    const uint32_t own = warp_ / (kWarpgroup / kWarp) * kGroupPixels * kRowBytes;
+    const uint32_t own = warp_ / kGroupWarps * kGroupPixels * kRowBytes;
     uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
     const auto walk = [&](auto type, uint32_t unit_bytes, int step_bytes) {
       VK_ROLLED
@@ -180,7 +173,8 @@ class Block {
         const Matrix weights{weights_of(chunk) & Matrix::kAddressMask, 8 * kRowBytes, unit_bytes};
         pipeline_.await_filled();
         wgmma_fence();
-        VK_EACH(k, kSteps) wgmma(type, sums, pixels.descriptor(k * kStepBytes), weights.descriptor(k * step_bytes), 1);
+        VK_EACH(k, kRowSteps)
+        wgmma(type, sums, pixels.descriptor(k * kStepBytes), weights.descriptor(k * step_bytes), 1);
         wgmma_commit();
         wgmma_wait<1>();
         if (lane_index() == 0 && chunk > 0) mbarrier_arrive(held);
@@ -237,10 +231,10 @@ class Block {
   }
 
   // A lane's two rows of M are adjacent pixels.
-  __device__ __forceinline__ void read_planes(uint4 (&steps)[kSteps]) const {
+  __device__ __forceinline__ void read_planes(uint4 (&steps)[kRowSteps]) const {
     await_oldest_copy();
     __syncwarp();
-    VK_EACH(k, kSteps) {
+    VK_EACH(k, kRowSteps) {
       const auto pair = [&](int channel) {
         return load_shared_pair(plane_at(pipeline_.data(), k * 8 + channel, lane_index() / 4 * 2));
       };
@@ -251,16 +245,16 @@ class Block {
   }
 
   __device__ __forceinline__ void multiply_planes(Sums& sums, Lookahead& ahead) {
-    uint4 next[kSteps], now[kSteps];
+    uint4 next[kRowSteps], now[kRowSteps];
     read_planes(next);
     VK_ROLLED
     for (int chunk = 0; chunk < a_.chunks; ++chunk) {
       const Matrix weights{weights_of(chunk) & Matrix::kAddressMask, 8 * kRowBytes};
       const uint32_t empty = pipeline_.empty();
-      VK_EACH(k, kSteps)
+      VK_EACH(k, kRowSteps)
       now[k] = {round_tf32(next[k].x), round_tf32(next[k].y), round_tf32(next[k].z), round_tf32(next[k].w)};
       wgmma_fence();
-      VK_EACH(k, kSteps) wgmma(AsTf32{}, sums, now[k], weights.descriptor(k * kStepBytes), 1);
+      VK_EACH(k, kRowSteps) wgmma(AsTf32{}, sums, now[k], weights.descriptor(k * kStepBytes), 1);
       wgmma_commit();
       pipeline_.advance();
       __syncwarp();

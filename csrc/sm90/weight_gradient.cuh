@@ -16,7 +16,7 @@ namespace vk::sm90 {
 constexpr int kUnit = 64;                 // channels
 constexpr int kTileWidth = 8, kHalo = 2;  // of a 3x3 tile
 constexpr int kTileUnits = kHalo + 1;
-constexpr int kGroupWarps = kWarpgroup / kWarp, kCopyingWarps = 2;
+constexpr int kCopyingWarps = 2;
 
 // A box has this many channels, and an im2col load as many pixels.
 template <Math kMath>

@@ -19,9 +19,8 @@ from vggkernels.compiler.calls import operation
 from vggkernels.compiler.facts import facts, known
 from vggkernels.compiler.folding import has_bias, has_scale
 from vggkernels.compiler.layer_patterns import LAYERS
-from vggkernels.compiler.layer_step import EARLIER_FRAMES, LayerStep
+from vggkernels.compiler.layer_step import EARLIER_FRAMES, LayerStep, by_cudnn
 from vggkernels.compiler.matches import Match
-from vggkernels.ops import vendor
 from vggkernels.ops.activations import MASKED
 from vggkernels.ops.norm_pass import NormPass
 from vggkernels.ops.passes import JoinPass, Pass, ResamplePass
@@ -180,16 +179,12 @@ def _longest_thread(step: ResamplePass, before: Shape, after: Shape) -> float:
     return taps * TAP_NS / (IMAGE_MEAN_LANES if shared else 1)
 
 
-def by_cudnn(match: Match) -> bool:
-    return isinstance(match.step, LayerStep) and match.step.layer.plan == vendor.PLAN
-
-
 def our_host_ns(match: Match, opens_region: bool, folds: int) -> float:
     """`folds` matches share the cost of one fold."""
     trains = facts(match.nodes[0]).requires_grad
     own = (
         (OUR_PASS_NS if isinstance(match.step, Pass) else OUR_LAYER_NS)
-        + (THEIR_LAYER_NS + SEGMENT_NS) * by_cudnn(match)
+        + (THEIR_LAYER_NS + SEGMENT_NS) * by_cudnn(match.step)
         + SPREAD_NS * (isinstance(match.step, LayerStep) and match.step.upsamples)
         + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
         + (FOLD_NS / folds if match.terms else 0)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vggkernels.ops import convolution, pointwise
+from vggkernels.ops import convolution, pointwise, vendor
 from vggkernels.ops.activations import activated
 from vggkernels.ops.dispatch import DIFFERENTIABLE, DIRECT, route_for
 from vggkernels.ops.layer import Note, Recipe
@@ -95,6 +95,10 @@ class LayerStep:
     @functools.cached_property
     def recipe(self) -> Recipe:
         return Recipe.of(self.layer, self.epilogue, (self.alpha, DEFAULT_BETA, self.slope), self.activates_in_place)
+
+
+def by_cudnn(step: object) -> bool:
+    return isinstance(step, LayerStep) and step.layer.plan == vendor.PLAN
 
 
 def as_vectors(frames: Tensor) -> Tensor:

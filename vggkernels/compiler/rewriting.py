@@ -23,6 +23,7 @@ from vggkernels.compiler.grouping import group
 from vggkernels.compiler.hoisting import hoist_vectors
 from vggkernels.compiler.joins import match_join, share_buffers
 from vggkernels.compiler.layer_patterns import LAYERS, match_layer
+from vggkernels.compiler.layer_step import by_cudnn
 from vggkernels.compiler.layouts import changed_families, choose_layouts
 from vggkernels.compiler.matches import Match
 from vggkernels.compiler.norm_patterns import match_norm, match_pointwise
@@ -71,7 +72,7 @@ def rewrite(module: GraphModule, wrap: Wrap, refusal: str | None = None, precisi
     fused = {node for match in matches for node in match.nodes}
     flop = Counter[bool]()
     for match in matches:
-        flop[costs.by_cudnn(match)] += sum(map(costs.flop, match.nodes))
+        flop[by_cudnn(match.step)] += sum(map(costs.flop, match.nodes))
     summary = left, flop[False], flop[True], _other_work(graph, fused)
     if not matches:
         return Rewritten(module, *summary)

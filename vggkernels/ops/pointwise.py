@@ -39,6 +39,13 @@ def through_mask(
     if route is DISPATCHED:
         masked, totals = torch.ops.vggkernels._gate(gradient, mask, residual, channels_last, sums)
         return masked, sums and totals
+    return launch_mask(gradient, channels_last, mask, residual, sums)
+
+
+def launch_mask(
+    gradient: Tensor, channels_last: bool, mask: Tensor | None, residual: Tensor | None, sums: torch.dtype | None = None
+) -> tuple[Tensor, Any]:
+    """`through_mask` on the direct route. Without a mask it only adds the residual."""
     options = (channels_last, False, True, sums is not None, sums is torch.float32)
     tensors = (gradient, None, None, None, residual, None, mask)
     return runtime.run(describe_pointwise_gradient, options, tensors, DEFAULT_NUMBERS)[:2]

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from vggkernels import runtime
 from vggkernels._torch import alias
-from vggkernels.ops.pointwise import channels_innermost
-from vggkernels.planner.arguments import DEFAULT_NUMBERS, Epilogue, Layer, Numbers, Shape, dense, steps_of
-from vggkernels.planner.describe import describe_epilogue, describe_pointwise_gradient
+from vggkernels.ops.pointwise import channels_innermost, launch_mask
+from vggkernels.planner.arguments import Epilogue, Layer, Numbers, Shape, dense, steps_of
+from vggkernels.planner.describe import describe_epilogue
 
 PLAN = "cuDNN"  # as a Layer's plan
 INPUT, WEIGHT = range(2)
@@ -50,8 +50,7 @@ def input_gradient(
     sums = runtime.foreign(product, gradient, weight)
     if mask is None and residual is None:
         return sums
-    options, tensors = (channels_last, False, True, False, False), (sums, None, None, None, residual, None, mask)
-    return runtime.run(describe_pointwise_gradient, options, tensors, DEFAULT_NUMBERS)[0]
+    return launch_mask(sums, channels_last, mask, residual)[0]
 
 
 def weight_gradient(

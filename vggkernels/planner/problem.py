@@ -89,6 +89,11 @@ class Layout(NamedTuple):
         """From one pixel to the next, where they lie at equal steps."""
         return self.stride.x or self.stride.y or self.stride.z or self.stride.n
 
+    def swapped(self) -> Layout:
+        """A weight, with its outputs and its channels in each other's place."""
+        size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (self.size, self.stride))
+        return self._replace(size=size, stride=stride)
+
     def folds(self, axes: str) -> bool:
         """Whether these axes, outermost first, step through memory as one."""
         used = [(getattr(self.size, axis), getattr(self.stride, axis)) for axis in axes]

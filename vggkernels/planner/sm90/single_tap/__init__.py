@@ -11,10 +11,11 @@ from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Dtype, Form, Layout, Problem
 from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
+from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 # As in csrc/sm90/single_tap.cu.
-BARRIER_BYTES, COLUMN_BYTES, CHUNK_STEPS, MOST_PLANAR_SLOTS = 512, 16, 4, 6
+BARRIER_BYTES, COLUMN_BYTES, MOST_PLANAR_SLOTS = 512, 16, 6
 MOST_SLOTS, LEAST_RESIDENT_SLOTS = 12, 3  # resident weights must leave that many
 MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
@@ -41,7 +42,7 @@ def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPl
 
     def plan(walkers: int, pipeline: Pipeline, stage_offset: int) -> SingleTapPlan:
         end = max(pipeline.end, stage_offset + stage)
-        shape = (Math.of(problem), tiles.groups, tiles.columns, *access, pipeline.offset > 0, walkers)
+        shape = (Math.of(problem), tiles.groups, tiles.columns, *access, walkers)
         return SingleTapPlan(*shape, pipeline, stage_offset, end, end + tail)
 
     slots = min(room // (inputs + weights), tiles.chunks, most)
@@ -62,7 +63,7 @@ def _access(problem: Problem) -> Access | None:
     across, readable = not weight.has_vectors(dtype), _planes_suit(problem) if planar else _rows_suit(problem)
     if Math.of(problem) is Math.fp32 or not readable or not weight.folds("zyxn"):
         return None
-    if not (dtype.bytes == 2 and _swapped(weight).has_vectors(dtype) if across else problem.filter.volume == 1):
+    if not (dtype.bytes == 2 and weight.swapped().has_vectors(dtype) if across else problem.filter.volume == 1):
         return None
     results = [each for each in (problem.output, problem.extras.residual) if each]
     output_vectors = all(_has_pixel_vectors(each) if planar else each.has_vectors(dtype) for each in results)
@@ -72,16 +73,8 @@ def _access(problem: Problem) -> Access | None:
 def _has_one_tap(problem: Problem) -> bool:
     if problem.form is Form.weight_gradient or problem.groups > 1 or problem.linear or any(problem.padding):
         return False
-    axes = list(
-        zip(
-            problem.input.size.pixels,
-            problem.output.size.pixels,
-            problem.filter,
-            problem.stride,
-            problem.dilation,
-            strict=True,
-        )
-    )
+    inputs, outputs = problem.input.size.pixels, problem.output.size.pixels
+    axes = zip(inputs, outputs, problem.filter, problem.stride, problem.dilation, strict=True)
     if problem.form is Form.transposed:
         return all(
             fine == coarse * taps and stride == taps and (dilation == 1 or taps == 1)
@@ -97,7 +90,7 @@ def _fits(problem: Problem) -> bool:
         return False
     tensors = [each for each in (problem.input, problem.output, extras.residual, problem.weight) if each]
     in_reach = all(max(each.span, each.elements) * step < MAX_COUNT and min(each.stride) >= 0 for each in tensors)
-    return in_reach and ceil_div(problem.weight.size.c, Math.of(problem).chunk_channels) * CHUNK_STEPS <= MAX_STEPS
+    return in_reach and ceil_div(problem.weight.size.c, Math.of(problem).chunk_channels) * K_STEPS <= MAX_STEPS
 
 
 def _rows_suit(problem: Problem) -> bool:
@@ -113,11 +106,6 @@ def _has_pixel_vectors(images: Layout) -> bool:
     lengths = (images.size.pixels.volume, images.stride.n, images.stride.c)
     aligned = images.aligned and not any(each * FLOAT_BYTES % VECTOR_BYTES for each in lengths)
     return aligned and images.folds("zyx") and images.pitch == 1
-
-
-def _swapped(weight: Layout) -> Layout:
-    size, stride = weight.size, weight.stride
-    return weight._replace(size=size._replace(n=size.c, c=size.n), stride=stride._replace(n=stride.c, c=stride.n))
 
 
 def _widths(outputs: int, planar: bool) -> Iterator[int]:

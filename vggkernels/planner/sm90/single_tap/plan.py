@@ -22,13 +22,16 @@ class SingleTapPlan(Plan):
     weights_across: bool
     input_vectors: bool
     output_vectors: bool
-    resident: bool
     walkers: int
     pipeline: Pipeline
     stage_offset: int
     barrier_offset: int
     shared_bytes: int
     kernel = "single_tap"
+
+    @property
+    def resident(self) -> bool:
+        return self.pipeline.offset > 0
 
     @property
     def settings(self) -> Settings:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vggkernels.planner.limits import MAX_COUNT, packed_weight_limit
 from vggkernels.planner.plans import ROW_BYTES, Math, ceil_div
-from vggkernels.planner.problem import Dims, Form, Layout, Pair, Problem
+from vggkernels.planner.problem import Form, Layout, Pair, Problem
 from vggkernels.planner.sm90.tiled.unfolding import MAX_STRIDE, unfolding
 
 FEW_WARPS, MANY_WARPS = 3, 7  # that load the input
@@ -91,13 +91,11 @@ def tma_reads(layout: Layout, problem: Problem) -> bool:
 def _weight_routes(problem: Problem, loader: Loader) -> Iterator[tuple[bool, bool]]:
     """For each way to load the weights: whether they are packed first, and whether their rows run along the outputs."""
     weight = problem.weight
-    size, stride = (Dims(dims.c, dims.n, *dims.pixels) for dims in (weight.size, weight.stride))
-    swapped = weight._replace(size=size, stride=stride)
     in_place = loader is not Loader.gather and weight.folds("zyx")
     if in_place and tma_reads(weight, problem):
         yield False, False
         return
-    if in_place and problem.dtype.bytes == 2 and tma_reads(swapped, problem):
+    if in_place and problem.dtype.bytes == 2 and tma_reads(weight.swapped(), problem):
         yield False, True
         if weight.size.c > Math.fp16.chunk_channels // 2:  # otherwise packing halves the products
             return
