@@ -43,10 +43,18 @@ inline void read(py::handle from, WeightGradientPlan& to) {
   VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 
+inline void read_access(py::handle from, SingleTapPlan& to) {
+  VK_READ(planar), VK_READ(weights_across), VK_READ(packed_bytes), VK_READ(row_bytes), VK_READ(input_vectors);
+  VK_READ(output_vectors), VK_READ(output_pairs), VK_READ(tma_store);
+}
+
+inline void read_cluster(py::handle from, SingleTapPlan& to) { VK_READ(pixel_readers), VK_READ(weight_readers); }
+
 inline void read(py::handle from, SingleTapPlan& to) {
-  VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(planar), VK_READ(weights_across), VK_READ(input_vectors);
-  VK_READ(output_vectors), VK_READ(resident), VK_READ(walkers), VK_READ(stage_offset), VK_READ(pipeline),
-      VK_READ(barrier_offset), VK_READ(shared_bytes);
+  VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(resident), VK_READ(walkers), VK_READ(stage_offset);
+  VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes), VK_READ(debug);
+  read_access(from.attr("access"), to);
+  read_cluster(from.attr("cluster"), to);
 }
 
 inline void bind(py::module_& module) {

@@ -85,26 +85,25 @@ Operand operand_of(const void* data, Layout layout, Dims packed_size, char* pack
 
 }  // namespace
 
-void run_pack(const TiledPlan& plan, const Problem& problem, const Call& call) {
+void run_pack(const Packing& packing, const Problem& problem, const Call& call) {
   char* workspace = static_cast<char*>(call.workspace);
   PackArguments arguments = {};
-  arguments.chunks = Divisor(plan.chunks);
+  arguments.chunks = Divisor(packing.chunks);
   Operand &input = arguments.operands[int(Role::kInput)], &weight = arguments.operands[int(Role::kWeight)];
-  if (plan.pack_input) {
-    input =
-        operand_of(call.input, problem.input, problem.input.size, workspace + plan.packed_input_offset, plan.chunks);
+  if (packing.input) {
+    input = operand_of(call.input, problem.input, problem.input.size, workspace + packing.input_offset, packing.chunks);
   }
-  if (plan.pack_weight) {
-    weight = operand_of(call.weight, problem.weight, packed_filter(plan, problem), workspace, plan.chunks);
-    if (plan.loader == Loader::kGather) weight.loader = Loader::kGather;
+  if (packing.weight) {
+    weight = operand_of(call.weight, problem.weight, packed_filter(packing, problem), workspace, packing.chunks);
+    if (packing.gathers) weight.loader = Loader::kGather;
   }
   const int64_t blocks = ceil_div<int64_t>(input.tasks + weight.tasks, kPackWarps);
   if (problem.extras.guarded) arguments.guard = call.extras.control;
-  if (plan.pack_weight && !arguments.guard)
-    arguments.preload = SharedPreload::of(problem, call, element_bytes(plan.math), blocks);
+  if (packing.weight && !arguments.guard)
+    arguments.preload = SharedPreload::of(problem, call, element_bytes(packing.math), blocks);
   const LaunchShape shape{blocks, kPackWarps * kWarp, spreading_bytes(blocks, kPackBytes, call.device)};
-  if (element_bytes(plan.math) == 1) return launch<pack<Math::kInt8>, Start::kOverlapped>(shape, call, arguments);
-  with_math(plan.math, [&](auto math) { launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments); });
+  if (element_bytes(packing.math) == 1) return launch<pack<Math::kInt8>, Start::kOverlapped>(shape, call, arguments);
+  with_math(packing.math, [&](auto math) { launch<pack<math.value>, Start::kOverlapped>(shape, call, arguments); });
 }
 
 }  // namespace vk::sm90

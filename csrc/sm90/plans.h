@@ -100,9 +100,15 @@ struct SingleTapPlan {
   int groups, columns;  // warpgroups of 64 pixels, and the output channels of a block
   bool planar;          // the activations have their pixels side by side
   bool weights_across;
+  int64_t packed_bytes;                // of the weights in the workspace, or 0 where TMA reads them as they are
+  int row_bytes;                       // of a pixel in a slot
   bool input_vectors, output_vectors;  // the latter holds for the residual too
-  bool resident;                       // the weights are loaded once, and lie before the pipeline
-  int walkers;                         // blocks that have the same outputs
+  bool output_pairs;                   // in NCHW, a transposed filter's taps along x are stored two at a time
+  bool tma_store;
+  int debug;
+  int pixel_readers, weight_readers;  // the blocks of a cluster that share one load of either
+  bool resident;                      // the weights are loaded once, and lie before the pipeline
+  int walkers;                        // blocks that have the same outputs
   PipelinePlan pipeline;
   int stage_offset, barrier_offset, shared_bytes;  // the first is 0 if each block has one tile
 };

@@ -37,6 +37,19 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// At the same barrier of any block of the cluster.
+__device__ __forceinline__ void mbarrier_arrive_at_rank(uint32_t barrier, int rank) {
+  asm volatile(
+      "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+// Makes new barriers visible to the cluster at its next meeting.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 __device__ __forceinline__ void mbarrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
@@ -124,11 +137,24 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
       : "memory");
 }
 
-// Brings a box as far as L2.
-__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Coordinates at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
-               :
-               : "l"(&map), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth));
+// A box of a matrix, for each block of the cluster that has a bit in `ranks`. 0 stands for this block alone.
+__device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int column, int row,
+                                         uint16_t ranks, uint64_t policy) {
+#define VK_LOAD_MATRIX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+  asm volatile(
+      "{.reg .pred p; setp.ne.b16 p, %5, 0;"
+      "@p " VK_LOAD_MATRIX
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5, %6;"
+      "@!p " VK_LOAD_MATRIX ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %6;}"
+      :
+      : "r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row), "h"(ranks), "l"(policy)
+      : "memory");
+#undef VK_LOAD_MATRIX
+}
+
+// Brings a box of a matrix as far as L2.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(column), "r"(row));
 }
 
 // What lies outside the tensor is not stored.
@@ -136,6 +162,13 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from,
   asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5, %6}], [%1];"
                :
                : "l"(&map), "r"(from), "r"(at.first), "r"(at.second), "r"(at.third), "r"(at.fourth), "r"(at.depth)
+               : "memory");
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+               :
+               : "l"(&map), "r"(from), "r"(column), "r"(row)
                : "memory");
 }
 
@@ -204,6 +237,17 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint4 v) {
                : "memory");
 }
 
+__device__ __forceinline__ void store_shared(uint32_t address, uint2 v) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(v.x), "r"(v.y) : "memory");
+}
+
+// The reverse of sm80::load_matrices.
+__device__ __forceinline__ void store_matrices(uint32_t row, uint4 v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(v.x), "r"(v.y),
+               "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
 // These two are predicated, so that a row of them stays one piece of straight code.
 __device__ __forceinline__ void store_shared(uint32_t address, uint32_t word, bool wanted) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b32 [%0], %1;}" ::"r"(address), "r"(word),
@@ -235,17 +279,18 @@ __device__ __forceinline__ uint2 load_transposed(uint32_t address) {
 constexpr int kStepBytes = 32, kStepRows = 16;  // the depth of one wgmma along a row, and across 16-bit rows
 constexpr int kRowSteps = kRowBytes / kStepBytes;
 
-// Describes 128-byte-swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
+// Describes swizzled rows whose groups of eight lie `octet_bytes` apart. The swizzle follows the
 // absolute address, so `address` may start at any row. PTX does not promise that; the GPU tests check it.
 struct Matrix {
   static constexpr uint32_t kAddressMask = 0x3ffff;  // `address` must not have the bits above, which name the block
   uint32_t address, octet_bytes;
   uint32_t unit_bytes = kVectorBytes;  // where rows run along M or N and not along K: between each 64 of those
+  uint32_t row_bytes = kRowBytes;      // or 64 or 32
 
   __device__ __forceinline__ uint64_t descriptor(uint32_t bytes) const {
-    constexpr uint32_t kSwizzle128 = 1u << 30;
+    const uint32_t swizzle = row_bytes == kRowBytes ? 1 : row_bytes == kRowBytes / 2 ? 2 : 3;
     const uint32_t low = (address >> 4) + ((unit_bytes >> 4 << 16) + (bytes >> 4));
-    return uint64_t{octet_bytes >> 4 | kSwizzle128} << 32 | low;
+    return uint64_t{octet_bytes >> 4 | swizzle << 30} << 32 | low;
   }
 };
 

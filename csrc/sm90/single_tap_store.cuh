@@ -1,21 +1,19 @@
-// The single-tap kernel's epilogue. Each warp passes its sums through a stage of its own, as floats, so that its lanes
-// end up with whole vectors of the output.
+// The single-tap kernel's epilogue. The sums become results in their registers, and pass through a stage, from which
+// TMA or the threads store them.
 #pragma once
 
 #include "common/epilogue.h"
-#include "sm80/ptx.cuh"
-#include "sm90/numbers.cuh"
 #include "sm90/pipeline.cuh"
+#include "sm90/single_tap_stage.cuh"
 
 namespace vk::sm90 {
 
-constexpr int kWarpPixels = 16;
-
-// An element's offset is that of its pixel plus that of its column, and either is -1 where there is none. The caller
-// gives each half of a warp the offsets of its pixels.
 template <typename T, bool kPlanar, int kColumns>
 class SingleTapStore {
  public:
+  using Stage = std::conditional_t<kPlanar, PlaneStage<kColumns, 2>, RowStage<T, kColumns>>;
+  using Sums = float[kColumns / 2];
+
   __device__ __forceinline__ SingleTapStore(const SingleTapPlan& plan, const Epilogue<float>& epilogue, char* memory,
                                             int warp)
       : plan_(plan), epilogue_(epilogue), memory_(memory), warp_(warp) {}
@@ -27,133 +25,166 @@ class SingleTapStore {
     columns().outputs[column] = output, columns().residuals[column] = residual;
   }
 
-  // Before the main loop, each lane asks for the vectors that it will add.
-  __device__ __forceinline__ void fetch_residual(int pixels) const {
-    VK_ROLLED
-    for (int round = 0; plan_.output_vectors && round < Piece<kPerVector<T>>::kRounds; ++round) {
-      const int offset = Piece<kPerVector<T>>(round).offset(pixels, columns().residuals);
-      sm80::copy_async<uint4>(reinterpret_cast<char*>(&fetched(round)),
-                              static_cast<const T*>(epilogue_.residuals) + max(offset, 0), offset >= 0);
+  // Before the main loop, into a stage of its own.
+  __device__ __forceinline__ void fetch_residual(int own) const {
+    const T* const from = static_cast<const T*>(epilogue_.residuals);
+    const Stage to = fetched();
+    if (plan_.output_vectors) {
+      VK_ROLLED
+      for (int round = 0; round < Vectors::kRounds; ++round) {
+        const Vectors piece(to, round);
+        const int offset = piece.offset(own, columns().residuals);
+        sm80::copy_async<uint4>(piece.place, from + max(offset, 0), offset >= 0);
+      }
+    } else {
+#pragma unroll 4
+      for (int round = 0; round < Elements::kRounds; ++round) {
+        const Elements piece(to, round);
+        *reinterpret_cast<T*>(piece.place) = from[max(piece.offset(own, columns().residuals), 0)];
+      }
     }
   }
 
-  __device__ __forceinline__ void store(const float (&sums)[kColumns / 2], int pixels, int residual_pixels) const {
-    stage_sums(sums);
-    if (epilogue_.residuals != nullptr) sm80::commit_copies(), sm80::await_copies<0>();
-    __syncwarp();
-    plan_.output_vectors ? store_vectors(pixels) : store_elements(pixels, residual_pixels);
-    __syncwarp();
+  __device__ __forceinline__ void stage_results(const Sums& sums) const {
+    const bool adds = epilogue_.residuals != nullptr;
+    if (adds) sm80::commit_copies(), sm80::await_copies<0>(), Stage::sync(warp_);
+    await_stage();
+    const Writer writer{stage(), fetched(), columns().terms, epilogue_.beta, Floor<T>(epilogue_.activation)};
+    if (!Floors::has(epilogue_.activation)) {
+      activate_and_write(sums, writer, adds);
+    } else if (adds) {
+      VK_EACH(step, kSteps) writer.run(step, sums + step * kStepValues, true, [](auto&) {});
+    } else {
+      VK_EACH(step, kSteps) writer.run(step, sums + step * kStepValues, false, [](auto&) {});
+    }
+    if (!kPlanar && plan_.tma_store) fence_async_proxy();
+    Stage::sync(warp_);
+  }
+
+  __device__ __forceinline__ void store_by_threads(int own) const {
+    if (kPlanar && plan_.output_pairs) return store_pairs(own);
+    plan_.output_vectors ? store_pieces<uint4, Vectors>(own) : store_pieces<T, Elements>(own);
+  }
+
+  __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, int first_column, int first_pixel) const {
+    if (lane_index() != 0) return;
+    VK_EACH(box, kColumns / Stage::kBox) {
+      tma_store(map, shared_address(stage().place(0, box * Stage::kBox)), first_column + box * Stage::kBox,
+                first_pixel + warp_ * kWarpPixels);
+    }
+    commit_stores();
+  }
+
+  // Until the last tile has left the stage. In NCHW the main loop's barriers see to that.
+  __device__ __forceinline__ void await_stage() const {
+    if constexpr (!kPlanar) await_stores_read(), __syncwarp();
   }
 
  private:
-  // A stage has a line for each pixel, or in NCHW for each column. The pitch spreads the banks.
-  static constexpr int kLines = kPlanar ? kColumns : kWarpPixels, kLength = kPlanar ? kWarpPixels : kColumns;
-  static constexpr int kPitch = kLength + (kPlanar ? 4 : 8);
+  using Vectors = Piece<Stage, kPerVector<T>>;
+  using Elements = Piece<Stage, 1>;
+  static constexpr bool kTight = sizeof(T) == 2 && kColumns % 128 == 0;  // for registers
+  static constexpr int kStepPatches = kColumns % (2 * kPatchColumns) == 0 && !kTight ? 2 : 1;
+  static constexpr int kStepValues = kStepPatches * kPatchValues, kSteps = kColumns / 2 / kStepValues;
+  static constexpr int kStageBytes = Stage::kLines * Stage::kLength * sizeof(T);
 
   struct Columns {
     float2 terms[kColumns];  // scale and bias
     int outputs[kColumns], residuals[kColumns];
   };
 
-  // In each round a lane takes kWidth values along a line of the stage.
-  template <int kWidth>
-  struct Piece {
-    static constexpr int kRounds = kLines * kLength / kWidth / kWarp;
-    int line, along;
-
-    __device__ __forceinline__ explicit Piece(int round) {
-      const uint32_t index = round * kWarp + lane_index();
-      line = index / (kLength / kWidth), along = index % (kLength / kWidth) * kWidth;
-    }
-
-    __device__ __forceinline__ int place() const { return line * kPitch + along; }
-
-    // The whole warp must ask.
-    __device__ __forceinline__ int offset(int pixels, const int* columns) const {
-      const int pixel = __shfl_sync(~0u, pixels, kPlanar ? along : line), column = columns[kPlanar ? line : along];
-      return (pixel | column) < 0 ? -1 : pixel + column;
-    }
-  };
-
   __device__ __forceinline__ Columns& columns() const {
     return *reinterpret_cast<Columns*>(memory_ + plan_.barrier_offset + kPipelineBarrierBytes);
   }
-  __device__ __forceinline__ Vector<T>& fetched(int round) const {
-    return reinterpret_cast<Vector<T>*>(&columns() +
-                                        1)[(warp_ * Piece<kPerVector<T>>::kRounds + round) * kWarp + lane_index()];
-  }
-  __device__ __forceinline__ float* stage() const {
-    return reinterpret_cast<float*>(memory_ + plan_.stage_offset) + warp_ * kLines * kPitch;
-  }
+  __device__ __forceinline__ int own_stage() const { return warp_ / (Stage::kThreads / kWarp) * kStageBytes; }
+  __device__ __forceinline__ Stage stage() const { return {memory_ + plan_.stage_offset + own_stage()}; }
+  __device__ __forceinline__ Stage fetched() const { return {reinterpret_cast<char*>(&columns() + 1) + own_stage()}; }
 
-  __device__ __forceinline__ void stage_sums(const float (&d)[kColumns / 2]) const {
-    const int row = lane_index() / 4, column = lane_index() % 4 * 2;
-    float* const first = stage() + (kPlanar ? column * kPitch + 2 * row : row * kPitch + column);
-    const float4* const terms = reinterpret_cast<const float4*>(columns().terms + column);
-    float4 next = terms[0];
-    VK_EACH(octet, kColumns / 8) {
-      const float4 t = next;
-      if (octet + 1 < kColumns / 8) next = terms[4 * (octet + 1)];
-      const float* const sums = d + 4 * octet;
-      const float2 upper{fmaf(sums[0], t.x, t.y), fmaf(sums[1], t.z, t.w)};
-      const float2 lower{fmaf(sums[2], t.x, t.y), fmaf(sums[3], t.z, t.w)};
-      float2* const to = reinterpret_cast<float2*>(first + octet * 8 * (kPlanar ? kPitch : 1));
-      to[0] = kPlanar ? float2{upper.x, lower.x} : upper;
-      to[(kPlanar ? 1 : 8) * kPitch / 2] = kPlanar ? float2{upper.y, lower.y} : lower;
+  // Turns one step's sums into results, and stages them.
+  struct Writer {
+    Stage results, residuals;
+    const float2* terms;
+    float beta;
+    Floor<T> floor;
+
+    template <typename Activate>
+    __device__ __forceinline__ void run(int step, const float* sums, bool adds, const Activate& activate) const {
+      const int first = step * kStepPatches * kPatchColumns;
+      float values[kStepValues];
+      VK_EACH(octet, kStepValues / 4) {
+        const float4 t = reinterpret_cast<const float4*>(terms + first + octet * 8)[results.thread % 4];
+        VK_EACH(row, 2) {
+          const int i = 4 * octet + 2 * row;
+          values[i] = fmaf(sums[i], t.x, t.y), values[i + 1] = fmaf(sums[i + 1], t.z, t.w);
+        }
+      }
+      if (adds) {
+        VK_EACH(patch, kStepPatches) {
+          float others[kPatchValues];
+          residuals.read(first + patch * kPatchColumns, others);
+          VK_EACH(i, kPatchValues) values[patch * kPatchValues + i] += beta * others[i];
+        }
+      }
+      activate(values);
+      VK_EACH(patch, kStepPatches) results.write(first + patch * kPatchColumns, values + patch * kPatchValues, floor);
+    }
+  };
+
+  // The loop stays rolled, so that the code holds each activation for only a few values.
+  __device__ __forceinline__ void activate_and_write(const Sums& sums, const Writer& writer, bool adds) const {
+    VK_ROLLED
+    for (int step = 0; step < kSteps; ++step) {
+      float own[kStepValues];
+      pick<0, kSteps>(sums, step, own);
+      writer.run(step, own, adds, [&](auto& values) {
+        Activations::with(epilogue_.activation, [&](auto function) {
+          VK_EACH(i, kStepValues) values[i] = value_for<T>(function, values[i], epilogue_.slope);
+        });
+      });
     }
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void activate(float (&values)[kCount]) const {
-    Activations::with(epilogue_.activation, [&](auto function) {
-      VK_EACH(i, kCount) values[i] = value_for<T>(function, values[i], epilogue_.slope);
-    });
+  // Registers cannot be indexed, so this bisects the steps. The moves are volatile to keep each in its branch.
+  template <int kFirst, int kEnd, int kCount>
+  static __device__ __forceinline__ void pick(const Sums& sums, int step, float (&values)[kCount]) {
+    if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
+      step < kMiddle ? pick<kFirst, kMiddle>(sums, step, values) : pick<kMiddle, kEnd>(sums, step, values);
+    } else {
+      VK_EACH(i, kCount) asm volatile("mov.b32 %0, %1;" : "=f"(values[i]) : "f"(sums[kFirst * kCount + i]));
+    }
   }
 
-  __device__ __forceinline__ void store_vectors(int pixels) const {
-    constexpr int kWidth = kPerVector<T>, kRounds = Piece<kWidth>::kRounds;
-    constexpr int kTogether = kRounds % 4 == 0 ? 4 : kRounds % 3 == 0 ? 3 : 2;
+  template <typename Word, typename Pieces>
+  __device__ __forceinline__ void store_pieces(int own) const {
+    constexpr int kTogether = Pieces::kRounds % 4 == 0 ? 4 : Pieces::kRounds % 2 == 0 ? 2 : Pieces::kRounds;
+    const Stage from = stage();
     VK_ROLLED
-    for (int round = 0; round < kRounds; round += kTogether) {
-      float values[kTogether * kWidth];
+    for (int round = 0; round < Pieces::kRounds; round += kTogether) {
+      Word words[kTogether];
       int offsets[kTogether];
       VK_EACH(i, kTogether) {
-        const Piece<kWidth> piece(round + i);
-        const float4* const staged = reinterpret_cast<const float4*>(stage() + piece.place());
-        VK_EACH(j, kWidth / 4) unpack_vector<float>(same_bits<uint4>(float4(staged[j])), values + i * kWidth + 4 * j);
-        offsets[i] = piece.offset(pixels, columns().outputs);
+        const Pieces piece(from, round + i);
+        words[i] = *reinterpret_cast<const Word*>(piece.place), offsets[i] = piece.offset(own, columns().outputs);
       }
-      if (epilogue_.residuals != nullptr) {
-        VK_EACH(i, kTogether) {
-          const Vector<T> others = fetched(round + i);
-          VK_EACH(c, kWidth) values[i * kWidth + c] += epilogue_.beta * float(others.at[c]);
-        }
-      }
-      activate(values);
       VK_EACH(i, kTogether) {
-        const uint4 vector = pack_vector<T>(values + i * kWidth);
-        if (offsets[i] >= 0) *reinterpret_cast<uint4*>(static_cast<T*>(epilogue_.outputs) + offsets[i]) = vector;
+        if (offsets[i] >= 0) *reinterpret_cast<Word*>(static_cast<T*>(epilogue_.outputs) + offsets[i]) = words[i];
       }
     }
   }
 
-  __device__ __forceinline__ void store_elements(int pixels, int residual_pixels) const {
-    constexpr int kTogether = 8;
-    VK_ROLLED
-    for (int round = 0; round < Piece<1>::kRounds; round += kTogether) {
-      float values[kTogether];
-      VK_EACH(i, kTogether) values[i] = stage()[Piece<1>(round + i).place()];
-      if (epilogue_.residuals != nullptr) {
-        VK_EACH(i, kTogether) {
-          const int offset = Piece<1>(round + i).offset(residual_pixels, columns().residuals);
-          values[i] += epilogue_.beta * float(static_cast<const T*>(epilogue_.residuals)[max(offset, 0)]);
-        }
-      }
-      activate(values);
-      VK_EACH(i, kTogether) {
-        const int offset = Piece<1>(round + i).offset(pixels, columns().outputs);
-        if (offset >= 0) static_cast<T*>(epilogue_.outputs)[offset] = T(values[i]);
-      }
+  // Two taps of a transposed filter that lie in adjacent lines of the stage give adjacent pixels of the output.
+  __device__ __forceinline__ void store_pairs(int own) const {
+    const Stage from = stage();
+#pragma unroll 4
+    for (int round = 0; round < Elements::kRounds / 2; ++round) {
+      const Elements piece(from, round);
+      const auto value = [&](int tap) {
+        return *reinterpret_cast<const float*>(from.place(2 * piece.line + tap, piece.along));
+      };
+      const float2 pair{value(0), value(1)};
+      const int column = columns().outputs[2 * piece.line];
+      if ((own | column) >= 0)
+        *reinterpret_cast<float2*>(static_cast<float*>(epilogue_.outputs) + (own + column)) = pair;
     }
   }
 

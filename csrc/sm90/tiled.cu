@@ -26,7 +26,7 @@ void describe_weights(TiledArguments& a, const Problem& p, const Call& call) {
   const TiledPlan& plan = a.plan;
   const int row = kRowBytes / element_bytes(plan.math);
   TmaTensor weight{call.weight, p.weight, plan.math};
-  if (plan.pack_weight) weight = packed(call.workspace, packed_filter(plan, p), plan);
+  if (plan.pack_weight) weight = packed(call.workspace, packed_filter(Packing::of(plan), p), plan);
   weight.layout = in_one_row(weight.layout);
   const Dims box{plan.weights_across ? kGroupChannels : a.job_channels, row, 1, 1, 1};
   weight.encode_boxes(a.weight_map, box, plan.weights_across ? kByOutputs : kByRows);
@@ -103,7 +103,8 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
 // Taps whose places in the input differ by multiples of the stride can share a load, which takes every stride-th
 // pixel. At stride 1, a transposed convolution is an ordinary one that takes the taps backwards.
 void list_taps(TiledArguments& a, const Problem& p) {
-  const Triple filter = {packed_filter(a.plan, p).z, packed_filter(a.plan, p).y, packed_filter(a.plan, p).x};
+  const Dims walked = packed_filter(Packing::of(a.plan), p);
+  const Triple filter = {walked.z, walked.y, walked.x};
   const bool backwards = p.form == Form::kTransposed;
   const auto first = [&](int64_t Triple::* axis) {
     return int(backwards ? p.padding.*axis - (filter.*axis - 1) * p.dilation.*axis : -(p.padding.*axis));
@@ -202,7 +203,7 @@ void run_tiled(const TiledPlan& plan, const Problem& problem, const Call& call) 
   const Math results = results_math(plan, problem);
   if (plan.copies()) describe_copies(a, results, a.output_map, call.output, stored.output);
   if (plan.stages_residual) describe_copies(a, results, a.residual_map, call.extras.residual, problem.extras.residual);
-  if (plan.pack_input || plan.pack_weight) run_pack(plan, problem, call);
+  if (plan.pack_input || plan.pack_weight) run_pack(Packing::of(plan), problem, call);
   with_math(results, [&](auto math) { launch_tiled<math.value>(a, call); });
 }
 

@@ -10,8 +10,8 @@ from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form
-from vggkernels.planner.sm90.single_tap import single_tap_plans
-from vggkernels.planner.sm90.single_tap.tiles import REGISTERS
+from vggkernels.planner.sm90.single_tap import CLUSTERS, single_tap_plans
+from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access
 
 PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
 ONE = (1, 1, 1)
@@ -25,8 +25,11 @@ def call_of(layer, form, precision, device, layouts, epilogue=None, make=small):
 
 
 def random_call(rng, precision, planar, device):
-    form = Form.forward if precision == "tf32" else rng.choice((Form.forward, Form.transposed))
-    inputs, outputs = rng.choice((8, 24, 72, 200, 1096)), rng.choice((8, 24, 40, 64, 88, 120, 184, 248, 264))
+    form = rng.choice((Form.forward, Form.transposed))
+    inputs, outputs = (
+        rng.choice((8, 16, 24, 72, 200, 1096)),
+        rng.choice((8, 24, 40, 64, 72, 88, 120, 184, 248, 264, 312)),
+    )
     outputs += (form is Form.forward) * rng.choice((0, 0, 0, 3))
     image = (rng.choice((1, 1, 2)), rng.choice((2, 3, 12)), rng.choice((2, 6, 13)))
     layouts = list(PLANES if planar else PIXELS)
@@ -34,7 +37,6 @@ def random_call(rng, precision, planar, device):
     step = rng.choice((ONE, ONE, (1, 2, 2), (2, 1, 3))) if planar or form is Form.transposed else ONE
     fine = tuple(side * each for side, each in zip(image, step, strict=True))
     widths, taps = ((outputs, inputs), step) if form is Form.transposed else ((inputs, outputs), ONE)
-    layouts[1] = "pixels"
     epilogue = replace(Epilogue.draw(rng, PRECISIONS[precision], windows=False), wide=False)
     if epilogue.activation is Activation.prelu:
         epilogue.activation = Activation.leaky_relu
@@ -45,18 +47,29 @@ def random_call(rng, precision, planar, device):
 def test_random_layers_are_exact_on_every_plan(kind, planar, device):
     """Without a Hopper card, this shows only that the layers reach every instance."""
     rng, plans = random.Random(f"{kind} {planar}"), []
-    for _ in range(40):
+    for _ in range(60):
         call = random_call(rng, kind, planar, device)
-        plans += (own := list(single_tap_plans(call.problem, replace(H100, multiprocessors=rng.choice((1, 8))))))
+        plans += (
+            own := list(
+                single_tap_plans(call.problem, replace(H100, multiprocessors=rng.choice((1, 8)), cluster_blocks=()))
+            )
+        )
         assert own, call.problem
         if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
             for plan in random.Random(len(plans)).sample(own, min(len(own), 8)):
                 call.check(plan)
-    assert {(plan.planar, plan.columns) for plan in plans} == {(planar, each) for each in REGISTERS[planar]}
+    assert {(plan.access.planar, plan.columns) for plan in plans} == {
+        (planar, each) for each in REGISTERS[PRECISIONS[kind].itemsize]
+    }
     assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}
-    assert {plan.output_vectors for plan in plans} == {True, False}
-    assert {plan.weights_across for plan in plans} == {False, kind != "tf32"}
-    assert not planar or {plan.input_vectors for plan in plans} == {True, False}
+    assert {plan.cluster for plan in plans} == {each for each in CLUSTERS if not planar or each.pixel_readers == 1}
+    seen = Access(*map(set, zip(*(plan.access for plan in plans), strict=True)))
+    assert seen.output_vectors == {True, False}
+    assert seen.weights_across == {False, kind != "tf32"}
+    assert set(map(bool, seen.packed_bytes)) == {False, kind == "tf32"}
+    assert (seen.output_pairs, seen.tma_store) == ({False, planar}, {False, not planar})
+    assert seen.row_bytes == ({128} if planar else {32, 64, 128})
+    assert not planar or seen.input_vectors == {True, False}
 
 
 @pytest.mark.hopper

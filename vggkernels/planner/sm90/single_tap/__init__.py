@@ -7,48 +7,61 @@ from itertools import product
 
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, stores_one_tensor
 from vggkernels.planner.machine import RESERVED_SHARED_BYTES, Machine
-from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div
+from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Dtype, Form, Layout, Problem
 from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
-from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
+from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Cluster, Tiles
 from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 # As in csrc/sm90/single_tap.cu.
 BARRIER_BYTES, COLUMN_BYTES, MOST_PLANAR_SLOTS = 512, 16, 6
 MOST_SLOTS, LEAST_RESIDENT_SLOTS = 12, 3  # resident weights must leave that many
+NARROW_ROWS = (32, 64)  # bytes, for pixels of few channels
 MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
+
+
+CLUSTERS = (Cluster(1, 1), Cluster(2, 1), Cluster(1, 2), Cluster(2, 2), Cluster(4, 1), Cluster(1, 4))
 
 
 def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
     if not (_has_one_tap(problem) and _fits(problem) and (access := _access(problem))):
         return
-    for groups, columns in product((1, 2), _widths(problem.output.size.c * problem.filter.volume, access.planar)):
+    for groups, columns in product((1, 2), _widths(problem)):
         tiles = Tiles(problem, access, groups, columns)
         most = min(tiles.resident_blocks(machine), ceil_div(tiles.jobs, machine.multiprocessors) + 1)
-        yield from dict.fromkeys(plan for sharing in range(1, most + 1) for plan in _plans(tiles, sharing, machine))
+        shapes = product(range(1, most + 1), _clusters(tiles))
+        yield from dict.fromkeys(plan for each in shapes for plan in _plans(tiles, *each, machine))
 
 
-def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPlan]:
+def _clusters(tiles: Tiles) -> Iterator[Cluster]:
+    for cluster in CLUSTERS:
+        shares_pixels = tiles.column_tiles % cluster.pixel_readers == 0 and not tiles.access.planar
+        shares_weights = tiles.weight_rows % (OCTET * cluster.weight_readers) == 0
+        if shares_weights and (shares_pixels or cluster.pixel_readers == 1):
+            yield cluster
+
+
+def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> Iterator[SingleTapPlan]:
     """For that many blocks on each multiprocessor."""
-    access, problem, values = tiles.access, tiles.problem, tiles.pixels * tiles.columns
-    stage = FLOAT_BYTES * (values * 5 // 4 if access.planar else values + tiles.pixels * OCTET)
-    tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns
-    tail += bool(problem.extras.residual) * access.output_vectors * values * problem.dtype.bytes
+    access, problem, across = tiles.access, tiles.problem, cluster.weight_readers
+    stage = tiles.pixels * tiles.columns * problem.dtype.bytes
+    tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns + bool(problem.extras.residual) * stage
     room = (machine.shared_bytes + RESERVED_SHARED_BYTES) // sharing - RESERVED_SHARED_BYTES - tail
     most, least = MOST_PLANAR_SLOTS if access.planar else MOST_SLOTS, min(tiles.chunks, 2)
-    inputs, weights = tiles.pixels * ROW_BYTES, tiles.weight_rows * ROW_BYTES
+    inputs, weights = tiles.pixels * access.row_bytes, tiles.weight_rows * ROW_BYTES
 
     def plan(walkers: int, pipeline: Pipeline, stage_offset: int) -> SingleTapPlan:
         end = max(pipeline.end, stage_offset + stage)
-        shape = (Math.of(problem), tiles.groups, tiles.columns, *access, walkers)
+        shape = (Math.of(problem), tiles.groups, tiles.columns, access, cluster, walkers)
         return SingleTapPlan(*shape, pipeline, stage_offset, end, end + tail)
 
     slots = min(room // (inputs + weights), tiles.chunks, most)
-    walkers = max(sharing * machine.multiprocessors // tiles.column_tiles, 1)
+    blocks = sharing * machine.concurrent_blocks(cluster.ranks)
+    walkers = max(blocks // (tiles.column_tiles * across), 1) * across
     if slots >= least and stage <= room and tiles.pixel_tiles <= MOST_WAVES * walkers:
-        yield plan(tiles.pixel_tiles, Pipeline(0, inputs + weights, slots), 0)
+        yield plan(round_up(tiles.pixel_tiles, across), Pipeline(0, inputs + weights, slots), 0)
     if walkers < tiles.pixel_tiles:
         held = tiles.chunks * weights
         resident = room - stage - held >= LEAST_RESIDENT_SLOTS * inputs
@@ -59,15 +72,27 @@ def _plans(tiles: Tiles, sharing: int, machine: Machine) -> Iterator[SingleTapPl
 
 
 def _access(problem: Problem) -> Access | None:
-    planar, dtype, weight = problem.input.stride.c != 1, problem.dtype, problem.weight
-    across, readable = not weight.has_vectors(dtype), _planes_suit(problem) if planar else _rows_suit(problem)
-    if Math.of(problem) is Math.fp32 or not readable or not weight.folds("zyxn"):
+    planar, dtype, weight, taps = problem.input.stride.c != 1, problem.dtype, problem.weight, problem.filter.volume
+    readable = dtype is Dtype.float32 if planar else _rows_suit(problem)
+    if Math.of(problem) is Math.fp32 or not readable or not weight.folds("nzyx" if planar else "zyxn"):
         return None
-    if not (dtype.bytes == 2 and weight.swapped().has_vectors(dtype) if across else problem.filter.volume == 1):
+    along, row = taps == 1 and weight.has_vectors(dtype), weight.size.c * dtype.bytes
+    across = dtype.bytes == 2 and not along
+    if across and not weight.swapped().has_vectors(dtype):
         return None
-    results = [each for each in (problem.output, problem.extras.residual) if each]
-    output_vectors = all(_has_pixel_vectors(each) if planar else each.has_vectors(dtype) for each in results)
-    return Access(planar, across, problem.stride.volume == 1 and _has_pixel_vectors(problem.input), output_vectors)
+    output, results = problem.output, [each for each in (problem.output, problem.extras.residual) if each]
+    vectors = all(taps == 1 and _has_pixel_vectors(each) if planar else each.has_vectors(dtype) for each in results)
+    even = output.aligned and not any(each % 2 for each in output.stride[:-1])
+    return Access(
+        planar,
+        weights_across=across,
+        packed_bytes=0 if along or across else weight.size.n * taps * round_up(row, ROW_BYTES),
+        row_bytes=next((each for each in NARROW_ROWS if row <= each and not planar), ROW_BYTES),
+        input_vectors=not _skips_pixels(problem) and _has_pixel_vectors(problem.input),
+        output_vectors=vectors,
+        output_pairs=planar and problem.filter.x % 2 == 0 and output.stride.x == 1 and even,
+        tma_store=vectors and not planar and taps == 1 and output.folds("nzyx"),
+    )
 
 
 def _has_one_tap(problem: Problem) -> bool:
@@ -93,13 +118,12 @@ def _fits(problem: Problem) -> bool:
     return in_reach and ceil_div(problem.weight.size.c, Math.of(problem).chunk_channels) * K_STEPS <= MAX_STEPS
 
 
+def _skips_pixels(problem: Problem) -> bool:
+    return problem.form is Form.forward and problem.stride.volume > 1
+
+
 def _rows_suit(problem: Problem) -> bool:
-    strided = problem.form is Form.forward and problem.stride.volume > 1
-    return not strided and problem.input.has_vectors(problem.dtype) and problem.input.folds("nzyx")
-
-
-def _planes_suit(problem: Problem) -> bool:
-    return problem.dtype is Dtype.float32 and problem.filter.volume == 1
+    return not _skips_pixels(problem) and problem.input.has_vectors(problem.dtype) and problem.input.folds("nzyx")
 
 
 def _has_pixel_vectors(images: Layout) -> bool:
@@ -108,9 +132,10 @@ def _has_pixel_vectors(images: Layout) -> bool:
     return aligned and images.folds("zyx") and images.pitch == 1
 
 
-def _widths(outputs: int, planar: bool) -> Iterator[int]:
+def _widths(problem: Problem) -> Iterator[int]:
     """The narrowest for each number of tiles."""
-    widths = sorted(REGISTERS[planar], reverse=True)
+    outputs = problem.output.size.c * problem.filter.volume
+    widths = sorted(REGISTERS[problem.dtype.bytes], reverse=True)
     yield from {ceil_div(outputs, columns): columns for columns in widths}.values()
 
 

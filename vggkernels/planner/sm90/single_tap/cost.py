@@ -52,31 +52,37 @@ class Fit(NamedTuple):
 
 
 FITS = {  # by whether it is planar
-    False: Fit(500, 930, 2200, 0.71, 0, 1, 690, 110, 6.3, 3.1, 0.99, 0.5, 0.13, 0.8, 1.3, 0.95, 0.35, 3.9, 2.3),
+    False: Fit(500, 930, 2200, 0.71, 0, 1, 690, 110, 3, 3.1, 0.99, 0.5, 0.13, 0.8, 1.3, 0.95, 0.35, 3.9, 2.3),
     True: Fit(500, 1100, 2900, 120, 120, 1, 200, 150, 7.6, 7.7, 0.8, 0.72, 3.3, 0.8, 1, 0.95, 0.23, 1.4, 2.1),
 }
 
 
 def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> Estimate:
-    problem, fit, sms, chunks = tiles.problem, FITS[plan.planar], machine.multiprocessors, tiles.chunks
+    problem, fit, sms, chunks = tiles.problem, FITS[plan.access.planar], machine.multiprocessors, tiles.chunks
     blocks, rounds = plan.walkers * tiles.column_tiles, ceil_div(tiles.pixel_tiles, plan.walkers)
     busiest, resident = ceil_div(blocks, sms), tiles.resident_blocks(machine, plan.shared_bytes)
     jobs = max(rounds + (busiest - 1) * tiles.pixel_tiles / plan.walkers, tiles.jobs / sms)  # of that multiprocessor
     jobs += fit.unevenness * rounds * min(max(resident - busiest, 0), MOST_SURPLUS) * min(blocks / sms, 1)
 
-    multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.planar))
-    chunk = fit.chunk + fit.loose_chunk * (plan.planar and not plan.input_vectors)
-    storing = fit.tile + plan.columns * (fit.stored_column + fit.loose_column * (not plan.output_vectors))
+    multiplying = fit.column * machine.wgmma_slowness * max(plan.columns, GROUP_PIXELS * (not plan.access.planar))
+    chunk = fit.chunk + fit.loose_chunk * (plan.access.planar and not plan.access.input_vectors)
+    storing = fit.tile + plan.columns * (fit.stored_column + fit.loose_column * (not plan.access.output_vectors))
     refills = max(rounds * chunks - plan.pipeline.slots, 0) / max(plan.pipeline.slots - 1, 1)
     alone = slowest(rounds * (chunks * (chunk + plan.groups * multiplying) + storing), refills * fit.wait)
 
-    step = problem.input.stride.c if plan.planar else problem.input.size.c
-    share = (1 + fit.ragged * bool(step * problem.dtype.bytes % ROW_BYTES)) * (problem.stride.x if plan.planar else 1)
+    step = problem.input.stride.c if plan.access.planar else problem.input.size.c
+    share = (1 + fit.ragged * bool(step * problem.dtype.bytes % ROW_BYTES)) * (
+        problem.stride.x if plan.access.planar else 1
+    )
     rows = chunks * (tiles.pixels * share + tiles.weight_rows / (rounds if plan.resident else 1))
     inputs, weights, outputs = operand_bytes(problem)
-    inputs, residual = inputs // (problem.stride.y if plan.planar else 1), outputs * bool(problem.extras.residual)
+    inputs, residual = (
+        inputs // (problem.stride.y if plan.access.planar else 1),
+        outputs * bool(problem.extras.residual),
+    )
     readers = plan.walkers if plan.resident else tiles.pixel_tiles
-    fetched = inputs * tiles.column_tiles + weights * readers + residual
+    readers = ceil_div(readers, plan.cluster.weight_readers)
+    fetched = inputs * tiles.column_tiles // plan.cluster.pixel_readers + weights * readers + residual
     queueing = readers * _requests_per_line(tiles) * fit.request
     bounds = {
         TENSOR_CORES: jobs * plan.groups * chunks * multiplying,

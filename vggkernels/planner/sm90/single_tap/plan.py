@@ -9,7 +9,7 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math, Plan, Settings
 from vggkernels.planner.problem import Problem
 from vggkernels.planner.sm90.single_tap.cost import estimate_single_tap
-from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Access, Tiles
+from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Access, Cluster, Tiles
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 
@@ -18,20 +18,23 @@ class SingleTapPlan(Plan):
     math: Math
     groups: int
     columns: int
-    planar: bool
-    weights_across: bool
-    input_vectors: bool
-    output_vectors: bool
+    access: Access
+    cluster: Cluster
     walkers: int
     pipeline: Pipeline
     stage_offset: int
     barrier_offset: int
     shared_bytes: int
+    debug: int = 0
     kernel = "single_tap"
 
     @property
     def resident(self) -> bool:
         return self.pipeline.offset > 0
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.access.packed_bytes
 
     @property
     def settings(self) -> Settings:
@@ -40,8 +43,9 @@ class SingleTapPlan(Plan):
     def __str__(self) -> str:
         notes = [f"{self.groups * GROUP_PIXELS}×{self.columns}", f"{self.pipeline.slots} slots"]
         notes += [f"{self.walkers} walkers"] * (self.stage_offset > 0) + ["resident weights"] * self.resident
+        notes += [f"clusters of {self.cluster.weight_readers}×{self.cluster.pixel_readers}"] * (self.cluster.ranks > 1)
+        notes += ["packed weights"] * bool(self.workspace_bytes)
         return f"single tap {self.math.name} ({', '.join(notes)})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
-        access = Access(self.planar, self.weights_across, self.input_vectors, self.output_vectors)
-        return estimate_single_tap(self, Tiles(problem, access, self.groups, self.columns), machine)
+        return estimate_single_tap(self, Tiles(problem, self.access, self.groups, self.columns), machine)

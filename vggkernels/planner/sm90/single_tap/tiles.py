@@ -10,17 +10,34 @@ from vggkernels.planner.problem import Form, Problem
 
 # As in csrc/sm90/single_tap.cu.
 GROUP_PIXELS, GROUP_WARPS, ACROSS_OUTPUTS = 64, 4, 64
-REGISTERS = {  # by whether it is planar, and then by the columns. Counted in the machine code
-    False: {32: 72, 48: 72, 64: 96, 96: 96, 128: 96, 192: 128, 256: 160},
-    True: {32: 80, 64: 96, 96: 120, 128: 136, 192: 160},
+REGISTERS = {  # by an element's bytes, and then by the columns. Counted in the machine code
+    2: {16: 56, 32: 72, 48: 72, 64: 96, 80: 96, 96: 96, 128: 96, 160: 168, 192: 168, 256: 168},
+    4: {32: 96, 64: 96, 96: 128, 128: 152, 192: 168},
 }
 
 
 class Access(NamedTuple):
+    """How the kernel reaches the tensors. csrc/sm90/plans.h says what the fields mean."""
+
     planar: bool
     weights_across: bool
+    packed_bytes: int
+    row_bytes: int
     input_vectors: bool
     output_vectors: bool
+    output_pairs: bool
+    tma_store: bool
+
+
+class Cluster(NamedTuple):
+    """How many blocks share each load."""
+
+    pixel_readers: int
+    weight_readers: int
+
+    @property
+    def ranks(self) -> int:
+        return self.pixel_readers * self.weight_readers
 
 
 class Tiles(NamedTuple):
@@ -57,6 +74,6 @@ class Tiles(NamedTuple):
 
     def resident_blocks(self, machine: Machine, shared_bytes: int = 0) -> int:
         """Each scheduler has a quarter of the registers, which it gives to whole warps."""
-        warps, registers = self.groups * GROUP_WARPS + 1, REGISTERS[self.access.planar][self.columns]
+        warps, registers = self.groups * GROUP_WARPS + 1, REGISTERS[self.problem.dtype.bytes][self.columns]
         by_registers = machine.resident_blocks(WARP_SCHEDULERS * WARP, registers) * WARP_SCHEDULERS // warps
         return min(by_registers, machine.resident_blocks(warps * WARP, registers, shared_bytes))
