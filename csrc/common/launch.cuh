@@ -33,6 +33,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster = 1;
+  int rows = 1, cluster_rows = 1;  // the second dimension of the grid, and of a cluster
 };
 
 // What a kernel has to ask of a context, or to learn from it, only once.
@@ -90,11 +91,11 @@ void launch(const LaunchShape& shape, const Call& call, const Arguments&... argu
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster > 1) {
+  if (shape.cluster * shape.cluster_rows > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
-    attributes[count++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    attributes[count++].val.clusterDim = {unsigned(shape.cluster), unsigned(shape.cluster_rows), 1};
   }
-  const cudaLaunchConfig_t config{.gridDim = dim3(shape.blocks),
+  const cudaLaunchConfig_t config{.gridDim = dim3(shape.blocks, shape.rows),
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = size_t(shape.shared_bytes),
                                   .stream = static_cast<cudaStream_t>(call.stream),

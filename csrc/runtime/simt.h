@@ -29,7 +29,7 @@ inline void read(py::handle from, DepthwisePlan& to) {
   VK_READ(parts);
 }
 
-inline void read(py::handle from, StencilPlan& to) { VK_READ(threads); }
+inline void read(py::handle from, StencilPlan& to) { VK_READ(threads), VK_READ(planar); }
 
 inline void read(py::handle from, RowGrid& to) {
   VK_READ(vectors), VK_READ(columns), VK_READ(lanes), VK_READ(slabs), VK_READ(chunks);

@@ -39,7 +39,7 @@ inline void read(py::handle from, TiledPlan& to) {
 
 inline void read(py::handle from, WeightGradientPlan& to) {
   VK_READ(math), VK_READ(groups), VK_READ(units), VK_READ(outputs), VK_READ(share_outputs), VK_READ(tile_rows);
-  VK_READ(splits), VK_READ(through_workspace), VK_READ(overhangs);
+  VK_READ(splits), VK_READ(through_workspace), VK_READ(overhangs), VK_READ(gradient_readers), VK_READ(input_readers);
   VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 

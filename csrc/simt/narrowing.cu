@@ -63,26 +63,29 @@ struct NarrowWeights : Phases {
   float* terms;
   void* control;
   Raster taps;
-  Divisor quads;
+  Divisor quads, all_taps;
 
   VK_PORTABLE int items() const { return taps.count * quads.value; }
 
   // Calls `action` with each of the thread's quads: its number, the weights, and those divided by their factors.
+  // Neighbouring threads take quads that are neighbours in the given weights.
   template <typename Action>
   VK_PORTABLE void each_quad(int filter, int thread, const Action& action) const {
 #ifdef __CUDA_ARCH__
 #pragma unroll 4
 #endif
     for (int item = thread; item < items(); item += kGroupThreads) {
-      const int channel = quads.remainder(item) * kQuad;
-      const Pixels tap = taps.pixel(quads.quotient(item));
+      const bool by_taps = layout.stride.c > 1;
+      const int quad = by_taps ? all_taps.quotient(item) : quads.remainder(item), channel = quad * kQuad;
+      const int number = by_taps ? all_taps.remainder(item) : quads.quotient(item);
+      const Pixels tap = taps.pixel(number);
       const T* first = weights + layout.offset(filter, channel, tap.n, tap.y, tap.x);
       float given[kQuad], divided[kQuad];
       VK_EACH(c, kQuad) {
         given[c] = float(first[c * layout.stride.c]);
         divided[c] = given[c] * inverse_of(factors_of(control)[channel + c]);
       }
-      action(item, given, divided);
+      action(number * quads.value + quad, given, divided);
     }
   }
 
@@ -151,7 +154,8 @@ void run_narrow_weights(const Problem& problem, const Call& call) {
                     static_cast<float*>(call.extras.kept),
                     call.extras.control,
                     Raster::of({int(size.z), int(size.y), int(size.x)}),
-                    size.c / kQuad};
+                    size.c / kQuad,
+                    size.z * size.y * size.x};
     run_phases(body, {size.n, kGroupThreads}, sizeof(typename Body::Shared) / sizeof(float), call);
   });
 }

@@ -53,6 +53,7 @@ struct DepthwisePlan {
 // A column is a pair of channels, and each lane takes one tile.
 struct StencilPlan {
   ThreadGroup threads;
+  bool planar;
 };
 
 // A block has `columns` × `lanes` threads, and a column is a vector of channels, or one channel. An image has

@@ -84,11 +84,12 @@ struct TiledPlan {
 // A warpgroup sums some output channels by a few units. A unit is 64 input channels of one tap.
 struct WeightGradientPlan {
   Math math;
-  int groups, units;   // warpgroups, and units for each
-  int outputs;         // of each warpgroup: 64, or in 32 bits up to 256
-  bool share_outputs;  // the warpgroups have the same output channels; otherwise the same units
-  int tile_rows;       // of 3x3 tiles whose taps share one load; 0 for a load for each unit
-  int splits;          // blocks that divide the pixels
+  int groups, units;                    // warpgroups, and units for each
+  int outputs;                          // of each warpgroup: 64, or in 32 bits up to 256
+  bool share_outputs;                   // the warpgroups have the same output channels; otherwise the same units
+  int tile_rows;                        // of 3x3 tiles whose taps share one load; 0 for a load for each unit
+  int splits;                           // blocks that divide the pixels
+  int gradient_readers, input_readers;  // in 16 bits, the blocks of a cluster that share one im2col load of either
   bool through_workspace;
   bool overhangs;  // some tiles reach past the image
   PipelinePlan pipeline;

@@ -15,6 +15,21 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 // Broadcast, so that the compiler knows it to be the same across the warp.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
 
+// The compiler cannot see through this, so it keeps no addresses in registers while the main loop needs them all.
+__device__ __forceinline__ uint32_t fresh_thread_index() {
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// True in one lane of a whole warp. The compiler then knows that only one runs, and puts no loop around TMA's
+// instructions.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 template <int kRegisters>
@@ -37,12 +52,22 @@ __device__ __forceinline__ void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// At the same barrier of any block of the cluster.
-__device__ __forceinline__ void mbarrier_arrive_at_rank(uint32_t barrier, int rank) {
-  asm volatile(
-      "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [a];}" ::"r"(barrier),
-      "r"(rank)
-      : "memory");
+// The same address in the shared memory of any block of the cluster.
+__device__ __forceinline__ uint32_t address_at_rank(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// At such an address.
+__device__ __forceinline__ void mbarrier_arrive_in_cluster(uint32_t barrier, bool wanted) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
+               "r"(int{wanted})
+               : "memory");
+}
+
+// When this thread's copies so far have landed.
+__device__ __forceinline__ void mbarrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Makes new barriers visible to the cluster at its next meeting.
@@ -165,10 +190,10 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from,
                : "memory");
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int column, int row, uint64_t policy) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;"
                :
-               : "l"(&map), "r"(from), "r"(column), "r"(row)
+               : "l"(&map), "r"(from), "r"(column), "r"(row), "l"(policy)
                : "memory");
 }
 

@@ -23,13 +23,6 @@ VK_PORTABLE constexpr int box_columns(int columns, int element_bytes) {
 // TMA can swizzle rows of 32, 64 and 128 bytes.
 VK_PORTABLE constexpr int swizzle_for(int row_bytes) { return kRowBytes % row_bytes == 0 ? row_bytes : 0; }
 
-// The compiler cannot see through this, so it keeps no addresses in registers while the main loop needs them all.
-__device__ __forceinline__ uint32_t fresh_thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 __device__ __forceinline__ void store_pair(char* at, float first, float second, const Floor<float>& floor) {
   store_shared(shared_address(at), uint2{floor(__float_as_uint(first)), floor(__float_as_uint(second))});
 }
@@ -94,9 +87,9 @@ struct RowStage {
 
 // In NCHW each warpgroup has a stage, with a line of floats for each channel. A lane's two rows of M are adjacent
 // pixels. The four lanes that have the same pixels use lines that are kLaneLines apart, and meet different banks.
-template <int kChannels, int kLaneLines>
+template <int kChannels, int kLaneLines, int kMovers = kWarpgroup>
 struct PlaneStage {
-  static constexpr int kThreads = kWarpgroup, kLines = kChannels, kLength = kGroupPixels;
+  static constexpr int kThreads = kMovers, kLines = kChannels, kLength = kGroupPixels;
 
   char* memory;
   uint32_t thread = fresh_thread_index() % kThreads;
@@ -107,7 +100,8 @@ struct PlaneStage {
 
   // A thread moves the same pixels of every line.
   static __device__ __forceinline__ int own_pixel(int warp, bool vectors) {
-    return warp / kGroupWarps * kGroupPixels + fresh_thread_index() * (vectors ? kPerVector<float> : 1) % kGroupPixels;
+    return warp / (kThreads / kWarp) * kGroupPixels +
+           fresh_thread_index() * (vectors ? kPerVector<float> : 1) % kGroupPixels;
   }
 
   static __device__ __forceinline__ int2 offsets(int line, int, int own, const int* columns) {

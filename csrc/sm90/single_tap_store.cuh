@@ -47,7 +47,7 @@ class SingleTapStore {
 
   __device__ __forceinline__ void stage_results(const Sums& sums) const {
     const bool adds = epilogue_.residuals != nullptr;
-    if (adds) sm80::commit_copies(), sm80::await_copies<0>(), Stage::sync(warp_);
+    if (adds) sm80::commit_copies(), sm80::await_copies<0>();
     await_stage();
     const Writer writer{stage(), fetched(), columns().terms, epilogue_.beta, Floor<T>(epilogue_.activation)};
     if (!Floors::has(epilogue_.activation)) {
@@ -67,17 +67,18 @@ class SingleTapStore {
   }
 
   __device__ __forceinline__ void store_by_tma(const CUtensorMap& map, int first_column, int first_pixel) const {
-    if (lane_index() != 0) return;
+    if (!is_elected()) return;
     VK_EACH(box, kColumns / Stage::kBox) {
       tma_store(map, shared_address(stage().place(0, box * Stage::kBox)), first_column + box * Stage::kBox,
-                first_pixel + warp_ * kWarpPixels);
+                first_pixel + warp_ * kWarpPixels, plan_.debug & 8 ? l2_policy(false) : 0x1000000000000000);
     }
     commit_stores();
   }
 
-  // Until the last tile has left the stage. In NCHW the main loop's barriers see to that.
+  // Until the last tile has left the stage.
   __device__ __forceinline__ void await_stage() const {
-    if constexpr (!kPlanar) await_stores_read(), __syncwarp();
+    if (!kPlanar) await_stores_read();
+    Stage::sync(warp_);
   }
 
  private:
@@ -167,6 +168,12 @@ class SingleTapStore {
         words[i] = *reinterpret_cast<const Word*>(piece.place), offsets[i] = piece.offset(own, columns().outputs);
       }
       VK_EACH(i, kTogether) {
+        if constexpr (sizeof(Word) == 16)
+          if (plan_.debug & 8) {
+            if (offsets[i] >= 0)
+              __stcs(reinterpret_cast<Word*>(static_cast<T*>(epilogue_.outputs) + offsets[i]), words[i]);
+            continue;
+          }
         if (offsets[i] >= 0) *reinterpret_cast<Word*>(static_cast<T*>(epilogue_.outputs) + offsets[i]) = words[i];
       }
     }

@@ -37,7 +37,7 @@ struct TmaTensor {
   bool rounds = math == Math::kTf32;  // fp32 to TF32, on the way in
 
   void encode_boxes(CUtensorMap& map, Dims box, const Order& order, int swizzle_bytes = kRowBytes,
-                    Dims step = {1, 1, 1, 1, 1}, int dimensions = 5, int debug = 0) const {
+                    Dims step = {1, 1, 1, 1, 1}, int dimensions = 5) const {
     static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
     cuuint64_t sizes[5], strides[5];
     cuuint32_t extents[5], steps[5];
@@ -50,17 +50,13 @@ struct TmaTensor {
     }
     const auto swizzle = CUtensorMapSwizzle(std::bit_width(unsigned(swizzle_bytes) / 32));  // none, 32, 64, 128
     check(encode(&map, type(), dimensions, data, sizes, strides + 1, extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 swizzle,
-                 debug & 2    ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                 : debug & 16 ? CU_TENSOR_MAP_L2_PROMOTION_NONE
-                              : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                 swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "encoding a tensor map");
   }
 
   // As a matrix with a row for each x.
-  void encode_matrix(CUtensorMap& map, int box_columns, int box_rows, int swizzle_bytes, int debug = 0) const {
-    encode_boxes(map, {1, box_columns, 1, 1, box_rows}, kByRows, swizzle_bytes, {1, 1, 1, 1, 1}, 2, debug);
+  void encode_matrix(CUtensorMap& map, int box_columns, int box_rows, int swizzle_bytes) const {
+    encode_boxes(map, {1, box_columns, 1, 1, box_rows}, kByRows, swizzle_bytes, {1, 1, 1, 1, 1}, 2);
   }
 
   // For runs of `pixels` rows. Every array lists x first.

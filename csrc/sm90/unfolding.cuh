@@ -126,15 +126,19 @@ struct Unfolding {
   }
 
   // Fetches one row of channels for each pixel of a run. Padding, and images past the last, arrive as zeros.
+  // `ranks` are the blocks of the cluster that get it, with 0 for this block alone.
   __device__ __forceinline__ void load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int channel, Voxel at,
-                                       Pixels offsets) const {
-#define VK_LOAD(rank, coordinates, shifts)                                                        \
-  asm volatile("cp.async.bulk.tensor." rank                                                       \
-               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], "               \
-               "[%1, {%3, " coordinates ", %7}], [%2], {" shifts "};" ::"r"(to),                  \
-               "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.n), \
-               "h"(uint16_t(offsets.x)), "h"(uint16_t(offsets.y)), "h"(uint16_t(offsets.n))       \
+                                       Pixels offsets, uint16_t ranks = 0) const {
+#define VK_LOAD_AS(rank, coordinates, shifts, multicast, mask)                                                      \
+  asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" multicast \
+               " [%0], "                                                                                            \
+               "[%1, {%3, " coordinates ", %7}], [%2], {" shifts "}" mask ";" ::"r"(to),                            \
+               "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.n),                   \
+               "h"(uint16_t(offsets.x)), "h"(uint16_t(offsets.y)), "h"(uint16_t(offsets.n)), "h"(ranks)             \
                : "memory")
+#define VK_LOAD(...)                               \
+  if (ranks == 0) VK_LOAD_AS(__VA_ARGS__, "", ""); \
+  if (ranks != 0) VK_LOAD_AS(__VA_ARGS__, ".multicast::cluster", ", %11")
     if (dimensions == 4) {
       VK_LOAD("4d", "%4, %5", "%8, %9");
     } else if (dimensions == 5) {
@@ -143,6 +147,7 @@ struct Unfolding {
       VK_LOAD("3d", "%4", "%8");
     }
 #undef VK_LOAD
+#undef VK_LOAD_AS
   }
 };
 

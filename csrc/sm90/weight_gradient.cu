@@ -19,8 +19,9 @@ void describe_loads(WeightGradientArguments& a, const Problem& p, const Call& ca
     TmaTensor{call.output, p.output, math}.encode_boxes(a.gradient_map, {1, side, 1, rows, kTileWidth}, kByRows);
   } else {
     a.tiles = Raster::of({1, 1, ceil_div(a.unfolding.pixels(), side)});
-    input.encode_runs(a.input_map, a.unfolding, side);
-    TmaTensor{call.output, all_in_one_row(p.output), math}.encode_boxes(a.gradient_map, {1, side, 1, 1, side}, kByRows);
+    input.encode_runs(a.input_map, a.unfolding, side / a.cluster.rows);
+    TmaTensor{call.output, all_in_one_row(p.output), math}.encode_matrix(a.gradient_map, side, side / a.cluster.columns,
+                                                                         kRowBytes);
   }
   a.split_loads = a.tiles.count / a.plan.splits, a.longer_splits = a.tiles.count % a.plan.splits;
 }
@@ -32,8 +33,9 @@ void describe_jobs(WeightGradientArguments& a, const Problem& p, const Call& cal
   a.taps = Divisor(weight.size.x);
   a.block_outputs = plan.outputs * (plan.share_outputs ? 1 : plan.groups);
   a.block_units = plan.units * (plan.share_outputs ? plan.groups : 1);
-  a.unit_blocks = Divisor(ceil_div<int>(weight.size.x * ceil_div(a.inputs, kUnit), a.block_units));
-  a.jobs = Divisor(a.unit_blocks.value * ceil_div(a.outputs, a.block_outputs));
+  a.cluster = Multicast::of(plan.gradient_readers, plan.input_readers);
+  a.unit_blocks = Divisor(ceil_div<int>(weight.size.x * ceil_div(a.inputs, kUnit), a.block_units) / a.cluster.columns);
+  a.jobs = Divisor(a.unit_blocks.value * (ceil_div(a.outputs, a.block_outputs) / a.cluster.rows));
   a.result = plan.through_workspace ? call.workspace : call.weight;
   a.float_result = plan.through_workspace || p.extras.wide;
   a.stride_tap = plan.through_workspace ? a.inputs : weight.stride.x;

@@ -3,6 +3,7 @@
 //
 // A unit is 64 input channels of one tap. Usually each unit is an im2col load of its own. For 3x3 in a plane, one
 // load of a tile eight pixels wide serves all nine: a warpgroup takes a row of taps, whose units lie one pixel apart.
+// A row of a cluster has the same outputs, and a column the same units, so they can share those loads.
 // Blocks divide the pixels, and reduce_splits.cu adds up what they leave in the workspace.
 #pragma once
 
@@ -16,18 +17,23 @@ namespace vk::sm90 {
 constexpr int kUnit = 64;                 // channels
 constexpr int kTileWidth = 8, kHalo = 2;  // of a 3x3 tile
 constexpr int kTileUnits = kHalo + 1;
-constexpr int kCopyingWarps = 2;
+constexpr int kOperands = 2;
 
 // A box has this many channels, and an im2col load as many pixels.
 template <Math kMath>
 constexpr int kBoxSide = kRowBytes / sizeof(Element<kMath>);
+
+// One warp cannot issue im2col loads as fast as small blocks use them in 16 bits, so two take turns on each operand.
+template <Math kMath>
+constexpr int kCopyingWarps = kOperands * (sizeof(Element<kMath>) == 2 ? 2 : 1);
 
 struct WeightGradientArguments {
   CUtensorMap gradient_map, input_map;
   WeightGradientPlan plan;
   Unfolding unfolding;
   Raster tiles;
-  Divisor jobs, unit_blocks, taps;
+  Multicast cluster;
+  Divisor jobs, unit_blocks, taps;  // the first two count clusters
   int outputs, inputs, height;
   int block_outputs, block_units;  // of one block
   int pixels;                      // of one load
@@ -44,10 +50,10 @@ struct Share {
   int split, output, unit, first_load, loads;
 
   __device__ __forceinline__ explicit Share(const WeightGradientArguments& a) {
-    const int job = a.jobs.remainder(blockIdx.x);
-    split = a.jobs.quotient(blockIdx.x);
-    output = a.unit_blocks.quotient(job) * a.block_outputs;
-    unit = a.unit_blocks.remainder(job) * a.block_units;
+    split = blockIdx.x >> (__ffs(a.cluster.columns) - 1);
+    int job = a.jobs.take(split);
+    unit = (a.unit_blocks.take(job) * a.cluster.columns + a.cluster.column()) * a.block_units;
+    output = (job * a.cluster.rows + a.cluster.row()) * a.block_outputs;
     first_load = split * a.split_loads + min(split, a.longer_splits);
     loads = a.split_loads + (split < a.longer_splits);
   }
@@ -85,10 +91,11 @@ __device__ __forceinline__ void copy_tiles(const WeightGradientArguments& a, con
   }
 }
 
-// One warp fetches the gradient, and another the input. Each lane has one box. Those past the last are left out.
-template <int kSide>
+// A warp fetches either the gradient or the input, for every kTurns-th load. Each lane has one box, and those past the
+// last are left out. Blocks that share a box each ask for some of its pixels.
+template <int kSide, int kTurns>
 __device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
-                                          bool input) {
+                                          bool input, int turn) {
   constexpr int kBoxes = kUnit / kSide, kBoxBytes = kSide * kRowBytes;
   const Unfolding& u = a.unfolding;
   const int lane = lane_index(), unit = share.unit + lane / kBoxes;
@@ -99,17 +106,26 @@ __device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, cons
   const bool wanted = input ? lane / kBoxes < a.block_units && channel < a.inputs
                             : lane * kSide < a.block_outputs && channel < a.outputs;
   const int count = __popc(__ballot_sync(~0u, wanted));
-  const uint32_t offset = (input ? a.input_offset : 0) + lane * kBoxBytes;
+  const int own_pixel =
+      input ? a.cluster.row() * kSide / a.cluster.rows : a.cluster.column() * kSide / a.cluster.columns;
+  const uint32_t offset = (input ? a.input_offset : 0) + lane * kBoxBytes + own_pixel * kRowBytes;
+  const uint16_t ranks = input ? a.cluster.own_column() : a.cluster.own_row();
+  if (turn > 0) pipeline.advance();
   await_previous_kernel();
-  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
-    const Voxel corner = u.input_corner(load * kSide);
+  VK_ROLLED
+  for (int load = turn; load < share.loads; load += kTurns) {
+    const int pixel = (share.first_load + load) * kSide + own_pixel;
+    const Voxel corner = input ? u.input_corner(pixel) : Voxel{};
     pipeline.await_vacant();
     if (lane == 0) mbarrier_expect(pipeline.full(), count * kBoxBytes);
     __syncwarp();
-    if (wanted && input) u.load(pipeline.data() + offset, a.input_map, pipeline.full(), channel, corner, offsets);
+    if (wanted && input)
+      u.load(pipeline.data() + offset, a.input_map, pipeline.full(), channel, corner, offsets, ranks);
     if (wanted && !input)
-      tma_load(pipeline.data() + offset, a.gradient_map, pipeline.full(), {channel, load * kSide, 0, 0});
+      tma_load(pipeline.data() + offset, a.gradient_map, pipeline.full(), channel, pixel, ranks, l2_policy(true));
+    VK_EACH(i, kTurns) pipeline.advance();
   }
+  if (a.cluster.ranks > 1) pipeline.await_last(share.loads);
 }
 
 // The work of the copying warps. `warp` counts from the first of them.
@@ -117,7 +133,8 @@ template <Math kMath>
 __device__ __forceinline__ void copy_operands(const WeightGradientArguments& a, const Share& share, Pipeline pipeline,
                                               int warp) {
   if (a.plan.tile_rows == 0) {
-    copy_runs<kBoxSide<kMath>>(a, share, pipeline, warp == 0);
+    copy_runs<kBoxSide<kMath>, kCopyingWarps<kMath> / kOperands>(a, share, pipeline, warp % kOperands == 0,
+                                                                 warp / kOperands);
   } else if (warp == 0 && lane_index() == 0) {
     copy_tiles<kBoxSide<kMath>>(a, share, pipeline);
   }
@@ -125,10 +142,9 @@ __device__ __forceinline__ void copy_operands(const WeightGradientArguments& a, 
 
 // A barrier ends this, after which any warp may use the pipeline.
 __device__ __forceinline__ void set_up(const WeightGradientArguments& a, const Pipeline& pipeline, int warp) {
-  if (warp == 0) pipeline.initialize(a.plan.tile_rows ? 1 : kCopyingWarps, a.plan.groups * kGroupWarps);
+  if (warp == 0) pipeline.initialize(a.plan.tile_rows ? 1 : kOperands, a.plan.groups * kGroupWarps * a.cluster.ranks);
   if (threadIdx.x == kWarp) prefetch_tensor_map(a.gradient_map), prefetch_tensor_map(a.input_map);
-  fence_async_proxy();
-  __syncthreads();
+  a.cluster.start();
 }
 
 void launch_16_bits(const WeightGradientArguments& a, const Call& call);

@@ -28,32 +28,41 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
   const uint32_t unit = (plan.tile_rows ? 1 : kRunPixels) * kRowBytes;
   const uint32_t own_gradient = plan.share_outputs ? 0 : group * kRunPixels * kRowBytes;
   const uint32_t own_input = a.input_offset + plan.share_outputs * group * (plan.tile_rows ? octet : plan.units * unit);
+  const Release release(a.cluster.ranks, pipeline.data(), 0);
   uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
-#pragma unroll 1
-  for (int load = share.first_load; load < share.first_load + share.loads; ++load, pipeline.advance()) {
-    const int rows_left = a.height - a.tiles.pixel(load).y * plan.tile_rows;
-    int pixels = plan.tile_rows ? min(a.pixels, rows_left * kTileWidth) : kRunPixels;
+  const auto multiply = [&]<int kSteps>(uint32_t done) {
     const uint32_t slot = pipeline.data() & Matrix::kAddressMask;
-    Matrix gradient{slot + own_gradient, 8 * kRowBytes}, input{slot + own_input, octet, unit};
-    pipeline.await_filled();
-#pragma unroll 1
-    do {
-      wgmma_fence();
-      wgmma(Type{}, sums, gradient.descriptor(0), input.descriptor(0), true);
-      wgmma(Type{}, sums, gradient.descriptor(kStepRows * kRowBytes), input.descriptor(2 * octet), true);
-      if constexpr (kWithBias) {
-        wgmma(Type{}, bias, gradient.descriptor(0), ones, true);
-        wgmma(Type{}, bias, gradient.descriptor(kStepRows * kRowBytes), ones, true);
-      }
-      wgmma_commit();
-      gradient.address += kPairPixels * kRowBytes, input.address += kPairPixels / 8 * octet;
-      wgmma_wait<1>();
-      if (held != 0 && lane_index() == 0) mbarrier_arrive(held);
-      held = 0;
-    } while ((pixels -= kPairPixels) > 0);
-    held = pipeline.empty();
+    const Matrix gradient{slot + own_gradient + done * kRowBytes, 8 * kRowBytes};
+    const Matrix input{slot + own_input + done / 8 * octet, octet, unit};
+    wgmma_fence();
+    VK_EACH(k, kSteps)
+    wgmma(Type{}, sums, gradient.descriptor(k * kStepRows * kRowBytes), input.descriptor(2 * k * octet), true);
+    if constexpr (kWithBias)
+      VK_EACH(k, kSteps) wgmma(Type{}, bias, gradient.descriptor(k * kStepRows * kRowBytes), ones, true);
+    wgmma_commit();
+    wgmma_wait<1>();
+    release(held, held != 0), held = 0;
+  };
+  const int end = share.first_load + share.loads;
+  if (plan.tile_rows == 0) {
+    VK_ROLLED
+    for (int load = share.first_load; load < end; ++load, held = pipeline.empty(), pipeline.advance()) {
+      pipeline.await_filled();
+      multiply.template operator()<kRunPixels / kStepRows>(0);
+    }
+    wgmma_await_all(sums);
+    release(held);
+  } else {
+    VK_ROLLED
+    for (int load = share.first_load; load < end; ++load, held = pipeline.empty(), pipeline.advance()) {
+      const int pixels = min(a.pixels, (a.height - a.tiles.pixel(load).y * plan.tile_rows) * kTileWidth);
+      pipeline.await_filled();
+      VK_ROLLED
+      for (int done = 0; done < pixels; done += kPairPixels)
+        multiply.template operator()<kPairPixels / kStepRows>(done);
+    }
+    wgmma_await_all(sums);
   }
-  wgmma_await_all(sums);
   if constexpr (kWithBias) wgmma_await_all(bias);
 }
 
@@ -113,7 +122,7 @@ __device__ __forceinline__ void multiply_and_store(const WeightGradientArguments
   }
 }
 
-constexpr int threads_for(int groups) { return groups * kWarpgroup + kCopyingWarps * kWarp; }
+constexpr int threads_for(int groups) { return groups * kWarpgroup + kCopyingWarps<Math::kFloat16> * kWarp; }
 
 template <Math kMath, int kUnits>
 __global__ void __launch_bounds__(threads_for(kMostGroups - (kUnits == kWidestUnits)), 1)
@@ -138,8 +147,13 @@ void launch_with_units(const WeightGradientArguments& a, const Call& call) {
   if constexpr (kUnits > 1) {
     if (a.plan.units < kUnits) return launch_with_units<kMath, kUnits - 1>(a, call);
   }
-  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>(
-      {int64_t{a.jobs.value} * a.plan.splits, threads_for(a.plan.groups), a.plan.shared_bytes}, call, a);
+  const LaunchShape shape{int64_t{a.jobs.value} * a.plan.splits * a.cluster.columns,
+                          threads_for(a.plan.groups),
+                          a.plan.shared_bytes,
+                          a.cluster.columns,
+                          a.cluster.rows,
+                          a.cluster.rows};
+  launch<weight_gradient<kMath, kUnits>, Start::kOverlapped>(shape, call, a);
 }
 
 }  // namespace

@@ -152,7 +152,9 @@ class Multiplier {
   float sums_[kUnits][kOutputs / 2] = {};
 };
 
-constexpr int threads_for(int groups) { return groups * kWarpgroup + (kCopyingWarps + kTransposingWarps) * kWarp; }
+constexpr int threads_for(int groups) {
+  return groups * kWarpgroup + (kCopyingWarps<Math::kTf32> + kTransposingWarps) * kWarp;
+}
 
 // Registers allow three warpgroups of up to three times 64 by 64 sums, and otherwise two.
 constexpr int most_groups(Math math, int units, int outputs) {
@@ -172,8 +174,8 @@ __global__ void __launch_bounds__(threads_for(most_groups(kMath, kUnits, kOutput
   set_up(a, copied, warp);
   if (helper >= 0) {
     if constexpr (kUnits > 1) shrink_registers<kHelperRegisters>();
-    if (helper < kCopyingWarps) return copy_operands<kMath>(a, share, copied, helper);
-    transpose_gradient<kMath, kOutputs>(share.loads, copied, transposed, helper - kCopyingWarps);
+    if (helper < kCopyingWarps<kMath>) return copy_operands<kMath>(a, share, copied, helper);
+    transpose_gradient<kMath, kOutputs>(share.loads, copied, transposed, helper - kCopyingWarps<kMath>);
   } else {
     // These shapes always have as many warpgroups as they can.
     if constexpr (kUnits > 1) grow_registers<kUnits == kTileUnits ? 144 : 208>();

@@ -56,19 +56,21 @@ def test_random_layers_are_exact_on_every_instance(form, device):
     assert len(settings) == 7 + (form is Form.weight_gradient)
 
 
+@pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize("side", [3, 5])
 @pytest.mark.parametrize(("form", "stride"), [(Form.forward, 1), (Form.forward, 2), (Form.transposed, 1)])
-def test_stencils_are_exact(form, stride, side, device):
+def test_stencils_are_exact(form, stride, side, planar, device):
     rng = random.Random(f"{form} {stride} {side}")
-    for dtype in DTYPES[:2] * 6:
+    for dtype in DTYPES[:3] * 4 if planar else DTYPES[:2] * 6:
         padding = (0, rng.randrange(side + 1), rng.randrange(side + 1))
-        image = (1, *(rng.randint(max(side - 2 * each, 1), 17) for each in padding[1:]))
+        image = (1, *(rng.randint(max(side - 2 * each, 1) + planar * stride, 17) for each in padding[1:]))
         layer = Layer(
             rng.randint(1, 3), rng.choice((4, 12, 72, 264)), 1, 1, image, (1, side, side), (1, stride, stride), padding
         )
         epilogue = replace(Epilogue.draw(rng, dtype, windows=False), wide=False, residual=False)
-        call = layer.call(form, dtype, device, ["pixels"] * 5, epilogue)
+        call = layer.call(form, dtype, device, ["planes" if planar else "pixels"] * 5, epilogue)
         plans = plans_of(call, StencilPlan)
+        assert {plan.planar for plan in plans} == {planar}
         for plan in (plans[0], plans[-1]):
             call.check(plan)
 

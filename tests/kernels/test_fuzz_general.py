@@ -58,6 +58,7 @@ def test_the_fuzzer_reaches_every_weight_gradient(precision):
     of, tiles = reached(precision, Form.weight_gradient), precision != "fp32"
     assert of("warpgroups", 1) == {(each,) for each in FOR_RUNS[Math[precision]] + [FOR_TILES] * tiles}
     assert (tiles, True) in of("depth", 1, 2)
+    assert of("cluster", 1, 2) == ({(1, 2), (2, 1), (2, 2)} if precision.endswith("16") else set())
     assert of("pixels", 1, 3) >= {(tiles, True), (False, True), (False, False)}
     assert "16" not in precision or of("bias", 1, 3) == set(product((False, True), repeat=2))
     assert of("result", 1, 2) >= {(through, "16" in precision) for through in (False, True)}

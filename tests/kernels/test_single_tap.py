@@ -10,7 +10,7 @@ from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form
-from vggkernels.planner.sm90.single_tap import CLUSTERS, single_tap_plans
+from vggkernels.planner.sm90.single_tap import CLUSTERS, GROUPS, single_tap_plans
 from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access
 
 PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
@@ -62,6 +62,7 @@ def test_random_layers_are_exact_on_every_plan(kind, planar, device):
         (planar, each) for each in REGISTERS[PRECISIONS[kind].itemsize]
     }
     assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}
+    assert {plan.groups for plan in plans} == set(GROUPS[planar])
     assert {plan.cluster for plan in plans} == {each for each in CLUSTERS if not planar or each.pixel_readers == 1}
     seen = Access(*map(set, zip(*(plan.access for plan in plans), strict=True)))
     assert seen.output_vectors == {True, False}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
+from math import prod
 from typing import NamedTuple
 
 from vggkernels.planner.estimate import (
@@ -92,11 +94,17 @@ class WeightGradientPlan(Plan):
     loads: int
     load_bytes: int
     workspace_bytes: int = 0
+    gradient_readers: int = 1
+    input_readers: int = 1
     kernel = "weight_gradient"
 
     @property
     def warpgroups(self) -> Warpgroups:
         return Warpgroups(self.groups, self.units, self.share_outputs, self.outputs)
+
+    @property
+    def ranks(self) -> int:
+        return self.gradient_readers * self.input_readers
 
     @property
     def sums_bias(self) -> bool:
@@ -134,18 +142,19 @@ class WeightGradientPlan(Plan):
     def __str__(self) -> str:
         loading = f"tiles of {self.tile_rows}×{TILE_WIDTH}" if self.tile_rows else "im2col"
         block = f"{self.tile[0]}×{self.tile[1]} in {self.groups} warpgroups"
-        return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits})"
+        cluster = f", clusters of {self.input_readers}×{self.gradient_readers}" * (self.ranks > 1)
+        return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits}{cluster})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
         blocks, loads = self.jobs * self.splits, ceil_div(self.loads, self.splits)
         turns, active = ceil_div(blocks, machine.multiprocessors), min(blocks, machine.multiprocessors)
         wide, held = problem.dtype.bytes == 4, self.units * self.outputs // UNIT * _products(self.math)
-        busy, threads = active / machine.multiprocessors, (4 * self.groups + 2 + 2 * wide) * WARP
+        busy, threads = active / machine.multiprocessors, (4 * self.groups + 4) * WARP
         waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[held - 1], self.shared_bytes))
         steps = _steps(problem, self.tile_rows) / self.loads
         cycles = steps * self.groups * max(STEP_CYCLES * machine.wgmma_slowness * held, READ_CYCLES * (1 + held))
         cycles = max(cycles, self._staging_cycles(steps, held)) if wide else cycles
-        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active)
+        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active * self.ranks**0.5)
         inputs, weights, outputs = operand_bytes(problem)
         written, read = self.workspace_bytes or weights, inputs + outputs
         unfolded_rows = 0 if self.tile_rows else self.tile[1]
@@ -239,20 +248,28 @@ def _plans(problem: Problem, machine: Machine, warpgroups: Warpgroups, tile_rows
     overhangs = tile_rows > 0 and bool(size.y % TILE_GRAIN or size.x % TILE_WIDTH)
     in_place = weight.has_vectors(problem.dtype) and weight.folds("zyx") and not overhangs
     least = ceil_div(_steps(problem, tile_rows) * _products(math), MAX_STEPS)
-    for splits in _split_counts(jobs, loads, least, machine):
+    shares = not tile_rows and problem.dtype.bytes == 2
+    sides = [
+        [1, 2][: 1 + (shares and count % 2 == 0)] for count in (ceil_div(all_units, units), ceil_div(size.c, outputs))
+    ]
+    for cluster, splits in (
+        (each, splits)
+        for each in product(*sides)
+        for splits in _split_counts(jobs, loads, least, machine.concurrent_blocks(prod(each)))
+    ):
         slots = min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
         workspace = 0 if in_place and splits == 1 else splits * (weight.elements + size.c) * 4  # with the bias
         if workspace <= WORKSPACE_SLACK + 2 * sum(operand_bytes(problem)) and jobs * splits <= MAX_COUNT:
             pipeline = Pipeline(0, slot_bytes, slots)
             yield WeightGradientPlan(
-                math, *warpgroups, tile_rows, overhangs, splits, pipeline, jobs, loads, load_bytes, workspace
+                math, *warpgroups, tile_rows, overhangs, splits, pipeline, jobs, loads, load_bytes, workspace, *cluster
             )
 
 
-def _split_counts(jobs: int, loads: int, least: int, machine: Machine) -> set[int]:
+def _split_counts(jobs: int, loads: int, least: int, blocks: int) -> set[int]:
     """The fewest splits that the precision allows, and those that fill half the card or a few whole waves."""
-    first = ceil_div(jobs * least, machine.multiprocessors)
-    filling = (int(waves * machine.multiprocessors) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
+    first = ceil_div(jobs * least, blocks)
+    filling = (int(waves * blocks) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
     return {min(max(count, least), loads) for count in (least, *filling)}
 
 

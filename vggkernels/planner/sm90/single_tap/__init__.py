@@ -15,8 +15,8 @@ from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 # As in csrc/sm90/single_tap.cu.
-BARRIER_BYTES, COLUMN_BYTES, MOST_PLANAR_SLOTS = 512, 16, 6
-MOST_SLOTS, LEAST_RESIDENT_SLOTS = 12, 3  # resident weights must leave that many
+BARRIER_BYTES, COLUMN_BYTES, GROUPS = 512, 16, {False: (1, 2, 3, 4), True: (1, 2)}  # by whether it is planar
+MOST_SLOTS, LEAST_RESIDENT_SLOTS = 15, 3  # resident weights must leave that many
 NARROW_ROWS = (32, 64)  # bytes, for pixels of few channels
 MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
@@ -28,7 +28,7 @@ CLUSTERS = (Cluster(1, 1), Cluster(2, 1), Cluster(1, 2), Cluster(2, 2), Cluster(
 def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
     if not (_has_one_tap(problem) and _fits(problem) and (access := _access(problem))):
         return
-    for groups, columns in product((1, 2), _widths(problem)):
+    for groups, columns in product(GROUPS[access.planar], _widths(problem)):
         tiles = Tiles(problem, access, groups, columns)
         most = min(tiles.resident_blocks(machine), ceil_div(tiles.jobs, machine.multiprocessors) + 1)
         shapes = product(range(1, most + 1), _clusters(tiles))
@@ -49,7 +49,7 @@ def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> It
     stage = tiles.pixels * tiles.columns * problem.dtype.bytes
     tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns + bool(problem.extras.residual) * stage
     room = (machine.shared_bytes + RESERVED_SHARED_BYTES) // sharing - RESERVED_SHARED_BYTES - tail
-    most, least = MOST_PLANAR_SLOTS if access.planar else MOST_SLOTS, min(tiles.chunks, 2)
+    most, least = MOST_SLOTS, min(tiles.chunks, 2)
     inputs, weights = tiles.pixels * access.row_bytes, tiles.weight_rows * ROW_BYTES
 
     def plan(walkers: int, pipeline: Pipeline, stage_offset: int) -> SingleTapPlan:

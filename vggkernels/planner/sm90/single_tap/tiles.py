@@ -9,10 +9,10 @@ from vggkernels.planner.plans import OCTET, WARP, Math, ceil_div, round_up
 from vggkernels.planner.problem import Form, Problem
 
 # As in csrc/sm90/single_tap.cu.
-GROUP_PIXELS, GROUP_WARPS, ACROSS_OUTPUTS = 64, 4, 64
+GROUP_PIXELS, GROUP_WARPS, PLANE_COPYING_WARPS, ACROSS_OUTPUTS = 64, 4, 2, 64
 REGISTERS = {  # by an element's bytes, and then by the columns. Counted in the machine code
-    2: {16: 56, 32: 72, 48: 72, 64: 96, 80: 96, 96: 96, 128: 96, 160: 168, 192: 168, 256: 168},
-    4: {32: 96, 64: 96, 96: 128, 128: 152, 192: 168},
+    2: {16: 48, 32: 72, 48: 64, 64: 96, 80: 80, 96: 96, 128: 96, 160: 128, 192: 160, 256: 168},
+    4: {32: 80, 64: 96, 96: 128, 128: 128, 192: 168},
 }
 
 
@@ -73,7 +73,8 @@ class Tiles(NamedTuple):
         return round_up(self.columns, ACROSS_OUTPUTS if self.access.weights_across else OCTET)
 
     def resident_blocks(self, machine: Machine, shared_bytes: int = 0) -> int:
-        """Each scheduler has a quarter of the registers, which it gives to whole warps."""
-        warps, registers = self.groups * GROUP_WARPS + 1, REGISTERS[self.problem.dtype.bytes][self.columns]
+        """Each scheduler has a quarter of the registers, which it gives to whole warps. The result may be 0."""
+        warps = self.groups * (GROUP_WARPS + self.access.planar * PLANE_COPYING_WARPS) + 1
+        registers = REGISTERS[self.problem.dtype.bytes][self.columns]
         by_registers = machine.resident_blocks(WARP_SCHEDULERS * WARP, registers) * WARP_SCHEDULERS // warps
         return min(by_registers, machine.resident_blocks(warps * WARP, registers, shared_bytes))
