@@ -13,6 +13,10 @@ inline void read(py::handle from, StreamPlan& to) { VK_READ(math), VK_READ(outpu
 inline void read(py::handle from, MatvecPlan& to) { VK_READ(outputs), VK_READ(warps); }
 inline void read(py::handle from, FirstLayerPlan& to) { VK_READ(blocks); }
 
+inline void read_cluster(py::handle from, int& columns, int& rows) {
+  read(from.attr("columns"), columns), read(from.attr("rows"), rows);
+}
+
 inline void read_loading(py::handle from, TiledPlan& to) {
   VK_READ(loader), VK_READ(input_warps), VK_READ(input_mask), VK_READ(chunks), VK_READ(last_steps);
   VK_READ(pack_input), VK_READ(pack_weight), VK_READ(weights_across), VK_READ(packed_input_offset);
@@ -39,7 +43,8 @@ inline void read(py::handle from, TiledPlan& to) {
 
 inline void read(py::handle from, WeightGradientPlan& to) {
   VK_READ(math), VK_READ(groups), VK_READ(units), VK_READ(outputs), VK_READ(share_outputs), VK_READ(tile_rows);
-  VK_READ(splits), VK_READ(through_workspace), VK_READ(overhangs), VK_READ(gradient_readers), VK_READ(input_readers);
+  VK_READ(splits), VK_READ(through_workspace), VK_READ(overhangs);
+  read_cluster(from.attr("cluster"), to.gradient_readers, to.input_readers);
   VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
 }
 
@@ -48,13 +53,11 @@ inline void read_access(py::handle from, SingleTapPlan& to) {
   VK_READ(output_vectors), VK_READ(output_pairs), VK_READ(tma_store);
 }
 
-inline void read_cluster(py::handle from, SingleTapPlan& to) { VK_READ(pixel_readers), VK_READ(weight_readers); }
-
 inline void read(py::handle from, SingleTapPlan& to) {
   VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(resident), VK_READ(walkers), VK_READ(stage_offset);
   VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes), VK_READ(debug);
   read_access(from.attr("access"), to);
-  read_cluster(from.attr("cluster"), to);
+  read_cluster(from.attr("cluster"), to.pixel_readers, to.weight_readers);
 }
 
 inline void bind(py::module_& module) {

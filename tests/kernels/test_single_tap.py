@@ -63,7 +63,7 @@ def test_random_layers_are_exact_on_every_plan(kind, planar, device):
     }
     assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}
     assert {plan.groups for plan in plans} == set(GROUPS[planar])
-    assert {plan.cluster for plan in plans} == {each for each in CLUSTERS if not planar or each.pixel_readers == 1}
+    assert {plan.cluster for plan in plans} == {each for each in CLUSTERS if not planar or each.columns == 1}
     seen = Access(*map(set, zip(*(plan.access for plan in plans), strict=True)))
     assert seen.output_vectors == {True, False}
     assert seen.weights_across == {False, kind != "tf32"}

@@ -73,7 +73,7 @@ def variants(plan, problem):
             ("result", plan.through_workspace, problem.extras.wide),
             ("pixels", plan.tile_rows > 0, plan.overhangs, plan.through_workspace, plan.splits > 1),
             ("bias", problem.extras.float_channels, plan.warpgroups, plan.through_workspace),
-            *[("cluster", plan.gradient_readers, plan.input_readers, plan.splits > 1)] * (plan.ranks > 1),
+            *[("cluster", *plan.cluster, plan.splits > 1)] * (plan.cluster.ranks > 1),
             ("depth", plan.tile_rows > 0, problem.pixels.z > 1),
         }
     loading, extras, many_jobs = plan.loading, problem.extras, plan.jobs * plan.ranks > plan.blocks

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
-from math import prod
 from typing import NamedTuple
 
 from vggkernels.planner.estimate import (
@@ -23,6 +22,7 @@ from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, WIDE_CHANNELS
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Math, Plan, Settings, ceil_div, even_share, round_up
 from vggkernels.planner.problem import Form, Problem
+from vggkernels.planner.sm90.cluster import ALONE, Cluster
 from vggkernels.planner.sm90.tiled.loading import in_tma_range
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY, SWIZZLE_BYTES, Pipeline, check_stages
 from vggkernels.planner.sm90.tiled.unfolding import unfolding
@@ -94,17 +94,12 @@ class WeightGradientPlan(Plan):
     loads: int
     load_bytes: int
     workspace_bytes: int = 0
-    gradient_readers: int = 1
-    input_readers: int = 1
+    cluster: Cluster = ALONE
     kernel = "weight_gradient"
 
     @property
     def warpgroups(self) -> Warpgroups:
         return Warpgroups(self.groups, self.units, self.share_outputs, self.outputs)
-
-    @property
-    def ranks(self) -> int:
-        return self.gradient_readers * self.input_readers
 
     @property
     def sums_bias(self) -> bool:
@@ -142,7 +137,7 @@ class WeightGradientPlan(Plan):
     def __str__(self) -> str:
         loading = f"tiles of {self.tile_rows}×{TILE_WIDTH}" if self.tile_rows else "im2col"
         block = f"{self.tile[0]}×{self.tile[1]} in {self.groups} warpgroups"
-        cluster = f", clusters of {self.input_readers}×{self.gradient_readers}" * (self.ranks > 1)
+        cluster = f", {self.cluster}" * (self.cluster != ALONE)
         return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits}{cluster})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
@@ -154,7 +149,7 @@ class WeightGradientPlan(Plan):
         steps = _steps(problem, self.tile_rows) / self.loads
         cycles = steps * self.groups * max(STEP_CYCLES * machine.wgmma_slowness * held, READ_CYCLES * (1 + held))
         cycles = max(cycles, self._staging_cycles(steps, held)) if wide else cycles
-        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active * self.ranks**0.5)
+        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active * self.cluster.ranks**0.5)
         inputs, weights, outputs = operand_bytes(problem)
         written, read = self.workspace_bytes or weights, inputs + outputs
         unfolded_rows = 0 if self.tile_rows else self.tile[1]
@@ -249,28 +244,26 @@ def _plans(problem: Problem, machine: Machine, warpgroups: Warpgroups, tile_rows
     in_place = weight.has_vectors(problem.dtype) and weight.folds("zyx") and not overhangs
     least = ceil_div(_steps(problem, tile_rows) * _products(math), MAX_STEPS)
     shares = not tile_rows and problem.dtype.bytes == 2
-    sides = [
-        [1, 2][: 1 + (shares and count % 2 == 0)] for count in (ceil_div(all_units, units), ceil_div(size.c, outputs))
-    ]
-    for cluster, splits in (
-        (each, splits)
-        for each in product(*sides)
-        for splits in _split_counts(jobs, loads, least, machine.concurrent_blocks(prod(each)))
-    ):
+    clusters = Cluster.dividing(ceil_div(all_units, units), ceil_div(size.c, outputs)) if shares else [ALONE]
+    for splits, cluster in _grids(jobs, loads, least, clusters, machine):
         slots = min(MOST_SLOTS, (CAPACITY - BARRIER_BYTES) // slot_bytes, ceil_div(loads, splits))
         workspace = 0 if in_place and splits == 1 else splits * (weight.elements + size.c) * 4  # with the bias
         if workspace <= WORKSPACE_SLACK + 2 * sum(operand_bytes(problem)) and jobs * splits <= MAX_COUNT:
             pipeline = Pipeline(0, slot_bytes, slots)
             yield WeightGradientPlan(
-                math, *warpgroups, tile_rows, overhangs, splits, pipeline, jobs, loads, load_bytes, workspace, *cluster
+                math, *warpgroups, tile_rows, overhangs, splits, pipeline, jobs, loads, load_bytes, workspace, cluster
             )
 
 
-def _split_counts(jobs: int, loads: int, least: int, blocks: int) -> set[int]:
+def _grids(
+    jobs: int, loads: int, least: int, clusters: Iterable[Cluster], machine: Machine
+) -> Iterator[tuple[int, Cluster]]:
     """The fewest splits that the precision allows, and those that fill half the card or a few whole waves."""
-    first = ceil_div(jobs * least, blocks)
-    filling = (int(waves * blocks) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
-    return {min(max(count, least), loads) for count in (least, *filling)}
+    for cluster in clusters:
+        blocks = min(machine.multiprocessors, machine.concurrent_blocks(cluster.ranks))
+        first = ceil_div(jobs * least, blocks)
+        filling = (int(waves * blocks) // jobs for waves in (0.25, 0.5, 0.75, first, first + 1, first + 2))
+        yield from product({min(max(count, least), loads) for count in (least, *filling)}, [cluster])
 
 
 KERNEL = Kernel(

@@ -9,8 +9,9 @@ from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, stores_one_tensor
 from vggkernels.planner.machine import RESERVED_SHARED_BYTES, Machine
 from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Dtype, Form, Layout, Problem
+from vggkernels.planner.sm90.cluster import ALONE, Cluster
 from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
-from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Cluster, Tiles
+from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
 from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
@@ -22,7 +23,7 @@ MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
 
 
-CLUSTERS = (Cluster(1, 1), Cluster(2, 1), Cluster(1, 2), Cluster(2, 2), Cluster(4, 1), Cluster(1, 4))
+CLUSTERS = (ALONE, Cluster(2, 1), Cluster(1, 2), Cluster(2, 2), Cluster(4, 1), Cluster(1, 4))
 
 
 def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
@@ -37,15 +38,15 @@ def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPl
 
 def _clusters(tiles: Tiles) -> Iterator[Cluster]:
     for cluster in CLUSTERS:
-        shares_pixels = tiles.column_tiles % cluster.pixel_readers == 0 and not tiles.access.planar
-        shares_weights = tiles.weight_rows % (OCTET * cluster.weight_readers) == 0
-        if shares_weights and (shares_pixels or cluster.pixel_readers == 1):
+        shares_pixels = tiles.column_tiles % cluster.columns == 0 and not tiles.access.planar
+        shares_weights = tiles.weight_rows % (OCTET * cluster.rows) == 0
+        if shares_weights and (shares_pixels or cluster.columns == 1):
             yield cluster
 
 
 def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> Iterator[SingleTapPlan]:
     """For that many blocks on each multiprocessor."""
-    access, problem, across = tiles.access, tiles.problem, cluster.weight_readers
+    access, problem, across = tiles.access, tiles.problem, cluster.rows
     stage = tiles.pixels * tiles.columns * problem.dtype.bytes
     tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns + bool(problem.extras.residual) * stage
     room = (machine.shared_bytes + RESERVED_SHARED_BYTES) // sharing - RESERVED_SHARED_BYTES - tail

@@ -81,8 +81,8 @@ def estimate_single_tap(plan: SingleTapPlan, tiles: Tiles, machine: Machine) -> 
         outputs * bool(problem.extras.residual),
     )
     readers = plan.walkers if plan.resident else tiles.pixel_tiles
-    readers = ceil_div(readers, plan.cluster.weight_readers)
-    fetched = inputs * tiles.column_tiles // plan.cluster.pixel_readers + weights * readers + residual
+    readers = ceil_div(readers, plan.cluster.rows)
+    fetched = inputs * tiles.column_tiles // plan.cluster.columns + weights * readers + residual
     queueing = readers * _requests_per_line(tiles) * fit.request
     bounds = {
         TENSOR_CORES: jobs * plan.groups * chunks * multiplying,

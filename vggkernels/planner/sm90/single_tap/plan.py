@@ -8,8 +8,9 @@ from vggkernels.planner.estimate import Estimate
 from vggkernels.planner.machine import Machine
 from vggkernels.planner.plans import Math, Plan, Settings
 from vggkernels.planner.problem import Problem
+from vggkernels.planner.sm90.cluster import ALONE, Cluster
 from vggkernels.planner.sm90.single_tap.cost import estimate_single_tap
-from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Access, Cluster, Tiles
+from vggkernels.planner.sm90.single_tap.tiles import GROUP_PIXELS, Access, Tiles
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 
@@ -43,7 +44,7 @@ class SingleTapPlan(Plan):
     def __str__(self) -> str:
         notes = [f"{self.groups * GROUP_PIXELS}×{self.columns}", f"{self.pipeline.slots} slots"]
         notes += [f"{self.walkers} walkers"] * (self.stage_offset > 0) + ["resident weights"] * self.resident
-        notes += [f"clusters of {self.cluster.weight_readers}×{self.cluster.pixel_readers}"] * (self.cluster.ranks > 1)
+        notes += [str(self.cluster)] * (self.cluster != ALONE)
         notes += ["packed weights"] * bool(self.workspace_bytes)
         return f"single tap {self.math.name} ({', '.join(notes)})"
 

@@ -29,17 +29,6 @@ class Access(NamedTuple):
     tma_store: bool
 
 
-class Cluster(NamedTuple):
-    """How many blocks share each load."""
-
-    pixel_readers: int
-    weight_readers: int
-
-    @property
-    def ranks(self) -> int:
-        return self.pixel_readers * self.weight_readers
-
-
 class Tiles(NamedTuple):
     problem: Problem
     access: Access
