@@ -28,6 +28,15 @@ __device__ __forceinline__ void await_previous_kernel_alone() {
 #endif
 }
 
+// threadIdx.x, as a value that the compiler knows nothing about. What is worked out from it stays where it is needed,
+// and does not move out of a long loop to fill registers.
+__device__ __forceinline__ int thread_here() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 struct LaunchShape {
   int64_t blocks;
   int threads;

@@ -55,7 +55,7 @@ inline void read_access(py::handle from, SingleTapPlan& to) {
 
 inline void read(py::handle from, SingleTapPlan& to) {
   VK_READ(math), VK_READ(groups), VK_READ(columns), VK_READ(resident), VK_READ(walkers), VK_READ(stage_offset);
-  VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes), VK_READ(debug);
+  VK_READ(pipeline), VK_READ(barrier_offset), VK_READ(shared_bytes);
   read_access(from.attr("access"), to);
   read_cluster(from.attr("cluster"), to.pixel_readers, to.weight_readers);
 }

@@ -51,8 +51,9 @@ struct NarrowWeights : Phases {
   static constexpr int kResidentBlocks = 4;
   static constexpr int kLostShare = 16;  // the guard is raised if more than one in this many weights loses bits
 
-  struct Shared {
-    float largest[kGroupThreads];
+  // The bits of magnitudes have their order, with NaN above all.
+  struct alignas(kVectorBytes) Shared {
+    uint32_t largest[kGroupThreads];
     int lost_beyond_share[kGroupThreads];
   };
 
@@ -64,6 +65,8 @@ struct NarrowWeights : Phases {
   void* control;
   Raster taps;
   Divisor quads, all_taps;
+
+  static VK_PORTABLE uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
   VK_PORTABLE int items() const { return taps.count * quads.value; }
 
@@ -80,27 +83,28 @@ struct NarrowWeights : Phases {
       const int number = by_taps ? all_taps.remainder(item) : quads.quotient(item);
       const Pixels tap = taps.pixel(number);
       const T* first = weights + layout.offset(filter, channel, tap.n, tap.y, tap.x);
+      const auto factors = reinterpret_cast<const Vector<float, kQuad>*>(factors_of(control))[quad];
       float given[kQuad], divided[kQuad];
       VK_EACH(c, kQuad) {
         given[c] = float(first[c * layout.stride.c]);
-        divided[c] = given[c] * inverse_of(factors_of(control)[channel + c]);
+        divided[c] = given[c] * inverse_of(factors.at[c]);
       }
       action(number * quads.value + quad, given, divided);
     }
   }
 
   VK_PORTABLE void before(float* shared, int filter, int thread) const {
-    float largest = 0;
+    uint32_t largest = 0;
     each_quad(filter, thread, [&](int, const float*, const float* divided) {
-      VK_EACH(c, kQuad) largest = max_keeping_nan(largest, std::fabs(divided[c]));
+      VK_EACH(c, kQuad) largest = larger(largest, same_bits<uint32_t>(std::fabs(divided[c])));
     });
     reinterpret_cast<Shared*>(shared)->largest[thread] = largest;
   }
 
   static VK_PORTABLE float filter_factor(const Shared& shared) {
-    float largest = 0;
-    for (const float each : shared.largest) largest = max_keeping_nan(largest, each);
-    return factor_for(largest, Range<Narrow>::kTop);
+    uint32_t largest = 0;
+    for (const uint32_t each : shared.largest) largest = larger(largest, each);
+    return factor_for(same_bits<float>(largest), Range<Narrow>::kTop);
   }
 
   VK_PORTABLE void work(float* memory, int filter, int thread) const {

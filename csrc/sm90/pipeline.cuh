@@ -114,10 +114,9 @@ struct Multicast {
 // A slot is vacant once every warp of the cluster has said so. Each of a warp's first lanes tells one block.
 class Release {
  public:
-  __device__ __forceinline__ Release(int ranks, uint32_t shared, int debug) {
-    const int t = fresh_thread_index(), rank = debug & 16 ? t / kWarp % 4 : t % kWarp;
-    distance_ = address_at_rank(shared, rank & (ranks - 1)) - shared,
-    tells_ = rank < ranks && !(debug & 16 && t % kWarp);
+  __device__ __forceinline__ Release(int ranks, uint32_t shared) {
+    const int rank = thread_here() % kWarp;
+    distance_ = address_at_rank(shared, rank & (ranks - 1)) - shared, tells_ = rank < ranks;
   }
 
   __device__ __forceinline__ void operator()(uint32_t empty, bool wanted = true) const {

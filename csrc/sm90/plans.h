@@ -106,7 +106,6 @@ struct SingleTapPlan {
   bool input_vectors, output_vectors;  // the latter holds for the residual too
   bool output_pairs;                   // in NCHW, a transposed filter's taps along x are stored two at a time
   bool tma_store;
-  int debug;
   int pixel_readers, weight_readers;  // the blocks of a cluster that share one load of either
   bool resident;                      // the weights are loaded once, and lie before the pipeline
   int walkers;                        // blocks that have the same outputs

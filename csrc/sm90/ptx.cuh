@@ -15,13 +15,6 @@ __device__ __forceinline__ int lane_index() { return threadIdx.x % kWarp; }
 // Broadcast, so that the compiler knows it to be the same across the warp.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarp, 0); }
 
-// The compiler cannot see through this, so it keeps no addresses in registers while the main loop needs them all.
-__device__ __forceinline__ uint32_t fresh_thread_index() {
-  uint32_t index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
-
 // True in one lane of a whole warp. The compiler then knows that only one runs, and puts no loop around TMA's
 // instructions.
 __device__ __forceinline__ bool is_elected() {
@@ -164,15 +157,15 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, ui
 
 // A box of a matrix, for each block of the cluster that has a bit in `ranks`. 0 stands for this block alone.
 __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, int column, int row,
-                                         uint16_t ranks, uint64_t policy) {
+                                         uint16_t ranks) {
 #define VK_LOAD_MATRIX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
   asm volatile(
       "{.reg .pred p; setp.ne.b16 p, %5, 0;"
       "@p " VK_LOAD_MATRIX
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4}], [%2], %5, %6;"
-      "@!p " VK_LOAD_MATRIX ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], %6;}"
+      ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;"
+      "@!p " VK_LOAD_MATRIX " [%0], [%1, {%3, %4}], [%2];}"
       :
-      : "r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row), "h"(ranks), "l"(policy)
+      : "r"(to), "l"(&map), "r"(barrier), "r"(column), "r"(row), "h"(ranks)
       : "memory");
 #undef VK_LOAD_MATRIX
 }
@@ -190,10 +183,10 @@ __device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from,
                : "memory");
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int column, int row, uint64_t policy) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%2, %3}], [%1], %4;"
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t from, int column, int row) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
                :
-               : "l"(&map), "r"(from), "r"(column), "r"(row), "l"(policy)
+               : "l"(&map), "r"(from), "r"(column), "r"(row)
                : "memory");
 }
 

@@ -85,7 +85,7 @@ class Consumer {
     constexpr uint32_t kPixelBytes = kSteps * kStepBytes;
     const uint32_t own = warp_ / kGroupWarps * kGroupPixels * kPixelBytes;
     WeightWalk walk(a_, shared_address(memory_));
-    const Release release(a_.cluster.ranks, shared_address(memory_), a_.plan.debug);
+    const Release release(a_.cluster.ranks, shared_address(memory_));
     uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
     int chunk = 0;
     VK_ROLLED
@@ -118,7 +118,7 @@ class Consumer {
 
   __device__ __forceinline__ void multiply_planes(Sums& sums) {
     WeightWalk walk(a_, shared_address(memory_));
-    const Release release(a_.cluster.ranks, shared_address(memory_), a_.plan.debug);
+    const Release release(a_.cluster.ranks, shared_address(memory_));
     uint4 next[kRowSteps], now[kRowSteps];
     read_planes(next);
     int chunk = 0;
@@ -147,7 +147,7 @@ class Consumer {
 // The planner counts on these.
 constexpr int most_registers(Math math, int columns) {
   const int held = columns + (math == Math::kTf32 ? 64 : 0);
-  return held <= 48 ? 72 : held <= 128 ? 96 : held <= 192 && columns < 192 ? 128 : 168;
+  return columns >= 192 ? 168 : held > 128 ? 128 : held > 48 ? 96 : 72;
 }
 
 // The multiplying warps come first, then those that copy planes, and last the one that talks to TMA.
@@ -159,8 +159,7 @@ __global__ void __maxnreg__(most_registers(kMath, kColumns)) single_tap(const __
   extern __shared__ __align__(1024) char memory[];
   const Pipeline pipeline(a.plan.pipeline, shared_address(memory), shared_address(memory) + a.plan.barrier_offset);
   const int warp = warp_index(), consumers = a.plan.groups * kGroupWarps, last = threads_of(a.plan) / kWarp - 1;
-  if (warp == 0)
-    pipeline.initialize(1 + plane_copiers(a.plan), (a.plan.debug & 16 ? a.plan.groups : consumers) * a.cluster.ranks);
+  if (warp == 0) pipeline.initialize(1 + plane_copiers(a.plan), consumers * a.cluster.ranks);
   if (warp == last && is_elected()) {
     if (!kPlanar) prefetch_tensor_map(a.input_map);
     prefetch_tensor_map(a.weight_map);

@@ -20,8 +20,6 @@ class SingleTapLoad {
     const uint16_t same_pixels = a_.cluster.own_row();
     const uint16_t same_weights = a_.cluster.own_column();
     const int own_row = a_.cluster.column() * a_.input_rows, own_bytes = own_row * a_.plan.row_bytes;
-    const uint64_t kept = a_.plan.debug & 1 ? 0x1000000000000000 : l2_policy(true),
-                   input_policy = a_.plan.debug & 4 ? l2_policy(false) : kept;
     if (!a_.plan.packed_bytes) prefetch_weights();
     await_previous_kernel_alone();
     VK_ROLLED
@@ -34,11 +32,10 @@ class SingleTapLoad {
         const uint32_t full = pipeline_.full(), slot = pipeline_.data(), to = walk.next(slot);
         pipeline_.await_vacant();
         mbarrier_expect(full, bytes);
-        if (!kPlanar)
-          tma_load(slot + own_bytes, a_.input_map, full, channel, pixel + own_row, same_pixels, input_policy);
+        if (!kPlanar) tma_load(slot + own_bytes, a_.input_map, full, channel, pixel + own_row, same_pixels);
         if (weights) {
           each_weight_box(channel, [&](int offset, int column, int row) {
-            tma_load(to + offset, a_.weight_map, full, column, row, same_weights, kept);
+            tma_load(to + offset, a_.weight_map, full, column, row, same_weights);
           });
         }
       }
@@ -65,12 +62,7 @@ class SingleTapLoad {
                   slot = pipeline_.data() - shared_address(memory_);
         pipeline_.await_vacant();
         VK_EACH(round, Pieces::kRounds) {
-          if (sizeof(Word) == 16 && a_.plan.debug & 2)
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                             shared_address(Pieces(first, round).place + slot)),
-                         "l"(from), "r"(round * kTogether < left ? 16 : 0));
-          else
-            sm80::copy_async<Word>(Pieces(first, round).place + slot, from, round * kTogether < left);
+          sm80::copy_async<Word>(Pieces(first, round).place + slot, from, round * kTogether < left);
           from += kTogether * a_.input.channel;
         }
         mbarrier_arrive_after_copies(pipeline_.full());

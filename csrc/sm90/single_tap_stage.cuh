@@ -39,13 +39,13 @@ struct RowStage {
   static constexpr int kBox = box_columns(kColumns, sizeof(T)), kBoxRowBytes = kBox * sizeof(T);
 
   char* memory;
-  uint32_t thread = fresh_thread_index() % kThreads;
+  uint32_t thread = uint32_t(thread_here()) % kThreads;
 
   static __device__ __forceinline__ void sync(int) { __syncwarp(); }
 
   // The pixel of a tile whose offset this thread finds. Each half of a warp has all of the warp's.
   static __device__ __forceinline__ int own_pixel(int warp, bool) {
-    return warp * kWarpPixels + fresh_thread_index() % kWarpPixels;
+    return warp * kWarpPixels + uint32_t(thread_here()) % kWarpPixels;
   }
 
   // The offsets of a place's pixel and of its column. The whole warp must ask.
@@ -92,7 +92,7 @@ struct PlaneStage {
   static constexpr int kThreads = kMovers, kLines = kChannels, kLength = kGroupPixels;
 
   char* memory;
-  uint32_t thread = fresh_thread_index() % kThreads;
+  uint32_t thread = uint32_t(thread_here()) % kThreads;
 
   static __device__ __forceinline__ void sync(int warp) {
     warp < kGroupWarps ? named_sync(2, kThreads) : named_sync(3, kThreads);
@@ -101,7 +101,7 @@ struct PlaneStage {
   // A thread moves the same pixels of every line.
   static __device__ __forceinline__ int own_pixel(int warp, bool vectors) {
     return warp / (kThreads / kWarp) * kGroupPixels +
-           fresh_thread_index() * (vectors ? kPerVector<float> : 1) % kGroupPixels;
+           uint32_t(thread_here()) * (vectors ? kPerVector<float> : 1) % kGroupPixels;
   }
 
   static __device__ __forceinline__ int2 offsets(int line, int, int own, const int* columns) {

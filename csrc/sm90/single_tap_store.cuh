@@ -70,7 +70,7 @@ class SingleTapStore {
     if (!is_elected()) return;
     VK_EACH(box, kColumns / Stage::kBox) {
       tma_store(map, shared_address(stage().place(0, box * Stage::kBox)), first_column + box * Stage::kBox,
-                first_pixel + warp_ * kWarpPixels, plan_.debug & 8 ? l2_policy(false) : 0x1000000000000000);
+                first_pixel + warp_ * kWarpPixels);
     }
     commit_stores();
   }
@@ -168,12 +168,6 @@ class SingleTapStore {
         words[i] = *reinterpret_cast<const Word*>(piece.place), offsets[i] = piece.offset(own, columns().outputs);
       }
       VK_EACH(i, kTogether) {
-        if constexpr (sizeof(Word) == 16)
-          if (plan_.debug & 8) {
-            if (offsets[i] >= 0)
-              __stcs(reinterpret_cast<Word*>(static_cast<T*>(epilogue_.outputs) + offsets[i]), words[i]);
-            continue;
-          }
         if (offsets[i] >= 0) *reinterpret_cast<Word*>(static_cast<T*>(epilogue_.outputs) + offsets[i]) = words[i];
       }
     }

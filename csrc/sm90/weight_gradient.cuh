@@ -121,8 +121,7 @@ __device__ __forceinline__ void copy_runs(const WeightGradientArguments& a, cons
     __syncwarp();
     if (wanted && input)
       u.load(pipeline.data() + offset, a.input_map, pipeline.full(), channel, corner, offsets, ranks);
-    if (wanted && !input)
-      tma_load(pipeline.data() + offset, a.gradient_map, pipeline.full(), channel, pixel, ranks, l2_policy(true));
+    if (wanted && !input) tma_load(pipeline.data() + offset, a.gradient_map, pipeline.full(), channel, pixel, ranks);
     VK_EACH(i, kTurns) pipeline.advance();
   }
   if (a.cluster.ranks > 1) pipeline.await_last(share.loads);

@@ -28,7 +28,7 @@ __device__ __forceinline__ void accumulate(const WeightGradientArguments& a, con
   const uint32_t unit = (plan.tile_rows ? 1 : kRunPixels) * kRowBytes;
   const uint32_t own_gradient = plan.share_outputs ? 0 : group * kRunPixels * kRowBytes;
   const uint32_t own_input = a.input_offset + plan.share_outputs * group * (plan.tile_rows ? octet : plan.units * unit);
-  const Release release(a.cluster.ranks, pipeline.data(), 0);
+  const Release release(a.cluster.ranks, pipeline.data());
   uint32_t held = 0;  // the barrier of the slot that the tensor cores may still read
   const auto multiply = [&]<int kSteps>(uint32_t done) {
     const uint32_t slot = pipeline.data() & Matrix::kAddressMask;

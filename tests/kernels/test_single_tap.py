@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from raw_calls import LAYOUTS, Epilogue, Layer, small
 
 from vggkernels.planner.machine import H100
 from vggkernels.planner.problem import Activation, Form
-from vggkernels.planner.sm90.single_tap import CLUSTERS, GROUPS, single_tap_plans
+from vggkernels.planner.selection import choose
+from vggkernels.planner.sm90.single_tap import GROUPS, single_tap_plans
 from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access
 
 PLANES, PIXELS = ["planes"] * 5, ["pixels"] * 5
@@ -63,7 +65,7 @@ def test_random_layers_are_exact_on_every_plan(kind, planar, device):
     }
     assert {(plan.stage_offset > 0, plan.resident) for plan in plans} == {(False, False), (True, False), (True, True)}
     assert {plan.groups for plan in plans} == set(GROUPS[planar])
-    assert {plan.cluster for plan in plans} == {each for each in CLUSTERS if not planar or each.columns == 1}
+    assert {plan.cluster for plan in plans} == set(product((1,) if planar else (1, 2), (1, 2)))
     seen = Access(*map(set, zip(*(plan.access for plan in plans), strict=True)))
     assert seen.output_vectors == {True, False}
     assert seen.weights_across == {False, kind != "tf32"}
@@ -104,3 +106,15 @@ def test_a_long_sum_keeps_its_precision_and_an_infinity_its_pixel(kind, planar):
 )
 def test_other_geometries_are_left_to_other_kernels(layer, form):
     assert not list(single_tap_plans(call_of(layer, form, "bf16", "cpu", PIXELS).problem, H100))
+
+
+@pytest.mark.parametrize(("kind", "planar"), KINDS)
+@pytest.mark.parametrize("widths", [(24, 144), (256, 64), (1024, 512)])
+def test_a_layer_of_many_pixels_gets_a_plan_that_is_nearly_the_best_by_the_model(kind, planar, widths):
+    layer = Layer(2, 1, *widths, (1, 28, 28), ONE)
+    problem = call_of(layer, Form.forward, kind, "cpu", PLANES if planar else PIXELS).problem
+    chosen, times = (
+        choose(problem, H100),
+        {plan: plan.nanoseconds(problem, H100) for plan in single_tap_plans(problem, H100)},
+    )
+    assert times[chosen] <= 1.05 * min(times.values())

@@ -164,6 +164,7 @@ inline void __trap() { simulator::fault = "a trap"; }
 inline float __shfl_xor_sync(unsigned, float value, int mask) {
   return simulator::exchange(value)[simulator::lane() ^ mask];
 }
+inline int __shfl_sync(unsigned, int value, int lane) { return simulator::exchange(value)[lane]; }
 inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline uint32_t __float_as_uint(float value) { return std::bit_cast<uint32_t>(value); }

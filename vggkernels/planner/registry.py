@@ -41,6 +41,9 @@ def families(problem: Problem, machine: Machine) -> list[Family]:
         return [(tiled.KERNEL,)] * machine.hopper
     if not machine.hopper:
         return [PORTABLE_KERNELS]
+    if single_tap.is_unrivalled(problem):
+        others = tuple(each for each in HOPPER_KERNELS if each is not single_tap.KERNEL)
+        return [(single_tap.KERNEL,), others + PORTABLE_KERNELS]
     if min(problem.input.size.c, problem.output.size.c) >= WIDE_CHANNELS and is_vgg_like(problem):
         return [HOPPER_KERNELS, PORTABLE_KERNELS]
     return [HOPPER_KERNELS + GENERAL_KERNELS, (mma.KERNEL,)]

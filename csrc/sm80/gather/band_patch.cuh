@@ -22,21 +22,25 @@ struct BandPatch {
   }
 
  private:
-  // Four lanes take two adjacent sectors at a time.
+  // Each lane finds one pixel. The warp then visits those in turn, and four lanes take two adjacent sectors at a time.
   __device__ __forceinline__ static void copy_vectors(char* rows, const Tiling& t, const Point& corner,
                                                       const Operand& input, int first, int count) {
-    constexpr int kLanes = 4;
-    const int thread = thread_here(), channel = thread % kLanes * kPerVector<T>;
-#pragma unroll 2
-    for (int index = thread / kLanes; index < t.patch_pixels; index += kThreads / kLanes) {
+    constexpr int kLanes = 4, kTogether = kWarp / kLanes, kNowhere = INT32_MIN;
+    const int thread = thread_here(), lane = thread % kWarp, channel = lane % kLanes * kPerVector<T>;
+#pragma unroll 1
+    for (int start = thread - lane; start < t.patch_pixels; start += kThreads) {
       Point pixel;
-      const bool real = t.find_fine(corner, index, pixel);
-      const T* from =
-          static_cast<const T*>(input.data) + int(pixel.offset(input.steps.n, input.steps) + first + channel);
-      char* to = rows + index * kPitch + channel * sizeof(T);
+      const bool real = t.find_fine(corner, start + lane, pixel);
+      const int found = real ? int(pixel.offset(input.steps.n, input.steps) + first) : kNowhere;
+      VK_EACH(round, kLanes) {
+        const int source = round * kTogether + lane / kLanes, offset = __shfl_sync(~0u, found, source);
+        const T* from = static_cast<const T*>(input.data) + (offset + channel);
+        char* to = rows + (start + source) * kPitch + channel * sizeof(T);
 #pragma unroll
-      for (int c = 0; c < kBandChannels; c += kLanes * kPerVector<T>) {
-        sm80::copy_async<uint4>(to + c * sizeof(T), from + c, real && channel + c < count);
+        for (int c = 0; c < kBandChannels; c += kLanes * kPerVector<T>) {
+          if (start + source < t.patch_pixels)
+            sm80::copy_async<uint4>(to + c * sizeof(T), from + c, offset != kNowhere && channel + c < count);
+        }
       }
     }
   }

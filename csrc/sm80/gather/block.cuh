@@ -17,16 +17,7 @@ __device__ __forceinline__ uint4 load_transposed_matrices(const char* row) {
   return words;
 }
 
-// threadIdx.x, as a value that the compiler knows nothing about. What is worked out from it stays where it is needed,
-// and does not move out of a long loop to fill registers.
-__device__ __forceinline__ int thread_here() {
-  int index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  __builtin_assume(index >= 0 && index < 1024);
-  return index;
-}
-
-// Likewise for an address in global memory, so that the next one is a step from it and not worked out anew.
+// As `thread_here`, for an address in global memory, so that the next one is a step from it and not worked out anew.
 template <typename T>
 __device__ __forceinline__ const T* pinned(const T* address) {
   asm("" : "+l"(address));

@@ -14,6 +14,8 @@ struct DeviceScope {
   explicit DeviceScope(int) {}
 };
 
+inline int thread_here() { return threadIdx.x; }
+
 struct LaunchShape {
   int64_t blocks;
   int threads;

@@ -12,6 +12,7 @@ from vggkernels.planner.estimate import (
     L2,
     LATENCY,
     LAUNCH,
+    PIPELINED,
     TENSOR_CORES,
     Estimate,
     Level,
@@ -30,7 +31,7 @@ from vggkernels.planner.sm90.tiled.unfolding import unfolding
 UNIT = 64  # a unit is this many input channels of one tap
 STEP_BYTES = 32  # the depth of one wgmma
 TILE_WIDTH, TILE_GRAIN, MOST_TILE_ROWS, HALO = 8, 4, 16, 2
-MOST_SLOTS = 8
+MOST_SLOTS, GROUP_WARPS = 8, 4
 WORKSPACE_SLACK = 32 * 2**20
 REGISTERS = (64, 96, 128, 160)  # of a thread, by the blocks of 64 × 64 sums that its warpgroup holds
 
@@ -70,13 +71,34 @@ FOR_TILES = Warpgroups(3, 3)
 
 STEP_CYCLES = 32  # to multiply one unit by 64 outputs, for one step
 READ_CYCLES = 16  # for shared memory to deliver as much of either operand
-ROW_CYCLES, RAGGED_ROW_CYCLES = 2.6, 5.0  # for TMA's im2col mode to load one pixel's full row, and a short one
-LOAD_CYCLES = 200  # to issue a slot's loads
 FRAGMENT_CYCLES = 80  # in 32 bits, for a warpgroup to load a step's units and await their products
 TRANSPOSE_CYCLES = 200  # for two warps to transpose a slot's 64 outputs
-BUSY_CLOCK = 0.85  # the share of its clock that the card keeps while all tensor cores work
-SHARED_READS = 1.2  # L2 delivers more than its measured rate when many blocks read the same lines
-PORT_BYTES = 56  # per cycle, from L2 into one multiprocessor
+
+
+class Fit(NamedTuple):
+    """Constants that are fitted to timings of the candidate plans of real and random layers on an H100."""
+
+    row_cycles: float  # for TMA's im2col mode to load one pixel's full row
+    ragged_cycles: float  # extra, for a short one
+    load_cycles: float  # to issue a slot's loads
+    busy_clock: float  # the share of its clock that the card keeps while all tensor cores work
+    shared_reads: float  # L2 delivers this many times its measured rate when many blocks read the same lines
+    port_bytes: float  # per cycle, from L2 into one multiprocessor
+    misaligned: float  # extra, as a share of a load's time, where pixels do not start on a cache line
+    dram: float  # DRAM's time, relative to its peak rate
+    wait: float  # for a slot's load, in latencies of DRAM, as are the next three
+    wave: float  # a block's first load and its last store
+    launch: float
+    second: float  # the launch that adds up the splits
+    stored: float  # the time to store the sums, relative to loading as much
+    added: float  # the time to add them up, relative to reading them from DRAM
+    sharpness: float  # the power for `slowest`
+
+
+FITS = {  # by an element's bytes
+    2: Fit(0.35, 1.36, 59, 0.91, 1.03, 72, 0.2, 1, 2.7, 5.1, 1, 2.8, 2.7, 1.21, 3.6),
+    4: Fit(2.6, 2.4, 200, 0.85, 1.2, 56, 0, 1, 2, 3, 3, 4, 2, 1, PIPELINED),
+}
 
 
 @dataclass(frozen=True)
@@ -141,33 +163,30 @@ class WeightGradientPlan(Plan):
         return f"wgmma weight gradient ({loading}, {block}, split-K {self.splits}{cluster})"
 
     def estimate(self, problem: Problem, machine: Machine) -> Estimate:
-        blocks, loads = self.jobs * self.splits, ceil_div(self.loads, self.splits)
-        turns, active = ceil_div(blocks, machine.multiprocessors), min(blocks, machine.multiprocessors)
-        wide, held = problem.dtype.bytes == 4, self.units * self.outputs // UNIT * _products(self.math)
-        busy, threads = active / machine.multiprocessors, (4 * self.groups + 4) * WARP
+        blocks, loads, fit = self.jobs * self.splits, ceil_div(self.loads, self.splits), FITS[problem.dtype.bytes]
+        sms = min(machine.multiprocessors, machine.concurrent_blocks(self.cluster.ranks))
+        turns, active = ceil_div(blocks, sms), min(blocks, sms)
+        held, busy = self.units * self.outputs // UNIT * _products(self.math), active / machine.multiprocessors
+        threads = (self.groups + 1) * GROUP_WARPS * WARP
         waves = ceil_div(turns, machine.resident_blocks(threads, REGISTERS[held - 1], self.shared_bytes))
-        steps = _steps(problem, self.tile_rows) / self.loads
-        cycles = steps * self.groups * max(STEP_CYCLES * machine.wgmma_slowness * held, READ_CYCLES * (1 + held))
-        cycles = max(cycles, self._staging_cycles(steps, held)) if wide else cycles
-        rate = min(PORT_BYTES * machine.clock_ghz, machine.l2_gbs * SHARED_READS / active * self.cluster.ranks**0.5)
+        shared_gbs, port_gbs = machine.l2_gbs * fit.shared_reads / active, fit.port_bytes * machine.clock_ghz
         inputs, weights, outputs = operand_bytes(problem)
-        written, read = self.workspace_bytes or weights, inputs + outputs
-        unfolded_rows = 0 if self.tile_rows else self.tile[1]
-        ragged = (problem.input.size.c % UNIT > 0) / ceil_div(problem.input.size.c, UNIT)
-        row_cycles = ROW_CYCLES + ragged * (RAGGED_ROW_CYCLES - ROW_CYCLES)
+        written, read, fetched = self.workspace_bytes or weights, inputs + outputs, self._fetched(problem)
+        clock = machine.clock_ghz * (1 - (1 - fit.busy_clock) * busy)
         bounds = {
-            TENSOR_CORES: turns * loads * cycles / (machine.clock_ghz * (1 - (1 - BUSY_CLOCK) * busy)),
-            L2: turns * loads * self.load_bytes / rate,
-            "TMA": turns * loads * (LOAD_CYCLES + unfolded_rows * row_cycles) / machine.clock_ghz,
-            DRAM: (read + weights) / machine.dram_gbs,
-            LATENCY: waves * loads * 2 * machine.dram_latency_ns / max(self.pipeline.slots - 1, 1),
+            TENSOR_CORES: turns * loads * self._multiplying_cycles(problem, held, machine) / clock,
+            L2: turns * loads * slowest(self.load_bytes / port_gbs, fetched / shared_gbs),
+            "TMA": turns * loads * self._copying_cycles(problem) / machine.clock_ghz,
+            DRAM: (read + weights) * fit.dram / machine.dram_gbs,
+            LATENCY: waves * loads * fit.wait * machine.dram_latency_ns / max(self.pipeline.slots - 1, 1),
         }
-        # A block's first load and its stores overlap with nothing. The second kernel finds half its input in L2.
-        ends = (waves + 1) * 3 * machine.dram_latency_ns + written / (rate * active) * 2
-        ends += self.through_workspace * (4 * machine.dram_latency_ns + written / machine.dram_gbs)
-        fetched = self.jobs * self.loads * self.load_bytes
+        # A block's first load and its stores overlap with nothing. The second kernel finds some of its input in L2.
+        ends = (waves * fit.wave + fit.launch + self.through_workspace * fit.second) * machine.dram_latency_ns
+        ends += written / active * slowest(1 / port_gbs, 1 / shared_gbs) * fit.stored
+        ends += self.workspace_bytes * fit.added / machine.dram_gbs
+        fetched *= self.jobs * self.loads
         return Estimate(
-            ends + slowest(*bounds.values()),
+            ends + slowest(*bounds.values(), power=fit.sharpness),
             bounds | {LAUNCH: ends},
             busy,
             Level(self.shared_bytes, fetched + written),
@@ -175,6 +194,25 @@ class WeightGradientPlan(Plan):
             Level(read + weights, read + weights),
             read,
         )
+
+    def _fetched(self, problem: Problem) -> float:
+        """A block's own share of a load, in bytes of L2's traffic."""
+        outputs, inputs = self.tile
+        sides = ((outputs / self.cluster.columns, problem.output), (inputs / self.cluster.rows, problem.input))
+        extra = FITS[problem.dtype.bytes].misaligned
+        rows = sum(own * (1 + extra * bool(each.pitch * problem.dtype.bytes % ROW_BYTES)) for own, each in sides)
+        return self.load_bytes * rows / (outputs + inputs)
+
+    def _copying_cycles(self, problem: Problem) -> float:
+        fit, channels = FITS[problem.dtype.bytes], problem.input.size.c
+        ragged = (channels % UNIT > 0) / ceil_div(channels, UNIT)
+        unfolded_rows = 0 if self.tile_rows else self.tile[1] / self.cluster.rows
+        return fit.load_cycles + unfolded_rows * (fit.row_cycles + ragged * fit.ragged_cycles)
+
+    def _multiplying_cycles(self, problem: Problem, held: int, machine: Machine) -> float:
+        steps = _steps(problem, self.tile_rows) / self.loads
+        cycles = steps * self.groups * max(STEP_CYCLES * machine.wgmma_slowness * held, READ_CYCLES * (1 + held))
+        return max(cycles, self._staging_cycles(steps, held)) if problem.dtype.bytes == 4 else cycles
 
     def _staging_cycles(self, steps: float, held: int) -> float:
         """In 32 bits a slot may wait for shared memory, for the transposing warps, or for a warpgroup's own loads."""

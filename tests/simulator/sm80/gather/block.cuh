@@ -16,7 +16,6 @@ inline uint4 load_transposed_matrices(const char* row) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-inline int thread_here() { return threadIdx.x; }
 inline auto pinned(const auto* address) { return address; }
 inline void prefetch_to_l2(const void*) {}
 

@@ -21,6 +21,7 @@ BAND_CHANNELS, WIDTHS, MOST_TAPS, MOST_PHASES = 32, (4, 8, 16, 32), 64, 16
 STAGE_BYTES = WARP * (4 * BAND_CHANNELS + VECTOR_BYTES + SITE_BYTES)
 # Instructions of one warp.
 BLOCK_INSTRUCTIONS, ITEM_INSTRUCTIONS, UNIT_INSTRUCTIONS, PIXEL_INSTRUCTIONS = 160, 750, 70, 110
+COPY_INSTRUCTIONS = 10  # for each byte of an element
 BLOCK_NS, ITEM_NS, TAP_NS = 400, 650, 55
 
 
@@ -93,7 +94,13 @@ def band_fill(pixels: int, load_mode: LoadMode, size: int, machine: Machine) -> 
     """The work of loading a patch."""
     loads, moved = pixels / WARP, pixels * BAND_CHANNELS * size
     if load_mode is LoadMode.vectors:
-        return Work(loads * size * PIXEL_INSTRUCTIONS, 0, 6 * moved / LINE_BYTES, moved, memory_ns(machine))
+        return Work(
+            loads * (PIXEL_INSTRUCTIONS + size * COPY_INSTRUCTIONS),
+            0,
+            6 * moved / LINE_BYTES,
+            moved,
+            memory_ns(machine),
+        )
     lines = WARP if load_mode is LoadMode.across else 4
     waiting = ceil_div(pixels, THREADS) * memory_ns(machine)
     return Work(

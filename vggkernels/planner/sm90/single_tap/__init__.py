@@ -2,46 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from itertools import product
 
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, stores_one_tensor
 from vggkernels.planner.machine import RESERVED_SHARED_BYTES, Machine
-from vggkernels.planner.plans import OCTET, ROW_BYTES, Kernel, Math, ceil_div, round_up
+from vggkernels.planner.plans import ROW_BYTES, Kernel, Math, ceil_div, round_up
 from vggkernels.planner.problem import VECTOR_BYTES, Activation, Dtype, Form, Layout, Problem
-from vggkernels.planner.sm90.cluster import ALONE, Cluster
+from vggkernels.planner.sm90.cluster import Cluster
 from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
 from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
 # As in csrc/sm90/single_tap.cu.
-BARRIER_BYTES, COLUMN_BYTES, GROUPS = 512, 16, {False: (1, 2, 3, 4), True: (1, 2)}  # by whether it is planar
+BARRIER_BYTES, COLUMN_BYTES = 512, 16
+GROUPS = {False: (1, 2, 3), True: (1, 2)}  # by whether it is planar
 MOST_SLOTS, LEAST_RESIDENT_SLOTS = 15, 3  # resident weights must leave that many
 NARROW_ROWS = (32, 64)  # bytes, for pixels of few channels
 MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
-
-
-CLUSTERS = (ALONE, Cluster(2, 1), Cluster(1, 2), Cluster(2, 2), Cluster(4, 1), Cluster(1, 4))
+PROMISING_TILES = 6
+MANY_PIXELS, MANY_CHANNELS = 1024, 16
 
 
 def single_tap_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
-    if not (_has_one_tap(problem) and _fits(problem) and (access := _access(problem))):
-        return
-    for groups, columns in product(GROUPS[access.planar], _widths(problem)):
-        tiles = Tiles(problem, access, groups, columns)
-        most = min(tiles.resident_blocks(machine), ceil_div(tiles.jobs, machine.multiprocessors) + 1)
-        shapes = product(range(1, most + 1), _clusters(tiles))
-        yield from dict.fromkeys(plan for each in shapes for plan in _plans(tiles, *each, machine))
+    for tiles in _tilings(problem):
+        yield from _plans_of(tiles, _clusters(tiles), machine)
 
 
-def _clusters(tiles: Tiles) -> Iterator[Cluster]:
-    for cluster in CLUSTERS:
-        shares_pixels = tiles.column_tiles % cluster.columns == 0 and not tiles.access.planar
-        shares_weights = tiles.weight_rows % (OCTET * cluster.rows) == 0
-        if shares_weights and (shares_pixels or cluster.columns == 1):
-            yield cluster
+def _promising_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPlan]:
+    """Those of the few tiles that do best in a cluster of two."""
+
+    def time(tiles: Tiles) -> float:
+        plans = _plans_of(tiles, _clusters(tiles)[:2][-1:], machine)
+        return min((plan.nanoseconds(problem, machine) for plan in plans), default=math.inf)
+
+    for tiles in sorted(_tilings(problem), key=time)[:PROMISING_TILES]:
+        yield from _plans_of(tiles, _clusters(tiles), machine)
+
+
+def is_unrivalled(problem: Problem) -> bool:
+    """On such layers no other kernel was timed more than 3% faster, and the others' models promise too much."""
+    size, coarse = problem.weight.size, problem.output.elements // problem.output.size.c // problem.filter.volume
+    return coarse >= MANY_PIXELS and min(size.n, size.c) >= MANY_CHANNELS and any(_tilings(problem))
+
+
+def _tilings(problem: Problem) -> Iterator[Tiles]:
+    if _has_one_tap(problem) and _fits(problem) and (access := _access(problem)):
+        yield from (Tiles(problem, access, *each) for each in product(GROUPS[access.planar], _widths(problem)))
+
+
+def _clusters(tiles: Tiles) -> list[Cluster]:
+    """Blocks share only what TMA loads. Any number of walkers can be made even."""
+    return Cluster.dividing(1 if tiles.access.planar else tiles.column_tiles, 2)
+
+
+def _plans_of(tiles: Tiles, clusters: list[Cluster], machine: Machine) -> Iterable[SingleTapPlan]:
+    most = min(tiles.resident_blocks(machine), ceil_div(tiles.jobs, machine.multiprocessors) + 1)
+    shapes = product(range(1, most + 1), clusters)
+    return dict.fromkeys(plan for each in shapes for plan in _plans(tiles, *each, machine))
 
 
 def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> Iterator[SingleTapPlan]:
@@ -50,7 +71,6 @@ def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> It
     stage = tiles.pixels * tiles.columns * problem.dtype.bytes
     tail = BARRIER_BYTES + COLUMN_BYTES * tiles.columns + bool(problem.extras.residual) * stage
     room = (machine.shared_bytes + RESERVED_SHARED_BYTES) // sharing - RESERVED_SHARED_BYTES - tail
-    most, least = MOST_SLOTS, min(tiles.chunks, 2)
     inputs, weights = tiles.pixels * access.row_bytes, tiles.weight_rows * ROW_BYTES
 
     def plan(walkers: int, pipeline: Pipeline, stage_offset: int) -> SingleTapPlan:
@@ -58,16 +78,16 @@ def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> It
         shape = (Math.of(problem), tiles.groups, tiles.columns, access, cluster, walkers)
         return SingleTapPlan(*shape, pipeline, stage_offset, end, end + tail)
 
-    slots = min(room // (inputs + weights), tiles.chunks, most)
+    slots = min(room // (inputs + weights), tiles.chunks, MOST_SLOTS)
     blocks = sharing * machine.concurrent_blocks(cluster.ranks)
     walkers = max(blocks // (tiles.column_tiles * across), 1) * across
-    if slots >= least and stage <= room and tiles.pixel_tiles <= MOST_WAVES * walkers:
+    if slots >= min(tiles.chunks, 2) and stage <= room and tiles.pixel_tiles <= MOST_WAVES * walkers:
         yield plan(round_up(tiles.pixel_tiles, across), Pipeline(0, inputs + weights, slots), 0)
     if walkers < tiles.pixel_tiles:
         held = tiles.chunks * weights
         resident = room - stage - held >= LEAST_RESIDENT_SLOTS * inputs
         offset, slot_bytes = (held, inputs) if resident else (0, inputs + weights)
-        pipeline = Pipeline(offset, slot_bytes, min((room - stage - offset) // slot_bytes, most))
+        pipeline = Pipeline(offset, slot_bytes, min((room - stage - offset) // slot_bytes, MOST_SLOTS))
         if pipeline.slots >= 2:
             yield plan(walkers, pipeline, pipeline.end)
 
@@ -145,4 +165,5 @@ KERNEL = Kernel(
     single_tap_plans,
     takes="1×1 filters and transposed ones as wide as their stride, without padding, pool, mask or PReLU, in "
     "channels_last or in TF32",
+    shortlist=_promising_plans,
 )

@@ -26,7 +26,6 @@ class SingleTapPlan(Plan):
     stage_offset: int
     barrier_offset: int
     shared_bytes: int
-    debug: int = 0
     kernel = "single_tap"
 
     @property

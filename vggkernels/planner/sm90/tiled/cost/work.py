@@ -39,6 +39,7 @@ def work_of(plan: TiledPlan, problem: Problem, machine: Machine) -> Work:
     busy = plan.jobs * plan.ranks / jobs / machine.multiprocessors
     # The phases of a strided transposed layer share the taps, and some may have none.
     share = problem.filter.volume / problem.stride.volume / loading.taps if problem.form is Form.transposed else 1
+    share += (1 - share) / jobs  # the busiest block starts on the phase that has the most
     return Work(
         plan, problem, machine, blocks, jobs, chunks * share, groups, channels, products, busy, _lopsided(plan, machine)
     )
