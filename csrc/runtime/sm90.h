@@ -35,7 +35,7 @@ inline void read_shared_memory(py::handle from, TiledPlan& to) {
 
 inline void read(py::handle from, TiledPlan& to) {
   VK_READ(math), VK_READ(schedule), VK_READ(blocks), VK_READ(ranks), VK_READ(store), VK_READ(float_stage);
-  VK_READ(stages_residual), VK_READ(mixed), VK_READ(run_taps);
+  VK_READ(stages_residual), VK_READ(mixed), VK_READ(run_taps), VK_READ(interleaves);
   read_loading(from.attr("loading"), to);
   read_tiling(from.attr("tiling"), to);
   read_shared_memory(from.attr("shared"), to);

@@ -59,15 +59,16 @@ struct TiledPlan {
   Pixels tiles;        // how many tiles cover the output
   Pixels column_step;  // accumulator columns between neighbouring output pixels
 
-  Pixels box;       // input pixels of one load
-  Pixels row_step;  // shared-memory rows between neighbouring input pixels
-  int octet_step;   // shared-memory rows between accumulator columns 0 and 8
-  int shifts;       // loads per chunk of channels: for kIm2col, one per tap
-  bool dense;       // each filter column has a load of its own
-  bool transposed;  // the box lies column by column
-  int chunks;       // 128-byte rows that hold one pixel's channels
-  int last_steps;   // of the last chunk's four wgmmas, those that have more than zeros: 2 or 4, or in 8 bits also 3
-  int run_taps;     // after this many taps, FP8's sums leave the tensor cores
+  Pixels box;        // input pixels of one load
+  Pixels row_step;   // shared-memory rows between neighbouring input pixels
+  int octet_step;    // shared-memory rows between accumulator columns 0 and 8
+  int shifts;        // loads per chunk of channels: for kIm2col, one per tap
+  bool dense;        // each filter column has a load of its own
+  bool transposed;   // the box lies column by column
+  int chunks;        // 128-byte rows that hold one pixel's channels
+  int last_steps;    // of the last chunk's four wgmmas, those that have more than zeros: 2 or 4, or in 8 bits also 3
+  bool interleaves;  // the phases of a transposed layer; otherwise all jobs of one phase come before the next's
+  int run_taps;      // after this many taps, FP8's sums leave the tensor cores
 
   PipelinePlan inputs, weights, stages;
   PipelinePlan raw_boxes;  // Loader::kTranspose fetches into these, a few for each warp

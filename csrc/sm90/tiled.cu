@@ -96,6 +96,7 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
   a.depth = Divisor(p.output.size.z);
   a.ranks = Divisor(plan.ranks);
   a.clusters = Divisor(plan.blocks / plan.ranks);
+  a.phase_turn = plan.tiles.y + 1 - a.channel_blocks.quotient(a.clusters.value) % plan.tiles.y;
   a.input_slots = Divisor(plan.inputs.slots);
   a.weight_slots = Divisor(plan.weights.slots);
 }

@@ -55,6 +55,7 @@ class TiledPlan(Plan):
     stages_residual: bool
     mixed: bool = False
     run_taps: int = RUN_TAPS
+    interleaves: bool = False
     kernel = "tiled"
 
     @property
