@@ -64,38 +64,43 @@ struct NarrowWeights : Phases {
   float* terms;
   void* control;
   Raster taps;
-  Divisor quads, all_taps;
+  Divisor all_taps;
+  int quads;
+  Divisor read_together, written_together;  // quads of one tap that neighbouring threads take
 
   static VK_PORTABLE uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
-  VK_PORTABLE int items() const { return taps.count * quads.value; }
-
   // Calls `action` with each of the thread's quads: its number, the weights, and those divided by their factors.
-  // Neighbouring threads take quads that are neighbours in the given weights.
   template <typename Action>
-  VK_PORTABLE void each_quad(int filter, int thread, const Action& action) const {
-#ifdef __CUDA_ARCH__
-#pragma unroll 4
-#endif
-    for (int item = thread; item < items(); item += kGroupThreads) {
-      const bool by_taps = layout.stride.c > 1;
-      const int quad = by_taps ? all_taps.quotient(item) : quads.remainder(item), channel = quad * kQuad;
-      const int number = by_taps ? all_taps.remainder(item) : quads.quotient(item);
-      const Pixels tap = taps.pixel(number);
-      const T* first = weights + layout.offset(filter, channel, tap.n, tap.y, tap.x);
-      const auto factors = reinterpret_cast<const Vector<float, kQuad>*>(factors_of(control))[quad];
-      float given[kQuad], divided[kQuad];
-      VK_EACH(c, kQuad) {
-        given[c] = float(first[c * layout.stride.c]);
-        divided[c] = given[c] * inverse_of(factors.at[c]);
+  VK_PORTABLE void each_quad(int filter, int thread, const Divisor& together, const Action& action) const {
+    constexpr int kInFlight = 4;
+    const int items = together.ceiling(quads) * together.value * taps.count;
+    VK_ROLLED
+    for (int first = thread; first < items; first += kInFlight * kGroupThreads) {
+      T loaded[kInFlight][kQuad];
+      Vector<float, kQuad> factors[kInFlight];
+      int numbers[kInFlight];
+      VK_EACH(i, kInFlight) {
+        int item = first + i * kGroupThreads;
+        const int near = together.take(item), tap = all_taps.take(item), wanted = item * together.value + near;
+        const int quad = lesser(wanted, quads - 1);
+        const Pixels at = taps.pixel(tap);
+        const T* from = weights + layout.offset(filter, quad * kQuad, at.n, at.y, at.x);
+        VK_EACH(c, kQuad) loaded[i][c] = from[c * layout.stride.c];
+        factors[i] = reinterpret_cast<const Vector<float, kQuad>*>(factors_of(control))[quad];
+        numbers[i] = wanted < quads ? tap * quads + quad : -1;
       }
-      action(number * quads.value + quad, given, divided);
+      VK_EACH(i, kInFlight) {
+        float given[kQuad], divided[kQuad];
+        VK_EACH(c, kQuad) given[c] = float(loaded[i][c]), divided[c] = given[c] * inverse_of(factors[i].at[c]);
+        if (numbers[i] >= 0) action(numbers[i], given, divided);
+      }
     }
   }
 
   VK_PORTABLE void before(float* shared, int filter, int thread) const {
     uint32_t largest = 0;
-    each_quad(filter, thread, [&](int, const float*, const float* divided) {
+    each_quad(filter, thread, read_together, [&](int, const float*, const float* divided) {
       VK_EACH(c, kQuad) largest = larger(largest, same_bits<uint32_t>(std::fabs(divided[c])));
     });
     reinterpret_cast<Shared*>(shared)->largest[thread] = largest;
@@ -111,13 +116,13 @@ struct NarrowWeights : Phases {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const float factor = filter_factor(shared);
     int beyond = 0;
-    each_quad(filter, thread, [&](int item, const float* given, const float* divided) {
+    each_quad(filter, thread, written_together, [&](int item, const float* given, const float* divided) {
       float scaled[kQuad];
       VK_EACH(c, kQuad) {
         scaled[c] = divided[c] * factor;
         if (given[c] != 0) beyond += std::fabs(scaled[c]) < Range<Narrow>::kLeast ? kLostShare - 1 : -1;
       }
-      results[int64_t{filter} * items() + item] = vector_of<Narrow>(scaled);
+      results[int64_t{filter} * taps.count * quads + item] = vector_of<Narrow>(scaled);
     });
     shared.lost_beyond_share[thread] = beyond;
     if (thread > 0) return;
@@ -150,6 +155,10 @@ void run_narrow_weights(const Problem& problem, const Call& call) {
   with_narrowing(problem, [&]<typename T, typename Narrow>() {
     using Body = NarrowWeights<T, Narrow>;
     const Dims& size = problem.input.size;
+    // Where the taps lie side by side, a warp reads along them, but still writes whole sectors.
+    constexpr int kSectorQuads = 32 / sizeof(Vector<Narrow, kQuad>);
+    const int quads = size.c / kQuad;
+    const bool by_taps = problem.input.stride.c > 1;
     const Body body{{},
                     static_cast<const T*>(call.input),
                     problem.input,
@@ -158,8 +167,10 @@ void run_narrow_weights(const Problem& problem, const Call& call) {
                     static_cast<float*>(call.extras.kept),
                     call.extras.control,
                     Raster::of({int(size.z), int(size.y), int(size.x)}),
-                    size.c / kQuad,
-                    size.z * size.y * size.x};
+                    size.z * size.y * size.x,
+                    quads,
+                    by_taps ? 1 : quads,
+                    by_taps ? kSectorQuads : quads};
     run_phases(body, {size.n, kGroupThreads}, sizeof(typename Body::Shared) / sizeof(float), call);
   });
 }

@@ -90,7 +90,9 @@ struct TileScheduler {
   __device__ __forceinline__ Job job(int index) const {
     const int id = cluster + index * a.clusters.value;
     const int number = a.channel_blocks.quotient(id);
-    const Pixels at = a.plan.interleaves ? interleaved(number) : a.tiles.pixel(number), tile = a.plan.tile;
+    const Pixels tile = a.plan.tile;
+    Pixels at = a.tiles.pixel(number);
+    if (__builtin_expect(a.plan.interleaves, false)) at = interleaved(number);
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
   }
 

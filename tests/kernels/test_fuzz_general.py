@@ -39,6 +39,7 @@ def test_the_fuzzer_reaches_every_general_path():
         (True, warpgroups, many_jobs) for warpgroups in Schedule for many_jobs in (False, True)
     }
     assert (True, True) in of("phases", 1, 4)
+    assert of("phases", 1, 3, 5) >= set(product((True,), (False, True), (False, True)))
     assert of("mask", 1, 3) == {(mask, unfolded) for mask in Mask for unfolded in (False, True)}
     assert of("activation", 1) == {(kind,) for kind in Activation}
     assert of("late activation", 1, 2) >= {(False, store) for store in Store}

@@ -82,7 +82,7 @@ def variants(plan, problem):
         ("loader", loading.loader, loading.pack_input, loading.pack_weight, loading.weights_across),
         ("style", plan.tiling.style, plan.schedule),
         ("store", plan.store, plan.tiling.style, plan.shared.stages.slots, many_jobs),
-        ("phases", phased, plan.schedule, many_jobs, plan.ranks > 1),
+        ("phases", phased, plan.schedule, many_jobs, plan.ranks > 1, plan.interleaves),
         ("activation", problem.activation),
         ("late activation", problem.activation.is_floor, plan.store, plan.float_stage, plan.ranks > 1),
     }

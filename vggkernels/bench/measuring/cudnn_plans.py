@@ -88,14 +88,15 @@ class _Graph:
             return
         names = set()
         for index in range(graph.get_execution_plan_count()):
+            if (name := graph.get_plan_name_at_index(index)) in names:  # building one can take seconds
+                continue
+            names.add(name)
             try:
                 graph.build_plan_at_index(index)
             except (cudnn.cudnnGraphNotSupportedError, RuntimeError):
                 continue
-            if (name := graph.get_plan_name_at_index(index)) not in names:
-                names.add(name)
-                title = f"{NAME} {'bare' if self._bare else 'fused'} ({name})"
-                yield Contender(title, functools.partial(self._run, index), self._bare)
+            title = f"{NAME} {'bare' if self._bare else 'fused'} ({name})"
+            yield Contender(title, functools.partial(self._run, index), self._bare)
 
     def _run(self, index: int, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         output = bias.new_empty_strided(self._shape, self._case.strides(self._shape))

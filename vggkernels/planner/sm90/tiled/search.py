@@ -44,6 +44,7 @@ COLUMNS = {
     MANY_WARPS: (64, 104, 112, 128, 160, 192, 200),
 }
 MIXED_COLUMNS = (64, 128, 160, 192, 224, 256)
+INTERLEAVED_WEIGHT_BYTES = 4 << 20  # above that, interleaved phases were timed slower
 SQUARES_PER_LANE = {2: 3, 4: 4}  # by element size, as in csrc/sm90/transpose.cuh
 RANKS = (1, 2, 3, 4, 6, 8)  # the sizes of a cluster, whose blocks split each job's sum (split-K)
 MAX_REACH = 2**24  # of padding and dilation, so that coordinates fit in 32 bits
@@ -215,7 +216,14 @@ class _Launches:
                     staged,
                     problem.mixed,
                     run_taps_of(problem),
+                    self.phased and _interleaves(problem),
                 )
+
+
+def _interleaves(problem: Problem) -> bool:
+    """In NCHW the phases share sectors of the output. Otherwise each needs taps, and all weights must stay in L2."""
+    small = problem.weight.elements * problem.dtype.bytes <= INTERLEAVED_WEIGHT_BYTES
+    return problem.output.stride.x == 1 or (small and problem.filter.volume >= problem.stride.volume)
 
 
 def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
