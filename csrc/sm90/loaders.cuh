@@ -62,7 +62,7 @@ __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline p
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < s.jobs; job = s.job(++index)) {
-    const Voxel corner = u.input_corner(u.taps(job.origin.y) > 0 ? job.origin.x : u.pixels());
+    const Voxel corner = u.input_corner(u.taps(job.origin.y) > 0 ? job.origin.n + job.origin.x : u.pixels());
     walk_unfolded(s, job.origin.y, [&](int chunk, int, Pixels offsets) {
       pipeline.await_vacant();
       mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);

@@ -35,7 +35,7 @@ class Moments {
   __device__ __forceinline__ bool is_output(int column) const {
     const Destination& out = a_.output;
     if (out.unfolded) {
-      const Voxel at = a_.unfolding.output_pixel(origin_.x + column, a_.unfolding.remainders(origin_.y));
+      const Voxel at = a_.unfolding.output_pixel(origin_.n + origin_.x + column, a_.unfolding.remainders(origin_.y));
       return column < out.part.count && within(at, out.size);
     }
     const int line = out.line_columns.quotient(column), along = out.line_columns.remainder(column);

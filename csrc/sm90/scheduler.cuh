@@ -53,8 +53,8 @@ struct TiledArguments {
     int16_t index;  // in the filter
     bool last;      // of its load
   } tap[kMaxTaps];
-  Unfolding unfolding;  // Loader::kIm2col's. Its tiles are runs along x, and their y is the phase
-  int phase_turn;       // from one wave of jobs to the next, where the plan interleaves the phases
+  // Loader::kIm2col's. Its tiles are runs of pixels that start at n + x, and their y is the phase.
+  Unfolding unfolding;
 
   // Only the mixed variant reads these.
   const void* guard;  // may be null
@@ -89,19 +89,8 @@ struct TileScheduler {
   // Channel blocks vary fastest, so blocks that run together share their input in L2.
   __device__ __forceinline__ Job job(int index) const {
     const int id = cluster + index * a.clusters.value;
-    const int number = a.channel_blocks.quotient(id);
-    const Pixels tile = a.plan.tile;
-    Pixels at = a.tiles.pixel(number);
-    if (__builtin_expect(a.plan.interleaves, false)) at = interleaved(number);
+    const Pixels at = a.tiles.pixel(a.channel_blocks.quotient(id)), tile = a.plan.tile;
     return {{at.n * tile.n, at.y * tile.y, at.x * tile.x}, a.channel_blocks.remainder(id) * a.job_channels};
-  }
-
-  // The phases of a run come together. They then share its input in L2, and one phase's stores overlap with another's
-  // products. Their order turns with each wave of jobs, so that every block gets long ones and short ones in turn.
-  __device__ __forceinline__ Pixels interleaved(int number) const {
-    const Divisor& phases = a.tiles.height;
-    const int run = phases.quotient(number), wave = a.clusters.quotient(run * phases.value * a.channel_blocks.value);
-    return {0, phases.remainder(number + phases.remainder(wave) * a.phase_turn), run};
   }
 
   // One warpgroup's part of a job.

@@ -226,7 +226,8 @@ class Staged {
       const Pixels remainders = a_.unfolding.remainders(origin_.y);
 #pragma unroll
       for (int i = 0, index = first; i < kCount; ++i, index += step) {
-        places[i] = {a_.unfolding.output_pixel(origin_.x + index, remainders), index, index < out.part.count};
+        places[i] = {a_.unfolding.output_pixel(origin_.n + origin_.x + index, remainders), index,
+                     index < out.part.count};
       }
     } else {
 #pragma unroll

@@ -94,9 +94,12 @@ void describe_jobs(TiledArguments& a, const Problem& p) {
   a.weights_once = !plan.pack_weight && (plan.resident || a.jobs * plan.ranks == plan.blocks);
   a.row_elements = kRowBytes / element_bytes(plan.math);
   a.depth = Divisor(p.output.size.z);
+  if (plan.interleaves) {  // n then counts the runs, so that the phases vary fastest
+    a.tiles = Raster::of({plan.tiles.x, plan.tiles.y, 1});
+    a.plan.tile.n = plan.tile.x, a.depth = Divisor(1);
+  }
   a.ranks = Divisor(plan.ranks);
   a.clusters = Divisor(plan.blocks / plan.ranks);
-  a.phase_turn = plan.tiles.y + 1 - a.channel_blocks.quotient(a.clusters.value) % plan.tiles.y;
   a.input_slots = Divisor(plan.inputs.slots);
   a.weight_slots = Divisor(plan.weights.slots);
 }

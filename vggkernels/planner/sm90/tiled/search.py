@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import chain, islice, product
+from math import gcd
+from operator import mod
 
 from vggkernels.planner.limits import MAX_COUNT, MAX_SPLIT_STEPS, MAX_STEPS
 from vggkernels.planner.machine import Machine
@@ -179,6 +181,8 @@ class _Launches:
         if raw_box_width and not _raw_box_fits(problem, tiling, raw_box_width):
             return
         blocks = jobs * ranks if ranks > 1 else _persistent_blocks(jobs, channel_blocks, self.machine)
+        interleaved = self.phased and _interleaved_blocks(problem, blocks, jobs * ranks, channel_blocks)
+        blocks = interleaved or blocks
         block_jobs, (store, floats) = ceil_div(jobs * ranks, blocks), self.stores[ranks]
         store = self.lone_stores[tiling.style] if ranks == 1 else store
         staged, counts = ranks == 1 and bool(self.staged[tiling.style]), _stage_counts(schedule, block_jobs, ranks)
@@ -216,14 +220,24 @@ class _Launches:
                     staged,
                     problem.mixed,
                     run_taps_of(problem),
-                    self.phased and _interleaves(problem),
+                    bool(interleaved),
                 )
 
 
-def _interleaves(problem: Problem) -> bool:
-    """In NCHW the phases share sectors of the output. Otherwise each needs taps, and all weights must stay in L2."""
+def _interleaved_blocks(problem: Problem, blocks: int, jobs: int, channel_blocks: int) -> int:
+    """How many blocks run a transposed layer with the phases of each run side by side, or 0 where that would lose.
+
+    They then share their input in L2, and in NCHW the sectors of their output, but all weights are in use at once.
+    """
     small = problem.weight.elements * problem.dtype.bytes <= INTERLEAVED_WEIGHT_BYTES
-    return problem.output.stride.x == 1 or (small and problem.filter.volume >= problem.stride.volume)
+    if not (small or problem.output.stride.x == 1) or problem.filter.volume < problem.stride.volume:
+        return 0
+    if blocks == jobs or not any(map(mod, problem.filter, problem.stride)):
+        return blocks
+    # The phases have different numbers of taps, so each block must take all of them in turn.
+    steps = range(blocks // channel_blocks, 0, -1)
+    fewer = channel_blocks * next((step for step in steps if gcd(step, problem.stride.volume) == 1), 0)
+    return fewer if fewer and ceil_div(jobs, fewer) == ceil_div(jobs, blocks) >= problem.stride.volume else 0
 
 
 def _raw_box_width(problem: Problem, tiling: Tiling) -> int:
