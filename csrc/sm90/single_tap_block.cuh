@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/epilogue.h"
+#include "sm90/multicast.cuh"
 #include "sm90/operands.cuh"
-#include "sm90/pipeline.cuh"
 #include "sm90/single_tap_stage.cuh"
 
 namespace vk::sm90 {

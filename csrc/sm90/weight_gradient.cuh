@@ -8,8 +8,8 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "sm90/multicast.cuh"
 #include "sm90/numbers.cuh"
-#include "sm90/pipeline.cuh"
 #include "sm90/tensor_map.cuh"
 
 namespace vk::sm90 {

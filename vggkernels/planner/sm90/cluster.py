@@ -1,4 +1,4 @@
-"""A cluster whose blocks share their loads. `Multicast` in csrc/sm90/pipeline.cuh is its counterpart."""
+"""A cluster whose blocks share their loads. `Multicast` in csrc/sm90/multicast.cuh is its counterpart."""
 
 from __future__ import annotations
 

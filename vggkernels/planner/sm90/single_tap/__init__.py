@@ -16,8 +16,7 @@ from vggkernels.planner.sm90.single_tap.tiles import REGISTERS, Access, Tiles
 from vggkernels.planner.sm90.tiled.loading import K_STEPS
 from vggkernels.planner.sm90.tiled.shared_memory import Pipeline
 
-# As in csrc/sm90/single_tap.cu.
-BARRIER_BYTES, COLUMN_BYTES = 512, 16
+BARRIER_BYTES, COLUMN_BYTES = 512, 16  # as in csrc/sm90/single_tap_store.cuh
 GROUPS = {False: (1, 2, 3), True: (1, 2)}  # by whether it is planar
 MOST_SLOTS, LEAST_RESIDENT_SLOTS = 15, 3  # resident weights must leave that many
 NARROW_ROWS = (32, 64)  # bytes, for pixels of few channels

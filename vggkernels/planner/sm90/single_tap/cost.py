@@ -32,99 +32,66 @@ MOST_SURPLUS = 3  # blocks beyond its even share that a multiprocessor may get
 class Fit(NamedTuple):
     """Nanoseconds and shares that are fitted to timings of the candidate plans of real and random layers on an H100."""
 
-    launch: float
-    crowding: float  # extra, where the blocks of the next launch find no room to start early
-    piling: float  # extra, times the room that is left, since its late blocks then pile onto few multiprocessors
-    late: float  # extra, for more than one wave of blocks
-    packing: float  # extra, for the kernel that packs the weights
-    block: float  # to start each wave of blocks
-    chunk: float  # a warpgroup's barriers, and in NCHW its loads from shared memory
-    loose_chunk: float  # extra, to copy single elements
-    column: float  # of one chunk's wgmmas
-    wait: float  # for a slot's load
-    peer: float  # extra, for each other block of the cluster
-    tile: float  # a warp's epilogue
-    stored_column: float
-    threads_column: float  # extra, where TMA does not store
-    loose_column: float  # extra, to store single elements
-    activated_column: float  # extra, for an activation that is no floor
-    residual_column: float
-    busy: float  # the share of a warpgroup's own time in which it keeps others waiting
-    row: float  # to load 128 bytes into one multiprocessor
-    ragged: float  # extra, as a share, where rows do not start on a cache line
-    l2_read: float  # L2's time, relative to its peak rate
-    l2_written: float
-    read: float  # likewise DRAM's
-    written: float
-    unevenness: float  # the share of a multiprocessor's spare room that an overlapped launch fills all the same
-    cluster_unevenness: float
-    request: float  # L2 serves the requests for one line of weights in turn
-    last_stores: float  # the time to store each block's last tile, relative to L2's peak rate
-    sharpness: float  # the power for `slowest`
+    launch: float = 1800
+    crowding: float = 330  # extra, where the blocks of the next launch find no room to start early
+    piling: float = 1500  # extra, times the room that is left, since its late blocks then pile onto few multiprocessors
+    late: float = 2300  # extra, for more than one wave of blocks
+    packing: float = 1600  # extra, for the kernel that packs the weights
+    block: float = 13  # to start each wave of blocks
+    chunk: float = 17  # a warpgroup's barriers, and in NCHW its loads from shared memory
+    loose_chunk: float = 1  # extra, to copy single elements
+    column: float = 1  # of one chunk's wgmmas
+    wait: float = 1100  # for a slot's load
+    peer: float = 69  # extra, for each other block of the cluster
+    tile: float = 550  # a warp's epilogue
+    stored_column: float = 1.9
+    threads_column: float = 3.2  # extra, where TMA does not store
+    loose_column: float = 11  # extra, to store single elements
+    activated_column: float = 11  # extra, for an activation that is no floor
+    residual_column: float = 4.5
+    busy: float = 0.37  # the share of a warpgroup's own time in which it keeps others waiting
+    row: float = 0.5  # to load 128 bytes into one multiprocessor
+    ragged: float = 0.034  # extra, as a share, where rows do not start on a cache line
+    l2_read: float = 1.26  # L2's time, relative to its peak rate
+    l2_written: float = 0.064
+    read: float = 1  # likewise DRAM's
+    written: float = 0.9
+    unevenness: float = 0.37  # the share of a multiprocessor's spare room that an overlapped launch fills all the same
+    cluster_unevenness: float = 0.36
+    request: float = 9.6  # L2 serves the requests for one line of weights in turn
+    last_stores: float = 0.35  # the time to store each block's last tile, relative to L2's peak rate
+    sharpness: float = 2.2  # the power for `slowest`
 
 
-FITS = {  # by whether it is planar
-    False: Fit(
-        1800,
-        330,
-        1500,
-        2300,
-        1600,
-        13,
-        17,
-        1,
-        1,
-        1100,
-        69,
-        550,
-        1.9,
-        3.2,
-        11,
-        11,
-        4.5,
-        0.37,
-        0.5,
-        0.034,
-        1.26,
-        0.064,
-        1,
-        0.9,
-        0.37,
-        0.36,
-        9.6,
-        0.35,
-        2.2,
-    ),
+# By whether it is planar. The defaults above are those of channels_last.
+FITS = {
+    False: Fit(),
     True: Fit(
-        590,
-        1500,
-        210,
-        2000,
-        310,
-        880,
-        140,
-        120,
-        1,
-        960,
-        44,
-        90,
-        10,
-        1.15,
-        2.1,
-        3,
-        1,
-        0.61,
-        1.18,
-        0.27,
-        1.06,
-        0.077,
-        1,
-        0.9,
-        0.9,
-        0.41,
-        8.2,
-        0.47,
-        2.2,
+        launch=590,
+        crowding=1500,
+        piling=210,
+        late=2000,
+        packing=310,
+        block=880,
+        chunk=140,
+        loose_chunk=120,
+        wait=960,
+        peer=44,
+        tile=90,
+        stored_column=10,
+        threads_column=1.15,
+        loose_column=2.1,
+        activated_column=3,
+        residual_column=1,
+        busy=0.61,
+        row=1.18,
+        ragged=0.27,
+        l2_read=1.06,
+        l2_written=0.077,
+        unevenness=0.9,
+        cluster_unevenness=0.41,
+        request=8.2,
+        last_stores=0.47,
     ),
 }
 
