@@ -1,6 +1,7 @@
 """What is taken on an H100, decided from its machine file. No graph is run."""
 
 import operator
+from dataclasses import replace
 
 import pytest
 import torch
@@ -129,3 +130,12 @@ def test_the_projections_of_a_time_embedding_run_as_one(monkeypatch):
     with policy.taking_everything(), torch.profiler.profile() as profile:
         fast(*inputs)
     assert [sum(event.name == name for event in profile.events()) for name in ("aten::linear", "aten::silu")] == [1, 1]
+
+
+@pytest.mark.parametrize(("side", "by_cudnn"), [(24, False), (384, True)])
+def test_on_other_cards_cudnn_gets_only_layers_that_repay_its_call(side, by_cudnn, monkeypatch):
+    monkeypatch.setattr(policy, "machine_for", lambda _: replace(H100, capability=89))
+    width = 128 if by_cudnn else 64
+    model = nn.Sequential(*(each for _ in range(2) for each in (conv(width, width), nn.SiLU())))
+    rewritten = decided(model, 6, width, side, side, layout=torch.channels_last)
+    assert (rewritten.left, rewritten.cudnn_flop > 0) == ([], by_cudnn)

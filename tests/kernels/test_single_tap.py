@@ -118,3 +118,12 @@ def test_a_layer_of_many_pixels_gets_a_plan_that_is_nearly_the_best_by_the_model
         {plan: plan.nanoseconds(problem, H100) for plan in single_tap_plans(problem, H100)},
     )
     assert times[chosen] <= 1.05 * min(times.values())
+
+
+@pytest.mark.parametrize("role", [2, 3], ids=["output", "residual"])
+def test_a_result_of_the_other_layout_is_left_to_kernels_that_transpose(role):
+    layouts = ["planes" if index == role else "pixels" for index in range(5)]
+    call = call_of(Layer(2, 1, 64, 80, (1, 40, 40), ONE), Form.forward, "fp16", "cpu", layouts, Epilogue(residual=True))
+    assert (call.problem.output, call.problem.extras.residual)[role - 2].stride.x == 1
+    assert any(single_tap_plans(call.problem, H100))
+    assert choose(call.problem, H100).kernel != "single_tap"

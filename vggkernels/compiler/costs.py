@@ -33,6 +33,7 @@ from vggkernels.planner.problem import VECTOR_BYTES, Dtype, Form, Layout, Proble
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.norm import OverGroups
 from vggkernels.planner.simt.resample import Method
+from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 from vggkernels.runtime.operands import DTYPES
 
 # PyTorch's kernels on an H100: their share of DRAM's bandwidth, and the least that one takes.
@@ -104,7 +105,8 @@ def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine)
     if match.trains or fused.filter.volume > 1 or not fused.output.has_vectors(fused.dtype):
         return False
     alone = replace(fused, extras=fused.extras._replace(residual=None))
-    if getattr(solution(fused, machine)[0], "stages_residual", False):
+    plan = solution(fused, machine)[0]
+    if isinstance(plan, SingleTapPlan) or getattr(plan, "stages_residual", False):  # it arrives during the products
         return False
     return _ours(alone, machine) + _streaming(3 * result.bytes, machine) < SHORT_SUM * _ours(fused, machine)
 
@@ -184,12 +186,16 @@ def our_host_ns(match: Match, opens_region: bool, folds: int) -> float:
     trains = facts(match.nodes[0]).requires_grad
     own = (
         (OUR_PASS_NS if isinstance(match.step, Pass) else OUR_LAYER_NS)
-        + (THEIR_LAYER_NS + SEGMENT_NS) * by_cudnn(match.step)
         + SPREAD_NS * (isinstance(match.step, LayerStep) and match.step.upsamples)
         + opens_region * (OUR_REGION_NS + trains * OUR_NODE_NS / 3)
         + (FOLD_NS / folds if match.terms else 0)
     )
-    return own * (3 if trains else 1)
+    return own * (3 if trains else 1) + cudnn_host_ns(match) * by_cudnn(match.step)
+
+
+def cudnn_host_ns(match: Match) -> float:
+    """What it adds to call cuDNN from inside a region."""
+    return (THEIR_LAYER_NS + SEGMENT_NS) * (3 if facts(match.nodes[0]).requires_grad else 1)
 
 
 def their_host_ns(match: Match) -> float:

@@ -112,7 +112,10 @@ def _has_odd_strides(match: Match, changed: Mapping[Node, set[Node]]) -> bool:
 
 
 def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> costs.Race:
-    """On other cards than Hopper, it also gives a convolution to whichever is faster, cuDNN's kernel or ours."""
+    """On other cards than Hopper, it also gives a convolution to whichever is faster, cuDNN's kernel or ours.
+
+    cuDNN's is no faster than the host can call it, but ours must still beat PyTorch's own steps.
+    """
     machine = machine_for(facts(match.nodes[0]).device)
     assert machine
     channels_last = writes_channels_last(match, changed, fused)
@@ -121,7 +124,8 @@ def _race(match: Match, changed: Mapping[Node, set[Node]], fused: set[Node]) -> 
     race = costs.race(match, changed, channels_last, machine)
     if machine.hopper or not step.layer.rank or facts(match.nodes[0]).dtype is torch.float64:
         return race
-    theirs = race.with_cudnn < race.ours * (1 if runtime.is_tuning() else UNSURE)
+    calling = min(costs.cudnn_host_ns(match), race.theirs)
+    theirs = max(race.with_cudnn, calling) < race.ours * (1 if runtime.is_tuning() else UNSURE)
     match.step = replace(step, layer=step.layer._replace(plan=vendor.PLAN if theirs else None))
     return race._replace(ours=race.with_cudnn) if theirs else race
 

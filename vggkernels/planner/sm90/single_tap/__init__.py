@@ -38,14 +38,21 @@ def _promising_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPl
         plans = _plans_of(tiles, _clusters(tiles)[:2][-1:], machine)
         return min((plan.nanoseconds(problem, machine) for plan in plans), default=math.inf)
 
-    for tiles in sorted(_tilings(problem), key=time)[:PROMISING_TILES]:
+    for tiles in sorted(filter(_stores_whole_lines, _tilings(problem)), key=time)[:PROMISING_TILES]:
         yield from _plans_of(tiles, _clusters(tiles), machine)
 
 
 def is_unrivalled(problem: Problem) -> bool:
     """On such layers no other kernel was timed more than 3% faster, and the others' models promise too much."""
     size, coarse = problem.weight.size, problem.output.elements // problem.output.size.c // problem.filter.volume
-    return coarse >= MANY_PIXELS and min(size.n, size.c) >= MANY_CHANNELS and any(_tilings(problem))
+    large = coarse >= MANY_PIXELS and min(size.n, size.c) >= MANY_CHANNELS
+    return large and any(map(_stores_whole_lines, _tilings(problem)))
+
+
+def _stores_whole_lines(tiles: Tiles) -> bool:
+    """A warp's lanes follow the input's layout. In a result of the other layout, each would touch a line of its own."""
+    results = filter(None, (tiles.problem.output, tiles.problem.extras.residual))
+    return all((each.stride.c != 1) == tiles.access.planar for each in results)
 
 
 def _tilings(problem: Problem) -> Iterator[Tiles]:
