@@ -120,6 +120,17 @@ def test_a_layer_of_many_pixels_gets_a_plan_that_is_nearly_the_best_by_the_model
     assert times[chosen] <= 1.05 * min(times.values())
 
 
+def test_the_taps_of_a_single_output_are_not_taken_for_further_outputs():
+    """The kernel would step through them by the stride of the outputs, which is 0 where there is only one."""
+
+    def plans(outputs):
+        layer = Layer(2, 1, outputs, 64, (1, 8, 8), (1, 2, 2), (1, 2, 2))
+        return list(single_tap_plans(call_of(layer, Form.transposed, "tf32", "cpu", PIXELS).problem, H100))
+
+    assert plans(2)
+    assert not plans(1)
+
+
 @pytest.mark.parametrize("role", [2, 3], ids=["output", "residual"])
 def test_a_result_of_the_other_layout_is_left_to_kernels_that_transpose(role):
     layouts = ["planes" if index == role else "pixels" for index in range(5)]

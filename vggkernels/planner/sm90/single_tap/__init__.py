@@ -22,7 +22,7 @@ MOST_SLOTS, LEAST_RESIDENT_SLOTS = 15, 3  # resident weights must leave that man
 NARROW_ROWS = (32, 64)  # bytes, for pixels of few channels
 MOST_WAVES = 3  # of blocks that have one tile each
 FLOAT_BYTES = Dtype.float32.bytes
-PROMISING_TILES = 6
+PROMISING_TILES, PAIR = 6, Cluster(1, 2)
 MANY_PIXELS, MANY_CHANNELS = 1024, 16
 
 
@@ -35,7 +35,7 @@ def _promising_plans(problem: Problem, machine: Machine) -> Iterator[SingleTapPl
     """Those of the few tiles that do best in a cluster of two."""
 
     def time(tiles: Tiles) -> float:
-        plans = _plans_of(tiles, _clusters(tiles)[:2][-1:], machine)
+        plans = _plans_of(tiles, [PAIR], machine)
         return min((plan.nanoseconds(problem, machine) for plan in plans), default=math.inf)
 
     for tiles in sorted(filter(_stores_whole_lines, _tilings(problem)), key=time)[:PROMISING_TILES]:
@@ -101,7 +101,7 @@ def _plans(tiles: Tiles, sharing: int, cluster: Cluster, machine: Machine) -> It
 def _access(problem: Problem) -> Access | None:
     planar, dtype, weight, taps = problem.input.stride.c != 1, problem.dtype, problem.weight, problem.filter.volume
     readable = dtype is Dtype.float32 if planar else _rows_suit(problem)
-    if Math.of(problem) is Math.fp32 or not readable or not weight.folds("nzyx" if planar else "zyxn"):
+    if Math.of(problem) is Math.fp32 or not readable or not _is_matrix(weight, planar):
         return None
     along, row = taps == 1 and weight.has_vectors(dtype), weight.size.c * dtype.bytes
     across = dtype.bytes == 2 and not along
@@ -143,6 +143,13 @@ def _fits(problem: Problem) -> bool:
     tensors = [each for each in (problem.input, problem.output, extras.residual, problem.weight) if each]
     in_reach = all(max(each.span, each.elements) * step < MAX_COUNT and min(each.stride) >= 0 for each in tensors)
     return in_reach and ceil_div(problem.weight.size.c, Math.of(problem).chunk_channels) * K_STEPS <= MAX_STEPS
+
+
+def _is_matrix(weight: Layout, planar: bool) -> bool:
+    """Whether the product's columns lie evenly apart. In channels_last the kernel steps by an output's stride."""
+    if planar:
+        return weight.folds("nzyx")
+    return weight.folds("zyxn") and (weight.size.n > 1 or weight.size.pixels.volume == 1)
 
 
 def _skips_pixels(problem: Problem) -> bool:

@@ -151,9 +151,8 @@ def _own_bounds(plan: SingleTapPlan, tiles: Tiles, work: _Work, machine: Machine
     multiplying = plan.groups * tiles.chunks * fit.column * columns * access.row_bytes / ROW_BYTES
     column = fit.stored_column + fit.threads_column * (not access.tma_store)
     column += fit.loose_column * (not access.output_vectors) / (1 + access.output_pairs)
-    column += fit.activated_column * (not problem.activation.is_floor) + fit.residual_column * bool(
-        problem.extras.residual
-    )
+    column += fit.activated_column * (not problem.activation.is_floor)
+    column += fit.residual_column * bool(problem.extras.residual)
     issuing = tiles.chunks * (fit.chunk + fit.loose_chunk * (access.planar and not access.input_vectors))
     storing = fit.tile + plan.columns * column
     refills = max(work.rounds * tiles.chunks - plan.pipeline.slots, 0) / max(plan.pipeline.slots - 1, 1)
