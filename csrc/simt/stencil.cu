@@ -156,9 +156,16 @@ struct Stencil : Phases {
   }
 };
 
+// Before Ampere, a strided 3x3 filter needs more registers than three resident blocks would leave it.
+#if __CUDA_ARCH__ >= 800
+constexpr int kStridedPlanarBlocks = 3;
+#else
+constexpr int kStridedPlanarBlocks = 2;
+#endif
+
 template <typename T, int kSide, int kStride>
 struct PlanarStencil : Phases {
-  static constexpr int kResidentBlocks = kSide == 3 ? 3 : 2;
+  static constexpr int kResidentBlocks = kSide == 5 ? 2 : kStride == 1 ? 3 : kStridedPlanarBlocks;
   static constexpr int kTaps = kSide * kSide, kRows = kSide == 5 && kStride == 2 ? 4 : 7;
   static constexpr int kPatchRows = (kRows - 1) * kStride + kSide;
 
