@@ -163,7 +163,7 @@ LESSONS = {
 }
 
 
-def source_link(step: str) -> str:
+def _source_link(step: str) -> str:
     """As seen from the report's folder."""
     path, name = steps.SOURCES[step]
     return f"[{path.removeprefix('csrc/')}](../{path})" + f", `{name}`" * bool(name)
@@ -192,5 +192,5 @@ def lessons(evidence: Evidence) -> str:
             figures = f"{gauge.name} at batch {batch}: {shown}."
         except NotMeasured as missing:
             figures = str(missing)
-        items.append(f"- **{step}** ({source_link(step)}). {idea}\n\n  {figures}")
+        items.append(f"- **{step}** ({_source_link(step)}). {idea}\n\n  {figures}")
     return "\n\n".join(items)

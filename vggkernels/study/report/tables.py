@@ -17,7 +17,6 @@ from vggkernels.study.comparison import markdown_tables
 from vggkernels.study.ladder import measured_ladders
 from vggkernels.study.published import published_by
 from vggkernels.study.report.evidence import CONVS, Evidence, NotMeasured, median_error
-from vggkernels.study.report.lessons import source_link
 from vggkernels.study.steps import FULL_GRID, HALVES, STUDY, TUNED, WINOGRAD, ZERO_LINE
 
 CLOSE_ENOUGH = 0.05
@@ -140,12 +139,12 @@ def ladder(evidence: Evidence) -> str:
     rows = []
     for step, precision in steps:
         cells = (text.microseconds(column[step]) if step in column else text.ABSENT for column in times)
-        rows.append([step, source_link(step), precision, *cells])
+        rows.append([step, precision, *cells])
     for precision in dict.fromkeys(precision for _, precision in steps):
         vendors = (evidence.rung(layer, VENDOR, batch, precision) for layer, batch in ladders)
-        rows.append(["cuDNN or cuBLAS", "", precision, *(text.microseconds(row.time.median_us) for row in vendors)])
-    header = ["Time (µs)", "Source", "Precision", *(f"{layer} b{batch}" for layer, batch in ladders)]
-    return text.markdown(header, rows, text_columns=3)
+        rows.append(["cuDNN or cuBLAS", precision, *(text.microseconds(row.time.median_us) for row in vendors)])
+    header = ["Time (µs)", "Precision", *(f"{layer} b{batch}" for layer, batch in ladders)]
+    return text.markdown(header, rows, text_columns=2)
 
 
 def winograd(evidence: Evidence) -> str:
