@@ -33,7 +33,6 @@ from vggkernels.planner.problem import VECTOR_BYTES, Dtype, Form, Layout, Proble
 from vggkernels.planner.selection import solution
 from vggkernels.planner.simt.norm import OverGroups
 from vggkernels.planner.simt.resample import Method
-from vggkernels.planner.sm90.single_tap.plan import SingleTapPlan
 from vggkernels.runtime.operands import DTYPES
 
 # PyTorch's kernels on an H100: their share of DRAM's bandwidth, and the least that one takes.
@@ -105,8 +104,7 @@ def adds_faster_apart(match: Match, changed: Collection[Node], machine: Machine)
     if match.trains or fused.filter.volume > 1 or not fused.output.has_vectors(fused.dtype):
         return False
     alone = replace(fused, extras=fused.extras._replace(residual=None))
-    plan = solution(fused, machine)[0]
-    if isinstance(plan, SingleTapPlan) or getattr(plan, "stages_residual", False):  # it arrives during the products
+    if getattr(solution(fused, machine)[0], "stages_residual", False):
         return False
     return _ours(alone, machine) + _streaming(3 * result.bytes, machine) < SHORT_SUM * _ours(fused, machine)
 

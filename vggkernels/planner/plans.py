@@ -16,6 +16,7 @@ from vggkernels.planner.machine import Machine
 from vggkernels.planner.problem import Dtype, Problem
 
 WARP = 32
+GROUP_WARPS = 4  # of a warpgroup
 ROW_BYTES = 128  # one chunk of one pixel's channels in shared memory
 OCTET = 8  # wgmma and ldmatrix read shared memory in runs of eight rows
 GROUP_CHANNELS = 64  # output channels of one warpgroup

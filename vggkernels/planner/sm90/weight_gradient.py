@@ -21,7 +21,18 @@ from vggkernels.planner.estimate import (
 )
 from vggkernels.planner.limits import MAX_COUNT, MAX_STEPS, WIDE_CHANNELS
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import ROW_BYTES, WARP, Kernel, Math, Plan, Settings, ceil_div, even_share, round_up
+from vggkernels.planner.plans import (
+    GROUP_WARPS,
+    ROW_BYTES,
+    WARP,
+    Kernel,
+    Math,
+    Plan,
+    Settings,
+    ceil_div,
+    even_share,
+    round_up,
+)
 from vggkernels.planner.problem import Form, Problem
 from vggkernels.planner.sm90.cluster import ALONE, Cluster
 from vggkernels.planner.sm90.tiled.loading import in_tma_range
@@ -31,7 +42,7 @@ from vggkernels.planner.sm90.tiled.unfolding import unfolding
 UNIT = 64  # a unit is this many input channels of one tap
 STEP_BYTES = 32  # the depth of one wgmma
 TILE_WIDTH, TILE_GRAIN, MOST_TILE_ROWS, HALO = 8, 4, 16, 2
-MOST_SLOTS, GROUP_WARPS = 8, 4
+MOST_SLOTS = 8
 WORKSPACE_SLACK = 32 * 2**20
 REGISTERS = (64, 96, 128, 160)  # of a thread, by the blocks of 64 × 64 sums that its warpgroup holds
 

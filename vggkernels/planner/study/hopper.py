@@ -20,13 +20,13 @@ from vggkernels.planner.estimate import (
     slowest,
 )
 from vggkernels.planner.machine import Machine
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, Math, Plan, ceil_div
+from vggkernels.planner.plans import GROUP_CHANNELS, GROUP_WARPS, ROW_BYTES, Math, Plan, ceil_div
 from vggkernels.planner.problem import Problem
 
 # As in csrc/study/hopper.cu.
 SIDE, PATCH_SIDE, TAPS = 16, 18, 9
 PIXELS, CHUNK = SIDE * SIDE, Math.fp16.chunk_channels
-GROUPS, GROUP_WARPS = 2, 4
+GROUPS = 2
 
 
 class HopperStep(IntEnum):

@@ -27,6 +27,7 @@ class SingleTapPlan(Plan):
     barrier_offset: int
     shared_bytes: int
     kernel = "single_tap"
+    stages_residual = True  # any residual arrives during the products
 
     @property
     def resident(self) -> bool:

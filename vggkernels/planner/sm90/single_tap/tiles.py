@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from vggkernels.planner.machine import WARP_SCHEDULERS, Machine
-from vggkernels.planner.plans import OCTET, WARP, Math, ceil_div, round_up
+from vggkernels.planner.plans import GROUP_WARPS, OCTET, WARP, Math, ceil_div, round_up
 from vggkernels.planner.problem import Form, Problem
 
 # As in csrc/sm90/single_tap.cu.
-GROUP_PIXELS, GROUP_WARPS, PLANE_COPYING_WARPS, ACROSS_OUTPUTS = 64, 4, 2, 64
+GROUP_PIXELS, PLANE_COPYING_WARPS, ACROSS_OUTPUTS = 64, 2, 64
 REGISTERS = {  # by an element's bytes, and then by the columns. Counted in the machine code
     2: {16: 48, 32: 72, 48: 64, 64: 96, 80: 80, 96: 96, 128: 96, 160: 128, 192: 160, 256: 168},
     4: {32: 80, 64: 96, 96: 128, 128: 128, 192: 168},

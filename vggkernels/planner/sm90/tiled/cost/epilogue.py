@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd
 
 from vggkernels.planner.estimate import CROWDED, SECTOR_BYTES, slowest
-from vggkernels.planner.plans import GROUP_CHANNELS, ROW_BYTES, WARP, ceil_div
+from vggkernels.planner.plans import GROUP_CHANNELS, GROUP_WARPS, ROW_BYTES, WARP, ceil_div
 from vggkernels.planner.problem import VECTOR_BYTES, Mask
 from vggkernels.planner.sm90.tiled.cost.loaders import latency
 from vggkernels.planner.sm90.tiled.cost.loop import LOADERS, Chunk
@@ -13,7 +13,7 @@ from vggkernels.planner.sm90.tiled.cost.work import Work
 from vggkernels.planner.sm90.tiled.loading import Loader
 from vggkernels.planner.sm90.tiled.stores import Store
 
-GROUP_WARPS, STORE_BATCH, RANKS_AT_ONCE, WINDOW = 4, 4, 4, 4  # as in csrc/sm90/stage.cuh
+STORE_BATCH, RANKS_AT_ONCE, WINDOW = 4, 4, 4  # as in csrc/sm90/stage.cuh
 BUNDLE = 16  # as in csrc/sm90/store_packed.cuh
 SOLE_STAGE = 1.6  # epilogues: two warpgroups take one stage in turn, and overlap only in what does not need it
 # In batches of the plain store. No probe reaches these.
