@@ -21,29 +21,31 @@ __device__ __forceinline__ void load_weights(const TiledArguments& a, uint32_t t
 }
 
 // A slot of weights is one tap and one chunk, for all the job's output channels.
-__device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Pipeline& pipeline, int channel, int chunk,
-                                                 int tap) {
+__device__ __forceinline__ void copy_weight_slot(const TiledArguments& a, Pipeline& pipeline, int channel,
+                                                 int input_channel, int tap) {
   pipeline.await_vacant();
   mbarrier_expect(pipeline.full(), a.plan.weights.slot_bytes);
   if (a.plan.weights_across) {
 #pragma unroll 1
     for (int first = 0; first < a.job_channels; first += kGroupChannels) {
-      const Coordinates at{channel + first, tap, 0, chunk * a.row_elements};
+      const Coordinates at{channel + first, tap, 0, input_channel};
       load_weights(a, pipeline.data() + first * kRowBytes, pipeline.full(), at);
     }
   } else {
-    load_weights(a, pipeline.data(), pipeline.full(), {chunk * a.row_elements, tap, 0, channel});
+    load_weights(a, pipeline.data(), pipeline.full(), {input_channel, tap, 0, channel});
   }
   pipeline.advance();
 }
 
 // One thread streams the weights.
-__device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pipeline) {
+__device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pipeline, int row_elements) {
   const TiledArguments& a = s.a;
   Job job = s.job(0);
   await_previous_kernel();
   for (int index = 0; index < (a.plan.resident ? 1 : s.jobs); job = s.job(++index)) {
-    const auto copy = [&](int chunk, int tap, Pixels = {}) { copy_weight_slot(a, pipeline, job.channel, chunk, tap); };
+    const auto copy = [&](int chunk, int tap, Pixels = {}) {
+      copy_weight_slot(a, pipeline, job.channel, chunk * row_elements, tap);
+    };
     if (a.plan.loader == Loader::kIm2col) {
       walk_unfolded(s, job.origin.y, copy);
       continue;
@@ -56,7 +58,7 @@ __device__ __forceinline__ void copy_weights(const TileScheduler& s, Pipeline pi
 }
 
 // One thread streams a run of channels-last pixels for each tap.
-__device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline pipeline) {
+__device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline pipeline, int row_elements) {
   const TiledArguments& a = s.a;
   const Unfolding& u = a.unfolding;
   Job job = s.job(0);
@@ -66,7 +68,7 @@ __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline p
     walk_unfolded(s, job.origin.y, [&](int chunk, int, Pixels offsets) {
       pipeline.await_vacant();
       mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
-      u.load(pipeline.data(), a.input_map, pipeline.full(), chunk * a.row_elements, corner, offsets);
+      u.load(pipeline.data(), a.input_map, pipeline.full(), chunk * row_elements, corner, offsets);
       pipeline.advance();
     });
   }
@@ -74,7 +76,7 @@ __device__ __forceinline__ void copy_unfolded(const TileScheduler& s, Pipeline p
 
 // One thread streams channels-last inputs. TMA supplies the zero padding.
 template <bool kGathers>
-__device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pipeline) {
+__device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pipeline, int row_elements) {
   const TiledArguments& a = s.a;
   Voxel tile = s.voxel(s.job(0).origin);
   await_previous_kernel();
@@ -89,7 +91,7 @@ __device__ __forceinline__ void copy_inputs(const TileScheduler& s, Pipeline pip
         pipeline.await_vacant();
         mbarrier_expect(pipeline.full(), a.box.count * kRowBytes);
         tma_load(pipeline.data(), earlier > 0 ? a.earlier_map : a.input_map, pipeline.full(),
-                 {chunk * a.row_elements, inner, outer, tile.n, z + earlier});
+                 {chunk * row_elements, inner, outer, tile.n, z + earlier});
       }
     }
   }

@@ -43,7 +43,7 @@ struct TiledArguments {
   Divisor depth;      // a tile's n counts the planes of all images
   Pixels stride;      // along z, y and x
   int earlier_frames;
-  int row_elements;  // of an operand, as TMA reads it
+  int row_elements;  // of an operand, as the mixed variant has TMA read it
 
   // A round: the loads and taps of one chunk, or for Loader::kIm2col one load with its one tap.
   int loads, taps;

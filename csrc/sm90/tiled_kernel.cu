@@ -280,15 +280,17 @@ __global__ void __launch_bounds__(threads_for(kInputWarps), 1) tiled(const __gri
     Group<kMath, kInputWarps, kVariant>{s, plan, inputs, weights, stage_of(group), stage_free, group}.run();
   } else {
     if constexpr (kMovesRegisters) shrink_registers<producer_registers(kInputWarps, kVariant)>();
+    // The first read of each line of the arguments misses the constant cache, and the first loads would wait for it.
+    const int row_elements = kMixed ? a.row_elements : kRowBytes / sizeof(Element<kMath>);
     if (warp == kWeightWarp) {
-      if (lane_index() == 0) copy_weights(s, weights);
+      if (lane_index() == 0) copy_weights(s, weights, row_elements);
     } else if (kMayStageResidual<kMath, kInputWarps, kVariant> && plan.stages_residual && warp > kFirstInputWarp) {
       const int group = warp - kFirstInputWarp - 1;
       ResidualStage(barriers + kResidualOffset, group).serve<Element<kMath>, kMixed>(s, group, stage_of(group));
     } else if (plan.loader == Loader::kTma) {
-      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMixed>(s, inputs);
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_inputs<kMixed>(s, inputs, row_elements);
     } else if (kInputWarps == kFewInputWarps && plan.loader == Loader::kIm2col) {
-      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded(s, inputs);
+      if (threadIdx.x == kFirstInputWarp * kWarp) copy_unfolded(s, inputs, row_elements);
     } else if constexpr (!kMixed) {
       if (kInputWarps == kTransposeWarps && plan.loader == Loader::kTranspose) {
         Transposer<kMath>(s, shared, raw_box_barriers, warp - kFirstInputWarp).run(inputs);

@@ -22,6 +22,7 @@ from vggkernels.planner.sm90.stream import StreamPlan
 from vggkernels.planner.sm90.tiled.loading import MAX_PACKED_INPUT_BYTES, Loader
 from vggkernels.planner.sm90.tiled.plan import Schedule, TiledPlan
 from vggkernels.planner.sm90.tiled.shared_memory import BARRIER_BYTES, CAPACITY
+from vggkernels.planner.sm90.weight_gradient import HALO, STEP_BYTES, TILE_WIDTH, UNIT, weight_gradient_plans
 
 
 def planned(shape, outputs, precision="fp16", layout="nhwc", machine=H100, **options):
@@ -195,3 +196,17 @@ def test_a_wide_weight_gradient_runs_on_wgmma_in_every_layout(dtype, tf32):
     assert copies_first(problem(256, False), H100) == (True, True)
     assert (choose(problem(8, True), H100).kernel == "weight_gradient") <= (tf32 or dtype is Dtype.bfloat16)
     assert copies_first(problem(3, False), H100) == (False, False)
+
+
+@pytest.mark.parametrize("height", [4, 8, 12, 16])
+def test_compute_sanitizer_finds_a_weight_gradients_last_tile_in_bounds(height):
+    """It takes an operand of wgmma to be contiguous, whatever the descriptor's strides are."""
+    images = dense((512, 64, height, 64), 2, True)
+    operands, layer = Operands(Dtype.bfloat16, images, images), Layer(2, padding=1)
+    problem = describe_weight_gradient(operands, ExtraOperands(), True, layer, (64, 64, 3, 3), False).problem
+    plans = [plan for plan in weight_gradient_plans(problem, H100) if plan.tile_rows == height]
+    last_step = (height * TILE_WIDTH + height * (TILE_WIDTH + HALO)) * ROW_BYTES  # of the last warpgroup, in a slot
+    assert plans
+    for plan in plans:
+        read = plan.pipeline.end - plan.pipeline.slot_bytes + last_step + plan.units * UNIT * STEP_BYTES
+        assert read <= plan.shared_bytes <= CAPACITY

@@ -43,6 +43,9 @@ UNIT = 64  # a unit is this many input channels of one tap
 STEP_BYTES = 32  # the depth of one wgmma
 TILE_WIDTH, TILE_GRAIN, MOST_TILE_ROWS, HALO = 8, 4, 16, 2
 MOST_SLOTS = 8
+# In 16 bits, wgmma reads a tile's three units where they overlap. compute-sanitizer takes them to lie end to end, and
+# would stop the kernel at the last slot. One such block fills a multiprocessor's registers, so the margin is free.
+SANITIZER_MARGIN = 3072
 WORKSPACE_SLACK = 32 * 2**20
 REGISTERS = (64, 96, 128, 160)  # of a thread, by the blocks of 64 × 64 sums that its warpgroup holds
 
@@ -149,7 +152,8 @@ class WeightGradientPlan(Plan):
 
     @property
     def shared_bytes(self) -> int:
-        return self.pipeline.end + BARRIER_BYTES
+        units_overlap = self.tile_rows > 0 and self.math in (Math.fp16, Math.bf16)
+        return self.pipeline.end + BARRIER_BYTES + SANITIZER_MARGIN * units_overlap
 
     @property
     def tile(self) -> tuple[int, int]:
