@@ -150,6 +150,23 @@ def test_fp8_is_for_the_accelerated_model_and_for_inference(monkeypatch, tmp_pat
     assert "fp8 is for inference" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("precision", "eager", "ours", "agrees"),
+    [
+        ("bf16", 0.047, 0.1, False),
+        ("fp8", 0.047, 0.31, True),
+        ("fp8", 0.047, 0.4, False),
+        ("fp8", 0.01, 0.1, True),
+        ("fp8", 0.01, 0.31, False),
+        ("fp8", 0.047, None, False),
+    ],
+)
+def test_fp8_may_err_more_on_a_network_that_magnifies_errors(precision, eager, ours, agrees):
+    request = network.Request("vgg16", 1, 8, precision, "NCHW", False, False, 1, 0)
+    contenders = [network.Contender("", 1, 1, 1, None, error) for error in (eager, ours)]
+    assert network.Result(request, None, contenders, []).agrees == agrees
+
+
 def test_decodes_give_each_pictures_quality():
     package("skimage")
     autoencoder = package("diffusers").AutoencoderKL(block_out_channels=(32,), norm_num_groups=4).eval()

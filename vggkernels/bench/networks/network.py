@@ -33,7 +33,9 @@ BURST_CALLS = 10
 CHECKED_IMAGES = 2  # against float64
 # Ours may have this many times eager PyTorch's error, or fp32's rounding error over a deep network.
 ERROR_FACTOR, ERROR_FLOOR = 2, 1e-5
-FP8_ERROR_FLOOR = 0.3  # random weights say little of quality, so this only catches nonsense
+# Random weights say little of quality, so FP8's limits only catch nonsense. On autoencoder_kl, stock PyTorch errs by
+# 0.30 when the blocks' operands are rounded to FP8, which is 6.4 times its error in bf16.
+FP8_ERROR_FACTOR, FP8_ERROR_FLOOR = 8, 0.3
 
 Step = Callable[..., Tensor]
 Images = tuple[Tensor, ...]
@@ -97,8 +99,8 @@ class Result:
     @property
     def agrees(self) -> bool:
         eager, ours = self.contenders[0].error, self.contenders[-1].error
-        floor = FP8_ERROR_FLOOR if self.request.in_fp8 else ERROR_FLOOR
-        return eager is None or (ours is not None and ours <= max(ERROR_FACTOR * eager, floor))
+        factor, floor = (FP8_ERROR_FACTOR, FP8_ERROR_FLOOR) if self.request.in_fp8 else (ERROR_FACTOR, ERROR_FLOOR)
+        return eager is None or (ours is not None and ours <= max(factor * eager, floor))
 
 
 @dataclass(frozen=True)
